@@ -1,0 +1,60 @@
+"""What the pipeline needs from a code generator."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from braze.hardware import Target
+from braze.ir.kernel import Kernel
+from braze.ir.program import Entry
+from braze.ir.tile import Schedule, TileCode
+
+ALIGNMENT = 16  # bytes for pointers, elements for sizes
+MOST_BUILDS = 12  # at once; each Triton process takes some hundred megabytes
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What one build of a kernel assumes. The program checks it on every call."""
+
+    aligned: bool = True  # every pointer is a multiple of ALIGNMENT
+    narrow: bool = True  # every index fits 32 bits
+    divisible: bool = True  # every symbol whose hint is a multiple of ALIGNMENT is one too
+
+    @staticmethod
+    def numbered(failures: int) -> Variant:
+        """Bit k of `failures` is set if the k-th assumption fails."""
+        return Variant(*(not failures >> k & 1 for k in range(3)))
+
+
+Load: TypeAlias = Callable[[], Entry]
+
+
+class Toolchain(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def specialises(self) -> bool:
+        """Whether variants differ. If not, only the default one is asked for."""
+
+    def schedule(self, kernel: Kernel) -> Schedule: ...
+
+    def source(self, code: TileCode, variant: Variant) -> str: ...
+
+    def build(self, code: TileCode, variant: Variant) -> Load:
+        """Start building. The result waits for that, and loads the kernel."""
+
+
+@functools.cache
+def builders() -> ThreadPoolExecutor:
+    """Threads that each wait for one compiler process."""
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_BUILDS), "braze-build")
+
+
+os.register_at_fork(after_in_child=builders.cache_clear)

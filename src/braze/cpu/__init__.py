@@ -1,0 +1,1 @@
+"""Kernels for CPUs: C with explicit vectors."""

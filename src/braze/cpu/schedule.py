@@ -1,0 +1,95 @@
+"""Chooses the axis that runs along the vector lanes, and the blocks that threads share out."""
+
+from __future__ import annotations
+
+from braze import sizes
+from braze.hardware import Cpu
+from braze.ir.expr import Fold, Reduce, lookups_in
+from braze.ir.kernel import Kernel, volume
+from braze.ir.tile import Schedule, Span
+from braze.ir.walk import cost
+from braze.sizes import Axis, Size
+
+BLOCK = 4096  # elements per program: long enough to hide finding them, short enough to share
+THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
+LONGEST_KEPT_ROW = 1 << 16  # elements; scratch rows are on the stack
+FEWEST_LANES = 4
+
+
+def schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
+    kernel = _arranged(kernel)
+    lane = _lane_axis(kernel)
+    lanes = _lanes(kernel, lane, cpu)
+    work = cost(kernel.nodes) + 2 * len(kernel.accesses)
+    unroll = _unroll(kernel, lane, lanes, work)
+
+    blocks: dict[Axis, Size] = {axis: axis.extent for axis in (*kernel.folded, *_serial(kernel))}
+    if kernel.split is not None:
+        blocks[kernel.split.axis] = kernel.split.chunk
+    room = BLOCK // max(1, volume(kernel.folded))
+    order = [
+        *(axis for axis in kernel.rows if axis is not lane),
+        *(a for a in kernel.rows if a is lane),
+    ]
+    for axis in reversed(order):
+        step = lanes * unroll if axis is lane else 1
+        blocks.setdefault(axis, max(step, room // step * step))
+        room //= max(1, sizes.hint(axis.extent))
+    spans = tuple(
+        Span(axis, lanes if axis is lane else 1, blocks[axis]) for axis in (*order, *kernel.folded)
+    )
+
+    elements = sizes.product(sizes.minimum(span.block, span.axis.extent) for span in spans)
+    return Schedule(
+        kernel,
+        spans,
+        unroll=unroll,
+        keeps=kernel.folded == (lane,)
+        and sizes.bounds(kernel.folded[0].extent)[1] <= LONGEST_KEPT_ROW,
+        grain=sizes.ceildiv(THREAD_WORK // work + 1, sizes.maximum(elements, 1)),
+    )
+
+
+def _arranged(kernel: Kernel) -> Kernel:
+    """An innermost axis too short for a vector is joined with the next."""
+    while not kernel.folded and len(kernel.rows) > 1 and not _serial(kernel):
+        if sizes.bounds(kernel.rows[-1].extent)[1] >= FEWEST_LANES:
+            break
+        kernel = kernel.flattened(kernel.rows[-2:])
+    return kernel
+
+
+def _lane_axis(kernel: Kernel) -> Axis | None:
+    if kernel.folded and not kernel.across_rows:
+        return kernel.folded[-1]
+    if kernel.folded:
+        return max(reversed(kernel.rows), key=kernel.contiguous_bytes)
+    return kernel.rows[-1] if kernel.rows else None
+
+
+def _lanes(kernel: Kernel, lane: Axis | None, cpu: Cpu) -> int:
+    """As many as fit a register, for the widest type that varies along the lanes."""
+    varying = [node for node in kernel.nodes if lane in node.axes or isinstance(node, Fold)]
+    bits = max((node.type.bits for node in varying), default=32)
+    return max(FEWEST_LANES, cpu.vector_bytes * 8 // bits)
+
+
+def _unroll(kernel: Kernel, lane: Axis | None, lanes: int, work: int) -> int:
+    """Several accumulators hide the latency of a reduction's chain. Nothing else needs them."""
+    if lane is None or kernel.scans or not kernel.folded:
+        return 1
+    chains = sum(isinstance(node, Reduce) for node in kernel.nodes) // max(kernel.passes.values())
+    wanted = 4 if chains <= 2 and work < 64 else 2 if chains <= 4 and work < 160 else 1
+    while wanted > 1 and wanted * lanes > sizes.hint(lane.extent):
+        wanted //= 2
+    return wanted
+
+
+def _serial(kernel: Kernel) -> list[Axis]:
+    """Axes along which two points may store to one place. One program takes all of those."""
+    scatters = [s for s in kernel.stores if s.combine is not None or lookups_in(s.coords[0])]
+    return [
+        axis
+        for axis in kernel.rows
+        if any(sizes.stride_along(store.coords[0], axis) in (0, None) for store in scatters)
+    ]

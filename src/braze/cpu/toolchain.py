@@ -1,0 +1,95 @@
+"""Finds a C compiler, and builds each kernel as a small shared library."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from braze.build import cache
+from braze.build.toolchain import Load, Variant, builders
+from braze.cpu.printer import ENTRY, lanes_of, print_c
+from braze.cpu.schedule import schedule
+from braze.errors import InternalError, MissingTool
+from braze.hardware import Cpu
+from braze.ir.kernel import Kernel
+from braze.ir.program import Entry
+from braze.ir.tile import Schedule, TileCode
+
+PRELUDE = ("vectors.h", "memory.h", "math.h")
+
+# The process already has the C library, so nothing is linked. Contraction is off because braze
+# places every FMA itself, and integers wrap as they do in eager.
+FLAGS = (
+    "-O2", "-shared", "-fPIC", "-nostdlib", "-ffp-contract=off", "-fno-math-errno", "-fwrapv",
+    "-fno-strict-aliasing", "-fno-stack-protector", "-fno-tree-vectorize", "-w", "-Wno-psabi",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class CToolchain:
+    target: Cpu
+    specialises = False
+
+    def schedule(self, kernel: Kernel) -> Schedule:
+        return schedule(kernel, self.target)
+
+    def source(self, code: TileCode, variant: Variant) -> str:
+        return print_c(code)
+
+    def build(self, code: TileCode, variant: Variant) -> Load:
+        text = f"#define LANES {lanes_of(code)}\n{prelude()}\n{print_c(code)}"
+        command = (*find_compiler(), *FLAGS, *(f"-m{name}" for name in self.target.features))
+        compile_to = functools.partial(_compile, command, text)
+        library = builders().submit(
+            cache.cached, cache.folder(), (command, text), ".so", compile_to
+        )
+        return lambda: _load(library.result())
+
+
+@functools.cache
+def prelude() -> str:
+    return "\n".join((Path(__file__).parent / "prelude" / name).read_text() for name in PRELUDE)
+
+
+def find_compiler() -> tuple[str, ...]:
+    """`CC` if it is set, else a system compiler, else the `ziglang` package."""
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if (path := shutil.which(chosen[0])) is None:
+            raise MissingTool(
+                f"CC is set to {chosen[0]!r}, which is not a program that can be run."
+            )
+        return (path, *chosen[1:])
+    for name in ("gcc", "clang", "cc"):
+        if (path := shutil.which(name)) is not None:
+            return (path,)
+    if (zig := importlib.util.find_spec("ziglang")) is not None and zig.origin is not None:
+        return (str(Path(zig.origin).with_name("zig")), "cc")
+    raise MissingTool(
+        "braze needs a C compiler for CPU kernels, and found none. Install gcc or clang, "
+        "or run: pip install 'torch-braze[cc]'"
+    )
+
+
+def _compile(command: Sequence[str], text: str, library: Path) -> None:
+    source = library.with_suffix(".c")
+    source.write_text(text)
+    done = subprocess.run(
+        [*command, source, "-o", library], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        kernel = text[text.rindex(f"int {ENTRY}(") :]
+        raise InternalError(f"{command[0]} could not build this kernel:\n{kernel}\n{done.stderr}")
+
+
+@functools.cache
+def _load(library: Path) -> Entry:
+    function = getattr(ctypes.CDLL(str(library)), ENTRY)
+    return Entry(ctypes.cast(function, ctypes.c_void_p).value or 0)

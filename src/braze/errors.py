@@ -1,0 +1,22 @@
+"""The errors that braze raises."""
+
+from __future__ import annotations
+
+
+class BrazeError(Exception):
+    """The base of braze's own errors. Errors that eager would raise keep eager's types."""
+
+
+class OptionError(BrazeError, ValueError):
+    """An option or mode that does not exist, or a value of the wrong type."""
+
+
+class MissingTool(BrazeError):
+    """A compiler or driver that this graph needs is not installed."""
+
+
+class InternalError(BrazeError):
+    """A fault in braze itself."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}\nThis is a bug in braze, not in your program.")

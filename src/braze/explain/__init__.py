@@ -1,0 +1,28 @@
+"""`braze.explain`: what the compiler made of a function, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from braze.backend import Backend
+from braze.explain.report import Report
+from braze.frontend.dynamo import call_compiled_once
+from braze.options import Options, resolve
+from braze.pipeline import Compiled
+
+
+def explain(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    options: Options | Mapping[str, object] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Compile `fn` for these arguments, call it once, and report on every graph in it.
+
+    If gradients are required, the backward graphs are compiled and reported too, but not run.
+    """
+    graphs: list[Compiled] = []
+    call_compiled_once(fn, args, kwargs, Backend(observer=graphs.append), resolve(None, options))
+    return Report.of(graphs)

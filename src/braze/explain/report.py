@@ -1,0 +1,90 @@
+"""The report that `braze.explain` returns, and its text."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from braze.ir.graph import Origin
+from braze.ir.kernel import Launch, Refusal
+from braze.pipeline import Compiled
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One launch. Equal layers launch the same kernel, so a name can occur many times."""
+
+    name: str
+    source: str
+    origins: tuple[Origin, ...]
+    phase: str  # "inference", "forward" or "backward"
+
+
+@dataclass(frozen=True)
+class CallReport:
+    """One op that runs in ATen or Python. A fallback has a `reason`."""
+
+    origin: Origin
+    phase: str
+    reason: str | None
+
+    @property
+    def op(self) -> str:
+        return self.origin.op
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: tuple[KernelReport, ...]
+    library_calls: tuple[CallReport, ...]
+    fallbacks: tuple[CallReport, ...]
+    refusals: tuple[Refusal, ...]
+    timings: dict[str, float]  # seconds by pass, over all graphs
+
+    @staticmethod
+    def of(graphs: Sequence[Compiled]) -> Report:
+        kernels, calls = [], []
+        timings: dict[str, float] = defaultdict(float)
+        for graph in graphs:
+            phase = graph.phase.value
+            for step in graph.plan.steps:
+                if isinstance(step, Launch):
+                    listing = graph.listings[step]
+                    kernels.append(
+                        KernelReport(listing.code.name, listing.source, step.origins, phase)
+                    )
+                else:
+                    calls.append(CallReport(step.origins[-1], phase, step.reason))
+            for name, seconds in graph.timings.items():
+                timings[name] += seconds
+        return Report(
+            tuple(kernels),
+            tuple(call for call in calls if call.reason is None),
+            tuple(call for call in calls if call.reason is not None),
+            tuple(refusal for graph in graphs for refusal in graph.plan.refusals),
+            dict(timings),
+        )
+
+    def __str__(self) -> str:
+        sections = {
+            "Kernels": (
+                f"{k.name} ({k.phase})"
+                + "".join(f"\n      {o}" for o in dict.fromkeys(map(str, k.origins)))
+                for k in self.kernels
+            ),
+            "Library calls": (str(call.origin) for call in self.library_calls),
+            "Fallbacks": (f"{call.origin}\n      because {call.reason}" for call in self.fallbacks),
+            "Not fused": (
+                f"{r.first}\n      with {r.second}\n      because {r.reason}" for r in self.refusals
+            ),
+        }
+        lines = [line for title, items in sections.items() for line in _section(title, items)]
+        spent = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.timings.items())
+        return "\n".join([*lines, f"Seconds: {spent}"])
+
+
+def _section(title: str, items: Iterable[str]) -> list[str]:
+    counts = Counter(items)
+    lines = [f"  {f'{n} x ' if n > 1 else ''}{item}" for item, n in counts.items()]
+    return [f"{title}: {counts.total()}", *lines]

@@ -1,0 +1,77 @@
+"""Runs AOTAutograd over Dynamo's graph, and hands each ATen graph to a compiler."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+from braze.frontend import nodes
+from braze.frontend.decompositions import FOR_TRAINING
+
+
+class Phase(enum.Enum):
+    INFERENCE = "inference"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+Run: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+"""Takes the inputs in a list, and empties it so that they can be freed early."""
+
+Compiler: TypeAlias = Callable[[GraphModule, Phase], Run]
+
+
+class _Boxed:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._boxed_call = True  # on the instance: wrappers copy only an instance's attributes
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._run(inputs)
+
+
+def trace(
+    module: GraphModule, inputs: Sequence[Any], compiler: Compiler, *, lazy_backward: bool = True
+) -> Callable[..., Any]:
+    def compile_as(phase: Phase) -> Callable[[GraphModule, Any], _Boxed]:
+        def compile_graph(graph: GraphModule, example_inputs: Any) -> _Boxed:
+            if phase is Phase.INFERENCE:
+                nodes.share_equal_nodes(graph.graph)
+            return _Boxed(compiler(graph, phase))
+
+        return compile_graph
+
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    backend = aot_autograd(
+        fw_compiler=compile_as(Phase.FORWARD),
+        bw_compiler=compile_as(Phase.BACKWARD),
+        inference_compiler=compile_as(Phase.INFERENCE),
+        partition_fn=_partition,
+        decompositions=dict(FOR_TRAINING) if trains else {},
+        keep_inference_input_mutations=True,
+    )
+    settings = {
+        "cse": False,  # torch's imports all of Inductor, which takes a second
+        "donated_buffer": False,  # donating forbids `retain_graph`
+        "force_non_lazy_backward_lowering": config.force_non_lazy_backward_lowering
+        or not lazy_backward,
+    }
+    with config.patch(settings):  # type: ignore[attr-defined]
+        return backend(module, inputs)
+
+
+def _partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    nodes.share_equal_nodes(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    computed = {node.name: node for node in forward.graph.nodes if node.op == "call_function"}
+    for node in backward.graph.nodes:
+        if node.op == "call_function" and node.name in computed:
+            node.meta[nodes.RECOMPUTED] = computed[node.name].meta[nodes.RECOMPUTED] = True
+    return forward, backward

@@ -1,0 +1,50 @@
+"""The few ops that are taken apart while a training graph is traced.
+
+The partitioner treats a softmax as one op and saves its whole output. Written as row statistics
+and a pointwise rest, it can save the statistics and recompute the rest: cross-entropy then keeps
+only its input. Every other op is lowered whole, because decomposing makes tracing slower.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.frontend import nodes
+
+aten = torch.ops.aten
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if x.ndim == 0 or any(nodes.is_constant(n, 0) for n in x.shape):
+        return NotImplemented
+    wide = _widened(x.contiguous())
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    wide = _widened(grad)
+    return (wide - _widened(output).exp() * wide.sum(dim, keepdim=True)).to(dtype).contiguous()
+
+
+def _nll_loss_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """The op needs only the shape of `x`. Passing a stand-in frees `x` from being saved."""
+    if all(nodes.is_constant(n, 1) or nodes.is_constant(x.stride(d), 0) for d, n in enumerate(x.shape)):
+        return NotImplemented
+    return aten.nll_loss_backward(grad, grad.new_zeros(()).expand(x.shape), *rest)
+
+
+FOR_TRAINING: Mapping[Any, Callable[..., Any]] = {
+    aten._log_softmax.default: _log_softmax,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+}

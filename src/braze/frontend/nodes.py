@@ -1,0 +1,128 @@
+"""Questions about FX nodes and the ops that they call."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from braze.ir.graph import Origin
+
+RECOMPUTED = "braze_recomputed"  # in `meta`: both the forward and the backward compute this node
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n(?: +(\S.*))?')
+_TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
+
+
+def origin(node: Node) -> Origin:
+    """The innermost frame of the node's trace that lies outside torch."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
+    file, line, text = (outside or frames or [("", "0", "")])[-1]
+    return Origin(node.name, op_name(node.target), file, int(line), text)
+
+
+def op_name(target: Any) -> str:
+    return str(target if isinstance(target, OpOverload) else getattr(target, "__name__", target))
+
+
+def shape_env() -> Any:
+    context = TracingContext.try_get()
+    return context and context.fake_mode and context.fake_mode.shape_env
+
+
+def leaves(result: Any) -> list[Any]:
+    return tree_leaves(result)
+
+
+def is_constant(size: int | torch.SymInt, number: int) -> bool:
+    """Unlike `==`, this adds no guard."""
+    return isinstance(size, int) and size == number
+
+
+def is_builtin(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def is_pure(target: Any) -> bool:
+    """Whether calling `target` does nothing but compute results from its arguments."""
+    if not is_builtin(target):
+        return target is operator.getitem
+    schema = target._schema
+    return bool(schema.returns) and not schema.is_mutable and not is_random(target)
+
+
+def may_alias(target: Any) -> bool:
+    """Whether a result may share storage with an argument. Only builtin schemas are believed."""
+    if not is_builtin(target):
+        return True
+    declared = any(result.alias_info for result in target._schema.returns)
+    return declared or "unsafe" in target.name()
+
+
+def mutated_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    if not isinstance(target, OpOverload):
+        return []
+    pairs = zip(target._schema.arguments, positional(target, args, kwargs), strict=True)
+    return leaves([value for slot, value in pairs if slot.alias_info and slot.alias_info.is_write])
+
+
+def positional(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Every argument in schema order, with defaults filled in."""
+    rest = target._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(slot.name, slot.default_value) for slot in rest)]
+
+
+def argument_types(target: Any) -> list[str]:
+    return [str(slot.type) for slot in target._schema.arguments]
+
+
+def result_types(target: Any) -> list[str]:
+    return [str(slot.type) for slot in target._schema.returns]
+
+
+def share_equal_nodes(graph: Graph) -> None:
+    """Merge the pure nodes that compute the same thing, short of making two outputs alias."""
+    escaping = _escaping(graph)
+    first: dict[Hashable, Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function":
+            continue
+        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            first.clear()
+        if not is_pure(node.target) or node in escaping or "unbacked_bindings" in node.meta:
+            continue
+        if not node.all_input_nodes and "empty" in op_name(node.target):
+            continue
+        marks = (node.meta.get("recompute"), node.meta.get("partitioner_tag"))
+        key = (node.target, _frozen(node.args), _frozen(sorted(node.kwargs.items())), marks)
+        if (earlier := first.setdefault(key, node)) is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _escaping(graph: Graph) -> set[Node]:
+    """The nodes whose storage an output, or an op with an effect, may get."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        passes_on = node in found and may_alias(node.target)
+        if node.op == "output" or passes_on or not (is_pure(node.target) or is_random(node.target)):
+            found.update(node.all_input_nodes)
+    return found
+
+
+def _frozen(argument: Any) -> Hashable:
+    if isinstance(argument, list | tuple):
+        return tuple(map(_frozen, argument))
+    return argument if isinstance(argument, Node) else repr(argument)  # 1, 1.0 and True differ

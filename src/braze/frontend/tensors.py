@@ -1,0 +1,15 @@
+"""Facts about real tensors that torch has no public name for."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+
+
+def holds_its_handle_first() -> bool:
+    """Whether a tensor's C handle lies right after its Python header, as the executor assumes."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        probe = torch.empty(1, device="cpu")
+        first_word = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__)
+        return first_word.value == probe._cdata

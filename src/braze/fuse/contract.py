@@ -1,0 +1,161 @@
+"""Fusion: one priority queue of pairs that share data, merged in order of the bytes saved."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from braze.fuse.frames import Frame, frame_of, shared_reads, try_merge
+from braze.fuse.ordering import Ordering
+from braze.fuse.split import starves
+from braze.hardware import Targets
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, Load, Value
+from braze.ir.graph import Call, Graph, Stage, storage_owners
+from braze.ir.kernel import Kernel, Launch, Plan, Refusal, runs_across_rows, traffic, volume
+from braze.ir.walk import Rewriter
+
+LARGEST_KERNEL = 600  # nodes; compilers slow down, and registers run out, beyond this
+MOST_BUFFERS = 48
+NEAR = 64  # steps; siblings further apart would keep their results alive for too long
+SIBLINGS = 6  # later readers of a value that each reader is paired with
+
+
+class _Pair(NamedTuple):
+    """Sorts in the order to try: dataflow before siblings, then by bytes, then by position."""
+
+    is_sibling: bool
+    loss: int
+    second: int
+    first: int
+
+
+def fuse(graph: Graph, targets: Targets) -> Plan:
+    """Each merge costs the size of two bounded frames and a bounded search, so this is linear."""
+    return _Contraction(graph, targets).run()
+
+
+class _Contraction:
+    def __init__(self, graph: Graph, targets: Targets) -> None:
+        self._graph = graph
+        self._targets = targets
+        self._owners = storage_owners(graph.steps)
+        self._order = Ordering(graph.steps, self._owners)
+        self._numbers = itertools.count(1000)  # above any stage's own axes
+        self._frames = {
+            k: frame_of(k, step, graph.strides, self._numbers)
+            for k, step in enumerate(graph.steps)
+            if isinstance(step, Stage)
+        }
+        self._group = {k: k for k in self._frames}
+        self._readers: dict[Value, list[int]] = defaultdict(list)
+        for k, step in enumerate(graph.steps):
+            for value in dict.fromkeys(step.reads):
+                self._readers[value].append(k)
+
+    def run(self) -> Plan:
+        queue = sorted(set(self._pairs()))
+        refused: dict[_Pair, str] = {}
+        waiting: dict[int, list[_Pair]] = defaultdict(list)  # to try again once a group grows
+        while queue:
+            pair = heapq.heappop(queue)
+            groups = (self._group[pair.first], self._group[pair.second])
+            a, b = sorted(groups, key=self._order.position.__getitem__)
+            if a == b:
+                continue
+            if (reason := self._merge(a, b, pair.is_sibling)) is not None:
+                refused[pair] = reason
+                waiting[a].append(pair)
+                waiting[b].append(pair)
+                continue
+            for again in (*waiting.pop(a, ()), *waiting.pop(b, ())):
+                if refused.pop(again, None) is not None:
+                    heapq.heappush(queue, again)
+        return self._plan(refused)
+
+    def _pairs(self) -> Iterator[_Pair]:
+        writers = {frame.writes[0][0]: k for k, frame in self._frames.items()}
+        for value, readers in self._readers.items():
+            stages = [k for k in readers if k in self._frames]
+            for n, k in enumerate(stages):
+                if value in writers:
+                    yield _Pair(False, -value.bytes, k, writers[value])
+                for later in stages[n + 1 : n + 1 + SIBLINGS]:
+                    if later - k <= NEAR:
+                        yield _Pair(True, -value.bytes, later, k)
+
+    def _merge(self, a: int, b: int, siblings: bool) -> str | None:
+        first, second = self._frames[a], self._frames[b]
+        if siblings and not _share_much(first, second):
+            return "they share too little"
+        if (obstacles := self._order.obstacles(a, b)) is None:
+            return "another step must run between them"
+        merged = try_merge(first, second, self._owners, self._numbers)
+        if isinstance(merged, str):
+            return merged
+        if (drawback := self._drawback(merged)) is not None:
+            return drawback
+        early = _written(second) <= _written(first)
+        self._order.merge(a, b, obstacles, early=early)
+        self._frames[a] = merged
+        self._group.update((member.order, a) for member in self._frames.pop(b).members)
+        return None
+
+    def _drawback(self, frame: Frame) -> str | None:
+        nodes = sum(len(member.stage.nodes) for member in frame.members)
+        if nodes > LARGEST_KERNEL or len({value for value, _ in frame.reads}) > MOST_BUFFERS:
+            return "the kernel would be too large"
+        if frame.revisits:
+            accesses = [(value, at) for value, at in frame.reads if at is not None]
+            across = runs_across_rows(frame.rows, frame.folded, accesses)
+            target = self._targets(frame.writes[0][0].device)
+            if starves(target, volume(frame.rows), volume(frame.folded), across):
+                return "the rows are too few to fill the device, so the reduction is split"
+        return None
+
+    def _plan(self, refused: dict[_Pair, str]) -> Plan:
+        graph = self._graph
+        steps: list[Launch | Call] = []
+        for k in sorted(self._order.position, key=self._order.position.__getitem__):
+            step = graph.steps[k]
+            steps.append(step if isinstance(step, Call) else self._launch(k))
+        refusals = {
+            (self._group[pair.first], self._group[pair.second]): Refusal(
+                graph.steps[pair.first].origins[-1], graph.steps[pair.second].origins[-1], reason
+            )
+            for pair, reason in sorted(refused.items(), reverse=True)
+        }
+        return Plan(graph.interface, tuple(steps), graph.strides, tuple(refusals.values()))
+
+    def _launch(self, group: int) -> Launch:
+        """The frame's stages as one kernel. A value that stays inside it is never stored."""
+        frame = self._frames[group]
+        inside: dict[Value, Expr] = {}
+
+        def forward(node: Expr) -> Expr:
+            return inside.get(node.value, node) if isinstance(node, Load) else node
+
+        stores = []
+        for member in frame.members:
+            store = member.stage.store.rewritten(Rewriter(member.mapping, forward))
+            out = store.out
+            inside[out] = ex.rounded(store.body, out.dtype)
+            leaves = any(self._group.get(k) != group for k in self._readers[out])
+            if leaves or out in self._graph.interface.returned or not member.stage.is_dense:
+                stores.append(store)
+        origins = dict.fromkeys(o for member in frame.members for o in member.stage.origins)
+        return Launch(Kernel(frame.rows, frame.folded, tuple(stores)), tuple(origins))
+
+
+def _written(frame: Frame) -> int:
+    return sum(value.bytes for value, _ in frame.writes)
+
+
+def _share_much(first: Frame, second: Frame) -> bool:
+    shared = sum(traffic(value, p) for value, p, _ in shared_reads(first, second))
+    points = min(volume(first.axes), volume(second.axes))
+    same_device = first.writes[0][0].device == second.writes[0][0].device
+    return same_device and shared * 2 >= points

@@ -1,0 +1,256 @@
+"""Frames: stages laid over common axes, and the one rule for when two frames may become one.
+
+With axes unified, a consumer must read the position that its producer wrote, and every reduction
+must run along the same axes, so that it completes within one program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from braze import sizes
+from braze.interning import derived
+from braze.ir.expr import Scan, Value, lookups_in
+from braze.ir.graph import Stage
+from braze.ir.walk import Rewriter
+from braze.sizes import Axis, Div, Leaf, Mod, Size
+
+Access = tuple[Value, Size | None]
+"""A value and the position in it; None where that depends on data or is not one-to-one."""
+
+
+@dataclass(frozen=True)
+class Member:
+    order: int
+    stage: Stage
+    mapping: Mapping[Leaf, Size]  # from the stage's axes to the frame's
+    axes: frozenset[Axis]  # that it stores along
+    folded: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Frame:
+    axes: tuple[Axis, ...]
+    members: tuple[Member, ...]
+    reads: tuple[Access, ...]  # of values from outside
+    writes: tuple[Access, ...]
+    overwrites: tuple[Access, ...]
+
+    @derived
+    def folded(self) -> tuple[Axis, ...]:
+        """In the order that a scan needs, if there is one."""
+        folding = sorted(self.members, key=lambda m: (not m.folded, not _scans(m)))
+        return folding[0].folded
+
+    @derived
+    def rows(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.folded)
+
+    @derived
+    def revisits(self) -> bool:
+        """Whether it sweeps its folded axes again after a reduction has finished."""
+        settled: set[Value] = set()
+        for member in self.members:
+            waits = not settled.isdisjoint(member.stage.reads)
+            if waits and (member.folded or not member.axes.isdisjoint(self.folded)):
+                return True
+            if waits or member.folded:
+                settled.add(member.stage.store.out)
+        return False
+
+    def renamed(self, mapping: Mapping[Leaf, Size]) -> Frame:
+        if not any(axis in mapping for axis in self.axes):
+            return self
+        rewrite = Rewriter(mapping)
+
+        def moved(accesses: Iterable[Access]) -> tuple[Access, ...]:
+            return tuple(
+                (value, None if at is None else rewrite.size(at)) for value, at in accesses
+            )
+
+        members = tuple(
+            replace(
+                member,
+                mapping={own: rewrite.size(image) for own, image in member.mapping.items()},
+                axes=frozenset(rewrite.axes(tuple(member.axes))),
+                folded=rewrite.axes(member.folded),
+            )
+            for member in self.members
+        )
+        accesses = map(moved, (self.reads, self.writes, self.overwrites))
+        return Frame(rewrite.axes(self.axes), members, *accesses)
+
+
+def _scans(member: Member) -> bool:
+    return any(isinstance(node, Scan) for node in member.stage.nodes)
+
+
+def frame_of(
+    order: int, stage: Stage, strides: Mapping[Value, Sequence[Size]], numbers: Iterator[int]
+) -> Frame:
+    """A stage on axes of its own, split until its reshapes need no division."""
+
+    def access(value: Value, coords: Sequence[Size]) -> Access:
+        offset = sizes.dot(coords, strides.get(value) or sizes.dense_strides(value.shape))
+        return value, None if lookups_in(offset) else sizes.recombine(offset)
+
+    store = stage.store
+    own = tuple(dict.fromkeys((*store.axes, *stage.folded)))
+    member = Member(order, stage, {axis: axis for axis in own}, frozenset(store.axes), stage.folded)
+    written = access(store.out, store.coords)
+    frame = Frame(
+        own,
+        (member,),
+        reads=tuple(dict.fromkeys(access(node.value, node.coords) for node in stage.loads)),
+        writes=(written if stage.is_dense else (store.out, None),),
+        overwrites=() if store.over is None else ((store.over, written[1]),),
+    ).renamed({axis: Axis(next(numbers), axis.extent) for axis in own})
+    while (cut := _cut_that_removes_a_division(frame)) is not None:
+        axis, outer, inner = cut
+        frame = frame.renamed(
+            {axis: Axis(next(numbers), outer) * inner + Axis(next(numbers), inner)}
+        )
+    return frame
+
+
+def _cut_that_removes_a_division(frame: Frame) -> tuple[Axis, Size, Size] | None:
+    pending = [at for _, at in frame.reads if at is not None]
+    while pending:
+        for atom in sizes.atoms_of(pending.pop()):
+            if not isinstance(atom, Div | Mod) or sizes.varies(atom.right):
+                continue
+            pending.append(atom.left)
+            for axis in frame.axes:
+                step = sizes.stride_along(atom.left, axis)
+                inner = None if step is None else sizes.exact_div(atom.right, step)
+                outer = None if inner is None else sizes.exact_div(axis.extent, inner)
+                if inner is not None and outer is not None and 1 not in (inner, outer):
+                    if sizes.proves_le(0, inner):
+                        return axis, outer, inner
+    return None
+
+
+@dataclass(frozen=True)
+class _Unifier:
+    """Two frames on their way to common axes."""
+
+    left: Frame
+    right: Frame
+    mapping: Mapping[Leaf, Size]  # everything substituted so far
+    numbers: Iterator[int]
+
+    def alone(self) -> tuple[list[Axis], list[Axis]]:
+        """The axes that only the left frame has, and those that only the right has."""
+        rewrite = Rewriter(self.mapping)
+        left, right = rewrite.axes(self.left.axes), rewrite.axes(self.right.axes)
+        return [a for a in left if a not in right], [a for a in right if a not in left]
+
+    def equating(self, p: Size, q: Size) -> _Unifier | None:
+        """With axes paired, and split where they must be, until `p` and `q` are the same."""
+        state = self
+        while (difference := sizes.substitute(p - q, state.mapping)) != 0:
+            left, right = state.alone()
+            steps = {sizes.stride_along(-difference, axis): axis for axis in right}
+            step = next(
+                (
+                    found
+                    for axis in left
+                    if (stride := sizes.stride_along(difference, axis)) not in (0, None)
+                    and stride in steps
+                    and (found := self._pairing(axis, steps[stride])) is not None
+                ),
+                None,
+            )
+            if step is None:
+                return None
+            mapping = {own: sizes.substitute(image, step) for own, image in state.mapping.items()}
+            state = replace(state, mapping={**step, **mapping})
+        return state
+
+    def _pairing(self, a: Axis, b: Axis) -> dict[Leaf, Size] | None:
+        for whole, part in ((b, a), (a, b)):
+            if (rest := sizes.exact_div(whole.extent, part.extent)) is not None:
+                return {
+                    whole: part
+                    if rest == 1
+                    else Axis(next(self.numbers), rest) * part.extent + part
+                }
+        return None
+
+
+def try_merge(
+    first: Frame, second: Frame, owners: Mapping[Value, frozenset[Value]], numbers: Iterator[int]
+) -> Frame | str:
+    """The frame that runs both, or the reason why there is none. `first` may feed `second`."""
+    required = _dependencies(first, second, owners)
+    if isinstance(required, str):
+        return required
+    state = _Unifier(first, second, {}, numbers)
+    for p, q in required:
+        if (unified := state.equating(p, q)) is None:
+            return "one reads elements that the other writes at other coordinates"
+        state = unified
+    for _, p, q in sorted(shared_reads(first, second), key=lambda read: -read[0].bytes):
+        state = state.equating(p, q) or state
+    left, right = state.alone()
+    if left and right:
+        if (unified := state.equating(_position(left), _position(right))) is None:
+            return "they run over different shapes"
+        state = unified
+    merged = _joined(first.renamed(state.mapping), second.renamed(state.mapping))
+    return _misfit(merged) or merged
+
+
+def shared_reads(first: Frame, second: Frame) -> list[tuple[Value, Size, Size]]:
+    return [
+        (value, p, q)
+        for value, p in first.reads
+        for other, q in second.reads
+        if value is other and p is not None and q is not None
+    ]
+
+
+def _dependencies(
+    first: Frame, second: Frame, owners: Mapping[Value, frozenset[Value]]
+) -> list[tuple[Size, Size]] | str:
+    """The positions, in the first frame and in the second, that must be the same."""
+    written = dict(first.writes)
+    if any(value in written for value, _ in second.overwrites):
+        return "a scatter needs all of its target written first"
+    pairs = [(written[value], at) for value, at in second.reads if value in written]
+    for target, at in second.overwrites:
+        if any(target in owners.get(value, ()) for value, _ in first.reads):
+            return "one overwrites what the other reads through a view"
+        pairs += [(read, at) for value, read in first.reads if value is target]
+    known = [(p, q) for p, q in pairs if p is not None and q is not None]
+    return known if len(known) == len(pairs) else "where one reads or writes depends on data"
+
+
+def _position(axes: Sequence[Axis]) -> Size:
+    return sizes.flatten(axes, [axis.extent for axis in axes])
+
+
+def _joined(first: Frame, second: Frame) -> Frame:
+    inside = {value for value, _ in first.writes}
+    reads = [read for read in (*first.reads, *second.reads) if read[0] not in inside]
+    wider, other = (first, second) if len(first.axes) >= len(second.axes) else (second, first)
+    return Frame(
+        tuple(dict.fromkeys((*wider.axes, *other.axes))),
+        tuple(sorted((*first.members, *second.members), key=lambda member: member.order)),
+        tuple(dict.fromkeys(reads)),
+        first.writes + second.writes,
+        first.overwrites + second.overwrites,
+    )
+
+
+def _misfit(frame: Frame) -> str | None:
+    everything, rows = set(frame.axes), set(frame.rows)
+    for member in frame.members:
+        if member.folded and set(member.folded) != set(frame.folded):
+            return "they reduce along different axes"
+        if member.folded != frame.folded and _scans(member):
+            return "they scan in different orders"
+        if member.axes not in (everything, rows):
+            return "one would be computed again for each element of the other"
+    return None

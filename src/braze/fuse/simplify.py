@@ -1,0 +1,134 @@
+"""Drops what is dead, and inlines the pointwise stages that are not worth storing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, Load, Value
+from braze.ir.graph import Call, Graph, Stage, storage_owners
+from braze.ir.kernel import volume
+from braze.ir.walk import Rewriter, cost, masked
+from braze.sizes import Axis, Leaf, Size
+
+LARGEST_INLINED = 160  # nodes; bounds both the cost of this pass and the size of a stage
+RECOMPUTED_COST = 10  # instructions per element that each of several readers may repeat
+BROADCAST_COST = 2  # and that may be repeated for every element of a larger reader
+LAUNCH_COST = {"cpu": 50_000, "cuda": 100_000_000}  # instructions that take as long as a launch
+
+
+@dataclass
+class _Uses:
+    sites: int = 0  # distinct loads, over all readers
+    points: int = 0  # of the largest reader
+    last: int = 0  # position of the last reader
+
+
+def simplify(graph: Graph) -> Graph:
+    """Linear in the number of stages, since an inlined expression has a bounded size."""
+    steps = _live(graph, graph.steps)
+    stored, uses = _needed_in_memory(graph, steps), _count_uses(steps)
+    expiry = _expiry(steps)
+    inlined: dict[Value, Stage] = {}
+    result: list[Stage | Call] = []
+    for step in steps:
+        if isinstance(step, Stage):
+            if not _writes_back(graph, step):
+                step = _expanded(step, inlined)
+            out = step.store.out
+            lasts = all(expiry.get(value, len(steps)) > uses[out].last for value in step.reads)
+            if lasts and _is_worth_inlining(step, uses[out], out in stored):
+                inlined[out] = replace(step, rounds=step.rounds or out in stored)
+        result.append(step)
+    return replace(graph, steps=tuple(_live(graph, result)))
+
+
+def _live(graph: Graph, steps: Sequence[Stage | Call]) -> list[Stage | Call]:
+    needed = set(graph.interface.returned)
+    kept: list[Stage | Call] = []
+    for step in reversed(steps):
+        if isinstance(step, Stage):
+            has_effect = _writes_back(graph, step)
+        else:
+            has_effect = step.ordered or step.barrier or not step.writes or step.reason is not None
+        if has_effect or not needed.isdisjoint(step.writes):
+            needed.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _writes_back(graph: Graph, stage: Stage) -> bool:
+    return stage.store.out in graph.interface.mutated
+
+
+def _needed_in_memory(graph: Graph, steps: Sequence[Stage | Call]) -> set[Value]:
+    """A write-back's source is among these, so that it never reads what it overwrites."""
+    found = set(graph.interface.returned)
+    for step in steps:
+        whole = isinstance(step, Call) or _writes_back(graph, step)
+        found.update(step.reads if whole else step.overwrites)
+    return found
+
+
+def _count_uses(steps: Sequence[Stage | Call]) -> dict[Value, _Uses]:
+    uses: dict[Value, _Uses] = defaultdict(_Uses)
+    for position, step in enumerate(steps):
+        if isinstance(step, Stage):
+            points = volume({*step.store.axes, *step.folded})
+            for node in step.loads:
+                use = uses[node.value]
+                use.sites, use.points, use.last = use.sites + 1, max(use.points, points), position
+    return uses
+
+
+def _expiry(steps: Sequence[Stage | Call]) -> dict[Value, int]:
+    """The position of the step that overwrites a value, or something that it is a view of."""
+    expiry: dict[Value, int] = {}
+    owners = storage_owners(steps)
+    for position, step in enumerate(steps):
+        for value in step.overwrites:
+            for victim in (value, *owners.get(value, ())):
+                expiry.setdefault(victim, position)
+    for view, viewed in owners.items():
+        if ends := [expiry[value] for value in (view, *viewed) if value in expiry]:
+            expiry[view] = min(ends)
+    return expiry
+
+
+def _expanded(stage: Stage, inlined: dict[Value, Stage]) -> Stage:
+    producers = [inlined[node.value] for node in stage.loads if node.value in inlined]
+    if not producers:
+        return stage
+
+    def expand(node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.value not in inlined:
+            return node
+        producer = inlined[node.value]
+        body = producer.store.body
+        mapping: dict[Leaf, Size] = {
+            own: given
+            for own, given in zip(producer.store.coords, node.coords, strict=True)
+            if isinstance(own, Axis) and own is not given
+        }
+        body = Rewriter(mapping)(body) if mapping else body
+        body = ex.rounded(body, node.value.dtype) if producer.rounds else body
+        return body if node.mask is None else masked(body, node.mask)
+
+    origins = dict.fromkeys(o for source in (*producers, stage) for o in source.origins)
+    return Stage(stage.store.rewritten(Rewriter(visit=expand)), tuple(origins), stage.rounds)
+
+
+def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:
+    if not stage.is_dense or stage.folded or not uses.sites or len(stage.nodes) > LARGEST_INLINED:
+        return False
+    out, axes = stage.store.out, frozenset(stage.store.axes)
+    work = cost(node for node in stage.nodes if node.axes == axes)
+    read = sum(min(n.value.bytes, volume(n.axes) * n.value.dtype.itemsize) for n in stage.loads)
+    repeated = uses.points > volume(axes)
+    if repeated and work > BROADCAST_COST and work * uses.points > LAUNCH_COST[out.device.type]:
+        return False
+    if stored:
+        return work <= RECOMPUTED_COST and read * 4 <= out.bytes * 3
+    return uses.sites == 1 or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)

@@ -1,0 +1,75 @@
+"""Facts about the devices that kernels are scheduled for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """`features` are the compiler's names for the instruction sets that kernels may use."""
+
+    vector_bytes: int
+    features: tuple[str, ...]
+    cores: int
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`backend`, `arch` and `warp` are as Triton names a target."""
+
+    backend: str
+    arch: int | str
+    warp: int
+    cores: int  # multiprocessors
+    threads_per_core: int
+    l2_bytes: int
+
+
+Target: TypeAlias = Cpu | Gpu
+Targets: TypeAlias = Callable[[torch.device], Target]
+
+H100 = Gpu("cuda", 90, 32, cores=132, threads_per_core=2048, l2_bytes=50 << 20)
+MI300X = Gpu("hip", "gfx942", 64, cores=304, threads_per_core=2048, l2_bytes=4 << 20)
+
+_X86_LEVELS = (
+    (64, ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq")),
+    (32, ("avx2", "fma", "f16c")),
+)
+
+
+@functools.cache
+def host_cpu() -> Cpu:
+    """The widest vectors of this machine. 16 bytes, SSE2 or NEON, are always there."""
+    cores = len(os.sched_getaffinity(0))
+    if platform.machine() == "x86_64":
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+        for vector_bytes, features in _X86_LEVELS:
+            if flags.issuperset(features):
+                return Cpu(vector_bytes, features, cores)
+    return Cpu(16, (), cores)
+
+
+@functools.cache
+def gpu(index: int) -> Gpu:
+    facts = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        backend, arch = "hip", facts.gcnArchName.split(":")[0]
+    else:
+        backend, arch = "cuda", facts.major * 10 + facts.minor
+    return Gpu(
+        backend,
+        arch,
+        facts.warp_size,
+        facts.multi_processor_count,
+        facts.max_threads_per_multi_processor,
+        facts.L2_cache_size,
+    )

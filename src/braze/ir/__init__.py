@@ -1,0 +1,1 @@
+"""The intermediate representations: plain, immutable data."""

@@ -1,0 +1,235 @@
+"""The Graph: one stage or library call per op, over values that never change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from braze import sizes
+from braze.interning import derived
+from braze.ir.expr import Expr, Fold, Load, Value, lookups_in
+from braze.ir.ops import Monoid
+from braze.ir.walk import Rewriter, walk
+from braze.sizes import Axis, Size, Symbol
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step came from: an ATen node, and the line of the user's that made it."""
+
+    node: str
+    op: str
+    file: str = ""
+    line: int = 0
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.file}:{self.line}: {self.text}" if self.file else self.op
+
+
+def coordinates(shape: Sequence[Size], first: int = 0) -> tuple[Size, ...]:
+    """One axis per dimension, numbered by position. A dimension of size 1 needs none."""
+    return tuple(0 if n == 1 else Axis(first + dim, n) for dim, n in enumerate(shape))
+
+
+def only_axes(coords: Sequence[Size]) -> tuple[Axis, ...]:
+    return tuple(coord for coord in coords if isinstance(coord, Axis))
+
+
+@dataclass(frozen=True)
+class Store:
+    """For every point of `axes` where `mask` holds, put `body` into `out` at `coords`.
+
+    With `over`, `out` starts as that value and takes its storage. With `combine`, `body` is
+    combined with what is there. Each coordinate is one-to-one in its axes, or has only lookups.
+    """
+
+    out: Value
+    axes: tuple[Axis, ...]
+    coords: tuple[Size, ...]
+    body: Expr
+    mask: Expr | None = None
+    combine: Monoid | None = None
+    over: Value | None = None
+
+    @property
+    def roots(self) -> list[Expr]:
+        found = [leaf.value for coord in self.coords for leaf in lookups_in(coord)]
+        return [*found, *([] if self.mask is None else [self.mask]), self.body]
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        return replace(
+            self,
+            axes=rewrite.axes(self.axes),
+            coords=tuple(map(rewrite.size, self.coords)),
+            body=rewrite(self.body),
+            mask=rewrite.optional(self.mask),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A store with its provenance. All its folds are over the same axes."""
+
+    store: Store
+    origins: tuple[Origin, ...]
+    rounds: bool = False  # readers see it rounded to its dtype even if it is never stored
+
+    @derived
+    def nodes(self) -> list[Expr]:
+        return walk(self.store.roots)
+
+    @derived
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @derived
+    def folded(self) -> tuple[Axis, ...]:
+        """The axes that it reduces or scans."""
+        return next((node.over for node in self.nodes if isinstance(node, Fold)), ())
+
+    @derived
+    def is_dense(self) -> bool:
+        """Whether it defines each element of a new value, at that element's own coordinates."""
+        store = self.store
+        plain = store.over is None and store.mask is None
+        return plain and store.coords == coordinates(store.out.shape)
+
+    @property
+    def reads(self) -> list[Value]:
+        over = [] if self.store.over is None else [self.store.over]
+        return [node.value for node in self.loads] + over
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.store.out]
+
+    @property
+    def overwrites(self) -> list[Value]:
+        return [] if self.store.over is None else [self.store.over]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A strided tensor in the storage of `value`. Offset and strides count elements."""
+
+    value: Value
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
+
+
+@dataclass(frozen=True)
+class Number:
+    """A Python number known only at run time. A float is held as its bits."""
+
+    size: Size
+    kind: type = int
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A Python object that braze hands on without looking inside."""
+
+    name: str
+
+
+Port: TypeAlias = Window | Number | Opaque
+"""Whatever crosses between a program and the outside."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An op that runs outside braze's kernels.
+
+    `run` takes the `operands` and returns the `results`, both flat. `native` is set for a
+    library call that the executor can make without Python.
+    """
+
+    run: Callable[..., Sequence[Any]]
+    operands: tuple[Port, ...]
+    results: tuple[Port | None, ...]  # None: dropped
+    origins: tuple[Origin, ...]
+    reason: str | None = None  # why it is not lowered; None for a library call by design
+    native: Native | None = None
+    given: tuple[Window, ...] = ()  # results that the caller allocates and passes first
+    overwrites: tuple[Value, ...] = ()  # operands that it mutates
+    aliases: bool = False  # its results may share storage with its operands
+    ordered: bool = False  # it has an effect, so it keeps its place among such calls
+    barrier: bool = False  # later steps rely on a size that it learns or a fact that it checks
+
+    @property
+    def reads(self) -> list[Value]:
+        return [port.value for port in self.operands if isinstance(port, Window)]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [port.value for port in (*self.given, *self.results) if isinstance(port, Window)]
+
+
+@dataclass(frozen=True)
+class Native:
+    """An ATen overload with its arguments in schema order, tensors and sizes as ports."""
+
+    op: Any
+    arguments: tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """The run-time source of a symbol: a size or stride of an input."""
+
+    symbol: Symbol
+    tensor: Value
+    dim: int
+    is_stride: bool
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a graph meets its caller. Every pass leaves it alone."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: Mapping[Port, object] = field(default_factory=dict)
+    facts: tuple[Fact, ...] = ()
+    mutated: frozenset[Value] = frozenset()  # the new values of inputs, in the inputs' storage
+
+    @derived
+    def given(self) -> frozenset[Value]:
+        """The values whose storage belongs to the caller or to the graph's module."""
+        ports = (*self.inputs, *self.constants)
+        return frozenset(port.value for port in ports if isinstance(port, Window))
+
+    @derived
+    def returned(self) -> frozenset[Value]:
+        return frozenset(port.value for port in self.outputs if isinstance(port, Window))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Steps in an order that can run. `strides` holds the layouts that are already fixed."""
+
+    interface: Interface
+    steps: tuple[Stage | Call, ...]
+    strides: Mapping[Value, tuple[Size, ...]]
+
+    @property
+    def stages(self) -> Iterator[Stage]:
+        return (step for step in self.steps if isinstance(step, Stage))
+
+
+def storage_owners(steps: Iterable[object]) -> dict[Value, frozenset[Value]]:
+    """For each result of a call that may return a view, the values that it may be a view of."""
+    owners: dict[Value, frozenset[Value]] = {}
+    for step in steps:
+        if isinstance(step, Call) and step.aliases:
+            shared = frozenset(step.reads).union(*(owners.get(value, ()) for value in step.reads))
+            owners.update(dict.fromkeys(step.writes, shared))
+    return owners
+
+
+def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """How many elements a non-empty strided tensor reaches over."""
+    return 0 if 0 in shape else 1 + sizes.dot([n - 1 for n in shape], strides)

@@ -1,0 +1,89 @@
+"""The Program: what the executor runs. `runtime/executor.h` gives each step's operands."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from braze.ir.ops import Fault
+
+
+class Step(enum.IntEnum):
+    ADD = 0
+    MUL = 1
+    DIV = 2
+    MOD = 3
+    MIN = 4
+    MAX = 5
+    OR = 6
+    LESS = 7
+    DATA = 8
+    SIZE = 9
+    STRIDE = 10
+    NEW = 11
+    VIEW = 12
+    WRAP = 13
+    FREE = 14
+    EXPECT = 15
+    DEVICE = 16
+    LAUNCH = 17
+    NATIVE = 18
+    HOST = 19
+
+
+class Cell(enum.IntEnum):
+    """Where a port lives: in a slot, or in a register as one of three kinds of number."""
+
+    SLOT = 0
+    INT = 1
+    FLOAT = 2
+    BOOL = 3
+    NOWHERE = 4
+
+
+class Argument(enum.IntEnum):
+    """How a library call takes an argument."""
+
+    INTEGER = 0
+    REAL = 1
+    TENSOR = 2
+    UNDEFINED = 3
+    SLOT_ADDRESS = 4
+    ARRAY = 5
+    FLAGS = 6
+    OPTIONAL_ARRAY = 7
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A loaded kernel. With no `threads` it is a function of the host's."""
+
+    address: int
+    threads: int = 0
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class KernelSlot:
+    """One variant of a kernel. `load` builds it if need be, and is called on first use."""
+
+    name: str
+    faults: tuple[Fault, ...]
+    load: Callable[[], Entry]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps over 64-bit registers and tensor slots. Ports are pairs of a `Cell` and an index."""
+
+    code: tuple[int, ...]
+    registers: tuple[int, ...]  # their values at the start
+    slots: int
+    constants: Mapping[int, object]  # by slot
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    kernels: tuple[KernelSlot, ...]
+    functions: tuple[str, ...]  # of torch's C shim
+    callbacks: tuple[Callable[..., Sequence[Any]], ...]

@@ -1,0 +1,137 @@
+"""Schedules, and the Tile code that a kernel and its schedule become.
+
+Tile code is what both printers spell. A kernel runs as a grid of programs; a program covers one
+block of each axis, a tile at a time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from braze import sizes
+from braze.ir.expr import Expr, Fold, Reduce, Scan, Value
+from braze.ir.graph import Store
+from braze.ir.kernel import Kernel
+from braze.ir.ops import Fault
+from braze.sizes import Axis, Size, Symbol
+
+
+@dataclass(frozen=True)
+class Span:
+    """A program covers `block` positions of `axis`, in steps of `tile`, a power of two."""
+
+    axis: Axis
+    tile: int
+    block: Size
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one block covers the axis."""
+        return sizes.proves_le(self.axis.extent, self.block)
+
+    @property
+    def count(self) -> Size:
+        return 1 if self.is_whole else sizes.ceildiv(self.axis.extent, self.block)
+
+    @property
+    def loops(self) -> bool:
+        return not sizes.proves_le(self.block, self.tile)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a tile can reach past the end of its block."""
+        return not self.steps_evenly(self.tile)
+
+    def steps_evenly(self, step: int) -> bool:
+        ends = [self.axis.extent] if self.is_whole else [self.axis.extent, self.block]
+        return all(sizes.known_factor(end) % step == 0 for end in ends)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How `kernel` runs. Any schedule gives the right answer for any sizes."""
+
+    kernel: Kernel
+    spans: tuple[Span, ...]  # one per axis, outermost loop first
+    warps: int = 0  # GPU: per program
+    unroll: int = 1  # CPU: tiles in flight in the innermost loop
+    keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
+    grain: Size = 1  # CPU: the fewest programs that are worth a thread
+
+    @property
+    def programs(self) -> Size:
+        return sizes.product(span.count for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Let:
+    """Compute `node`, whose operands are in scope."""
+
+    node: Expr
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Set the accumulator of `fold` to the identity."""
+
+    fold: Fold
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    fold: Reduce
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Combine the accumulator's tile, which brings `fold` into scope."""
+
+    fold: Reduce
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Scan one tile and update the carry, which brings `fold` into scope."""
+
+    fold: Scan
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Put a tile of `node` into the program's scratch row."""
+
+    node: Expr
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Bring `node` back into scope from its scratch row."""
+
+    node: Expr
+
+
+@dataclass(frozen=True)
+class Loop:
+    span: Span
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Let | Begin | Accumulate | Finish | Advance | Keep | Recall | Store | Loop
+
+
+@dataclass(frozen=True)
+class TileCode:
+    """The axes of spans that do not loop are in scope throughout `body`.
+
+    The parameters are `buffers`, `symbols` and `scalars`, in that order. A kernel reports a
+    fault by its position in `faults`, counted from one.
+    """
+
+    name: str
+    schedule: Schedule
+    buffers: tuple[Value, ...]
+    symbols: tuple[Symbol, ...]
+    scalars: tuple[Symbol, ...]
+    faults: tuple[Fault, ...]
+    body: tuple[Statement, ...]

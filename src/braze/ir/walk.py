@@ -1,0 +1,139 @@
+"""Walking and rewriting expressions. Nothing here recurses, because graphs are deep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Apply, Check, Expr, Fold, Index, Load, Reduce, Scan, Test
+from braze.ir.ops import CHEAP
+from braze.sizes import Axis, Leaf, Size
+
+
+def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """Each node once, operands first, leaving out the `known` nodes and what only they read."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Load]:
+    return [node for node in walk(roots) if isinstance(node, Load)]
+
+
+def sizes_in(node: Expr) -> tuple[Size, ...]:
+    """The polynomials that `node` itself evaluates."""
+    if isinstance(node, Load):
+        return node.coords
+    return (node.size,) if isinstance(node, Index | Test) else ()
+
+
+def cost(nodes: Iterable[Expr]) -> int:
+    """Roughly, the instructions that computing `nodes` takes per element."""
+    return sum(
+        node.op.cost if isinstance(node, Apply) else CHEAP * isinstance(node, Index | Test | Check)
+        for node in nodes
+    )
+
+
+class Rewriter:
+    """Rebuilds expressions with the leaves in `mapping` replaced and `visit` applied.
+
+    `visit` sees each node after its operands have been rebuilt, and is not applied to what it
+    returns. Results are remembered, so many roots cost no more than the DAG that they share.
+    """
+
+    def __init__(
+        self, mapping: Mapping[Leaf, Size] = {}, visit: Callable[[Expr], Expr] | None = None
+    ) -> None:
+        self._mapping = dict(mapping)
+        self._visit = visit
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, root: Expr) -> Expr:
+        for node in walk([root], self._done):
+            rebuilt = self._rebuild(node)
+            self._done[node] = self._visit(rebuilt) if self._visit else rebuilt
+        return self._done[root]
+
+    def optional(self, root: Expr | None) -> Expr | None:
+        return None if root is None else self(root)
+
+    def size(self, size: Size) -> Size:
+        for leaf in ex.lookups_in(size):
+            if leaf not in self._mapping:
+                self._mapping[leaf] = ex.lookup(self(leaf.value), self.size(leaf.extent))
+        return sizes.substitute(size, self._mapping)
+
+    def axes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
+        """The axes that `axes` become. One that is split gives its parts, outermost first."""
+        found: dict[Axis, None] = {}
+        for axis in axes:
+            image = self.size(axis)
+            parts = [leaf for leaf in sizes.leaves(image) if isinstance(leaf, Axis)]
+            parts.sort(key=lambda part: _magnitude(sizes.coefficient(image, part)), reverse=True)
+            found.update(dict.fromkeys(parts))
+        return tuple(found)
+
+    def _rebuild(self, node: Expr) -> Expr:
+        done = self._done
+        if isinstance(node, Apply):
+            args = tuple(done[arg] for arg in node.args)
+            return node if args == node.args else _reapply(node, args)
+        if isinstance(node, Load):
+            mask = None if node.mask is None else done[node.mask]
+            return ex.load(node.value, tuple(map(self.size, node.coords)), mask)
+        if isinstance(node, Index):
+            size = self.size(node.size)
+            return node if size is node.size else ex.index(size, node.type)
+        if isinstance(node, Test):
+            return (ex.same if node.exact else ex.at_least)(self.size(node.size), 0)
+        if isinstance(node, Check):
+            return ex.check(done[node.arg], done[node.bad], node.fault)
+        if isinstance(node, Fold):
+            kind = Reduce if isinstance(node, Reduce) else Scan
+            return kind(node.monoid, self.axes(node.over), done[node.arg])
+        return node
+
+
+def _magnitude(stride: Size) -> tuple[int, int]:
+    """Grows whenever `stride` is multiplied by an extent, be that a constant or a symbol."""
+    atoms, factor = sizes.terms(stride)[0] if stride != 0 else ((), 0)
+    return len(atoms), factor
+
+
+def _reapply(node: Apply, args: tuple[Expr, ...]) -> Expr:
+    name = node.op.name
+    if name.startswith("to_"):
+        return ex.cast(args[0], node.type)
+    if name.startswith("round_"):
+        return ex.rounded(args[0], _NARROW_DTYPES[name])
+    return ex.apply(name, *args)
+
+
+_NARROW_DTYPES = {f"round_{form.name}": dtype for dtype, form in ex.FORMATS.items()}
+
+
+def masked(root: Expr, mask: Expr) -> Expr:
+    """`root`, made to read nothing out of range and raise nothing where `mask` is false."""
+
+    def guard(node: Expr) -> Expr:
+        if isinstance(node, Check):
+            return ex.check(node.arg, node.bad & mask, node.fault)
+        if isinstance(node, Load) and not all(
+            map(sizes.proves_within, node.coords, node.value.shape)
+        ):
+            return ex.load(node.value, node.coords, mask if node.mask is None else node.mask & mask)
+        return node
+
+    return root if mask is ex.TRUE else Rewriter(visit=guard)(root)

@@ -1,0 +1,46 @@
+"""ATen to stages: one file of rules per family of ops."""
+
+from __future__ import annotations
+
+from torch.fx import GraphModule
+
+from braze.hardware import Targets
+from braze.ir.graph import Graph
+from braze.lower import (
+    activations,
+    convolution,
+    factories,
+    foreach,
+    indexing,
+    losses,
+    movement,
+    norms,
+    pointwise,
+    random,
+    reductions,
+    scatter,
+)
+from braze.lower.builder import Builder
+from braze.lower.graph import Lowering
+from braze.options import Options
+
+FAMILIES = (
+    activations,
+    convolution,
+    factories,
+    foreach,
+    indexing,
+    losses,
+    movement,
+    norms,
+    pointwise,
+    random,
+    reductions,
+    scatter,
+)
+RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
+
+
+def lower(module: GraphModule, options: Options, targets: Targets, *, inference: bool) -> Graph:
+    """One stage per op; views become coordinate maps. Linear in the number of nodes."""
+    return Lowering(module, RULES, Builder(options, targets, inference=inference)).run()

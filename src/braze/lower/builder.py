@@ -1,0 +1,265 @@
+"""What lowering rules are written with: views of elements, and a builder that adds stages."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from braze import sizes
+from braze.hardware import Gpu, Targets
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, Load, Reduce, Scan, Value
+from braze.ir.graph import Call, Number, Origin, Stage, Store, Window, coordinates, only_axes
+from braze.ir.ops import Fault, Monoid
+from braze.ir.types import DTYPES, I64, Type, type_of
+from braze.ir.walk import Rewriter, masked
+from braze.options import Options
+from braze.sizes import Axis, Leaf, Size
+
+Shape: TypeAlias = Sequence[Size]
+Coords: TypeAlias = tuple[Size, ...]
+Formula: TypeAlias = Callable[[Coords], Expr]
+"""A tensor given by its element at each coordinate."""
+
+Scalar: TypeAlias = float | Size | Number
+"""A Python number, which may be known only at run time."""
+
+UNROLLED = 8  # reductions of at most this many elements become pointwise code
+
+
+class Unsupported(Exception):
+    """Raised by a rule that declines a node, which then runs in ATen for the reason given."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor as a rule sees it: `element` is an expression of `coordinates(shape)`."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    element: Expr
+
+    @staticmethod
+    def of(value: Value) -> View:
+        return View(value.shape, value.dtype, ex.load(value, coordinates(value.shape)))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> Type:
+        return self.element.type
+
+    @property
+    def numel(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def whole(self) -> Value | None:
+        """The value that this is, element for element."""
+        if isinstance(self.element, Load) and self == View.of(self.element.value):
+            return self.element.value
+        return None
+
+    def at(self, coords: Shape, mask: Expr = ex.TRUE) -> Expr:
+        """The element at `coords`, broadcasting as torch does. Unread where `mask` is false."""
+        pairs = zip(reversed(coordinates(self.shape)), reversed(coords), strict=False)
+        mapping: dict[Leaf, Size] = {
+            own: given for own, given in pairs if isinstance(own, Axis) and own is not given
+        }
+        return masked(Rewriter(mapping)(self.element) if mapping else self.element, mask)
+
+    def reshaped(self, shape: Shape) -> View:
+        position = sizes.flatten(coordinates(shape), shape)
+        return View(tuple(shape), self.dtype, self.at(sizes.unflatten(position, self.shape)))
+
+
+def lazy(shape: Shape, formula: Formula) -> View:
+    """A view that computes its elements wherever it is read."""
+    element = formula(coordinates(shape))
+    return View(tuple(shape), DTYPES[element.type], element)
+
+
+def number(x: Scalar, type: Type) -> Expr:
+    if isinstance(x, Number):
+        return ex.cast(ex.as_float(x.size) if x.kind is float else ex.index(x.size), type)
+    if isinstance(x, complex):
+        raise Unsupported("complex numbers are not lowered")
+    return ex.index(x, type) if isinstance(x, sizes.Poly) else ex.const(x, type)
+
+
+def static(x: object) -> Any:
+    """`x`, which the rule needs to know while compiling."""
+    if isinstance(x, Number | sizes.Poly):
+        raise Unsupported("an argument is known only at run time")
+    return x
+
+
+def replaced(coords: Shape, dim: int, by: Size) -> Coords:
+    return (*coords[:dim], by, *coords[dim + 1 :])
+
+
+def checked(position: Expr, extent: Size, fault: Fault, *, wraps: bool = False) -> Size:
+    """An index from data as a coordinate. With `wraps`, negative ones count from the end."""
+    position, end = ex.cast(position, I64), ex.index(extent)
+    if wraps:
+        position = ex.where(position < 0, position + end, position)
+    bad = (position < 0) | (position >= end)
+    return ex.lookup(ex.check(ex.where(bad, 0, position), bad, fault), extent)
+
+
+@dataclass(frozen=True)
+class Like:
+    """What tracing found a result to be."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+Result: TypeAlias = View | Formula | None
+Rule: TypeAlias = Callable[..., Result | Sequence[Result]]
+"""Takes a `Builder`, then the op's arguments with tensors as views. A formula gets the traced
+shape and dtype of the result that it stands for."""
+
+R = TypeVar("R", bound=Rule)
+
+
+class Rules(dict[Any, Rule]):
+    """One family's table from ATen overloads to rules."""
+
+    def lowers(self, *ops: Any) -> Callable[[R], R]:
+        def add(rule: R) -> R:
+            self.update(dict.fromkeys(ops, rule))
+            return rule
+
+        return add
+
+
+class Builder:
+    """Collects the steps of one graph. The attributes describe the node being lowered."""
+
+    origin: Origin
+    device: torch.device
+    likes: Sequence[Like | None]
+
+    def __init__(self, options: Options, targets: Targets, *, inference: bool) -> None:
+        self._targets = targets
+        self.options = options
+        self.inference = inference
+        self.steps: list[Stage | Call] = []
+        self.strides: dict[Value, tuple[Size, ...]] = {}
+        self.seeds: dict[torch.device, View] = {}
+        self._names = itertools.count()
+        self._copies: dict[tuple[View, Coords], Window] = {}
+
+    @property
+    def like(self) -> Like:
+        """The first result."""
+        assert self.likes[0] is not None
+        return self.likes[0]
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self._targets(self.device), Gpu)
+
+    def serial(self) -> int:
+        return next(self._names)
+
+    def value(self, shape: Shape, dtype: torch.dtype) -> Value:
+        return Value(f"{self.origin.node}.{self.serial()}", tuple(shape), dtype, self.device)
+
+    def add(self, store: Store) -> View:
+        self.steps.append(Stage(store, (self.origin,), self.options.exact_rounding))
+        return View.of(store.out)
+
+    def compute(self, shape: Shape, formula: Formula, dtype: torch.dtype | None = None) -> View:
+        """A stage. Whether it is stored, fused or recomputed is decided later."""
+        coords = coordinates(shape)
+        body = formula(coords)
+        dtype = dtype or DTYPES[body.type]
+        # Integers wrap at once. Floats keep their precision until they are stored.
+        body = ex.cast(body, type_of(dtype)) if dtype.is_floating_point else ex.rounded(body, dtype)
+        return self.add(Store(self.value(shape, dtype), only_axes(coords), coords, body))
+
+    def fold(
+        self,
+        monoid: Monoid,
+        shape: Shape,
+        extents: Shape,
+        term: Callable[[Coords, Coords], Expr],
+        *,
+        unrolled: int = UNROLLED,
+    ) -> View:
+        """For each coordinate `i` of `shape`, `term(i, r)` combined over all `r` of `extents`."""
+
+        def total(i: Coords) -> Expr:
+            count = sizes.product(extents)
+            if isinstance(count, int) and 0 < count <= unrolled:
+                parts = [term(i, sizes.unflatten(k, extents)) for k in range(count)]
+                start = ex.const(monoid.identity(parts[0].type), parts[0].type)
+                return functools.reduce(functools.partial(ex.apply, monoid.op.name), parts, start)
+            inner = coordinates(extents, first=len(shape))
+            return Reduce(monoid, only_axes(inner), term(i, inner))
+
+        return self.compute(shape, total)
+
+    def reduce(self, monoid: Monoid, shape: Shape, dims: Sequence[int], formula: Formula) -> View:
+        """`formula` over `shape`, combined along `dims`, which stay with size 1."""
+
+        def term(i: Coords, r: Coords) -> Expr:
+            inner = dict(zip(dims, r, strict=True))
+            return formula(tuple(inner.get(dim, coord) for dim, coord in enumerate(i)))
+
+        kept = [1 if dim in dims else n for dim, n in enumerate(shape)]
+        return self.fold(monoid, kept, [shape[dim] for dim in dims], term)
+
+    def scan(self, monoid: Monoid, shape: Shape, dim: int, formula: Formula) -> View:
+        def running(i: Coords) -> Expr:
+            along = only_axes(i[dim : dim + 1])
+            return Scan(monoid, along, formula(i)) if along else formula(i)
+
+        return self.compute(shape, running)
+
+    def scatter(
+        self,
+        base: View,
+        shape: Shape,
+        update: Callable[[Coords], tuple[Shape, Expr, Expr]],
+        combine: Monoid | None = None,
+    ) -> View:
+        """`base` after one update per coordinate of `shape`: a place, an element and a mask.
+
+        `base` is a stage's result, which is overwritten, so nothing else may read it.
+        """
+        assert base.whole is not None
+        coords = coordinates(shape)
+        place, element, mask = update(coords)
+        out, body = self.value(base.shape, base.dtype), ex.cast(element, base.type)
+        guard = None if mask is ex.TRUE else mask
+        return self.add(
+            Store(out, only_axes(coords), tuple(place), body, guard, combine, base.whole)
+        )
+
+    def strided(self, view: View, strides: Shape) -> Window:
+        """`view` in memory with these strides, copied only if it cannot be had in place."""
+        strides = tuple(strides)
+        if isinstance(load := view.element, Load) and load.mask is None:
+            if view.whole is not None:
+                self.strides.setdefault(view.whole, strides)
+            if (actual := self.strides.get(load.value)) is not None:
+                offset = sizes.recombine(sizes.dot(load.coords, actual))
+                offset -= sizes.dot(coordinates(view.shape), strides)
+                if not sizes.varies(offset):
+                    return Window(load.value, view.shape, strides, offset)
+        if (view, strides) not in self._copies:
+            copy = self.compute(view.shape, view.at, view.dtype)
+            self._copies[view, strides] = self.strided(copy, strides)
+        return self._copies[view, strides]

@@ -1,0 +1,92 @@
+"""New tensors, copies and casts. Shapes, dtypes and layouts all come from the trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from braze.ir import expr as ex
+from braze.ir.types import F32, F64, I64, type_of
+from braze.lower.builder import Builder, Formula, Rule, Rules, Scalar, Unsupported, View, number
+from braze.lower.elementwise import element, overload
+from braze.lower.pointwise import multiply_add
+from braze.sizes import Size
+
+aten, prims = torch.ops.aten, torch.ops.prims
+RULES = Rules()
+
+
+def _refuse_pinned(kwargs: dict[str, Any]) -> None:
+    if kwargs.get("pin_memory"):
+        raise Unsupported("it allocates pinned memory")
+
+
+def _constant(fill: float) -> Rule:
+    def rule(b: Builder, *args: Any, **kwargs: Any) -> Formula:
+        _refuse_pinned(kwargs)
+        return lambda i: ex.const(fill, type_of(b.like.dtype))
+
+    return rule
+
+
+def _copy_of(position: int) -> Rule:
+    """The rule of an op that gives one of its arguments the result's shape and dtype."""
+
+    def rule(b: Builder, *args: Any, **kwargs: Any) -> Formula:
+        _refuse_pinned(kwargs)
+        return lambda i: element(args[position], i, b.like.dtype)
+
+    return rule
+
+
+for _names, _rule in (
+    ("zeros zeros_like new_zeros zero", _constant(0)),
+    ("empty.memory_format empty_like empty_strided empty_permuted", _constant(0)),
+    ("new_empty new_empty_strided", _constant(0)),
+    ("ones ones_like new_ones", _constant(1)),
+    ("scalar_tensor clone _to_copy lift_fresh_copy alias_copy", _copy_of(0)),
+    ("full full_like fill.Scalar fill.Tensor copy", _copy_of(1)),
+    ("new_full", _copy_of(2)),
+):
+    RULES.update(dict.fromkeys(map(overload, _names.split()), _rule))
+RULES[prims.convert_element_type.default] = _copy_of(0)
+
+
+@RULES.lowers(aten.arange.default)
+def arange(b: Builder, end: Scalar, **kwargs: Any) -> Formula:
+    return arange_from(b, 0, end, **kwargs)
+
+
+@RULES.lowers(aten.arange.start, aten.arange.start_step)
+def arange_from(b: Builder, start: Scalar, end: Scalar, step: Scalar = 1, **kwargs: Any) -> Formula:
+    _refuse_pinned(kwargs)
+    dtype = b.like.dtype
+    if isinstance(start, Size) and isinstance(step, Size):
+        return lambda i: ex.rounded(ex.index(start + step * i[0], type_of(dtype)), dtype)
+    if not dtype.is_floating_point:
+        return lambda i: number(start, I64) + number(step, I64) * ex.index(i[0])
+    wide = F32 if b.on_gpu and dtype is not torch.float64 else F64  # as in eager
+    return lambda i: ex.rounded(
+        multiply_add(ex.index(i[0], wide), number(step, wide), number(start, wide)), dtype
+    )
+
+
+@RULES.lowers(prims.iota.default)
+def iota(b: Builder, length: Scalar, *, start: Scalar, step: Scalar, **kwargs: Any) -> Formula:
+    return arange_from(b, start, length, step)
+
+
+@RULES.lowers(aten.eye.default, aten.eye.m)
+def eye(b: Builder, *args: Any, **kwargs: Any) -> Formula:
+    return lambda i: ex.same(*i)
+
+
+@RULES.lowers(aten.tril.default)
+def tril(b: Builder, x: View, diagonal: Size = 0) -> Formula:
+    return lambda i: ex.where(ex.at_least(i[-2] + diagonal, i[-1]), x.at(i), 0)
+
+
+@RULES.lowers(aten.triu.default)
+def triu(b: Builder, x: View, diagonal: Size = 0) -> Formula:
+    return lambda i: ex.where(ex.at_least(i[-1], i[-2] + diagonal), x.at(i), 0)

@@ -1,0 +1,110 @@
+"""Views, lowered all at once: a traced tensor is a window into the storage that eager would have.
+
+Tracing gives the shape, strides and offset of every view. Dividing an offset by the traced
+strides of the value underneath turns it back into that value's coordinates, so a value's real
+strides can be chosen later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Value
+from braze.ir.graph import Store, Window, coordinates, only_axes, span
+from braze.lower.builder import Builder, Like, View
+from braze.sizes import Size
+
+aten = torch.ops.aten
+
+VIEWS = frozenset(
+    [
+        *(
+            getattr(aten, name).default
+            for name in (
+                "alias", "as_strided", "detach", "diagonal", "expand", "lift_fresh", "permute",
+                "split_with_sizes", "squeeze", "t", "unfold", "unsafe_split_with_sizes",
+                "unsqueeze", "view", "_reshape_alias", "_unsafe_view",
+            )
+        ),
+        aten.select.int, aten.slice.Tensor, aten.split.Tensor, aten.squeeze.dim,
+        aten.squeeze.dims, aten.transpose.int, aten.unbind.int, aten.unsafe_split.Tensor,
+        torch.ops.prims.broadcast_in_dim.default, torch.ops.prims.view_of.default,
+    ]
+)  # fmt: skip
+
+
+def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> list[int] | None:
+    """The dimensions above size 1, outermost first, if these strides leave no gap or overlap."""
+    left = [dim for dim, n in enumerate(shape) if n != 1]
+    order: list[int] = []
+    step: Size = 1
+    while left:
+        dim = next((dim for dim in left if strides[dim] == step), None)
+        if dim is None:
+            return None
+        left.remove(dim)
+        order.insert(0, dim)
+        step *= shape[dim]
+    return order
+
+
+class TracedLayouts:
+    """Relates windows, whose strides are as traced, to the values of the graph being built."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._b = builder
+        self._wholes: dict[Value, Window] = {}
+        self._flattened: dict[Value, Value] = {}
+
+    def computed(self, value: Value, like: Like) -> Window:
+        """The window of a stage's result."""
+        whole = self._wholes[value] = Window(value, like.shape, like.strides)
+        return whole
+
+    def external(self, name: str, like: Like) -> Window:
+        """A tensor that arrives with its traced layout. Its value is its flat storage."""
+        value = Value(name, (span(like.shape, like.strides),), like.dtype, like.device)
+        self._b.strides[value] = (1,)
+        return Window(value, like.shape, like.strides)
+
+    def is_external(self, value: Value) -> bool:
+        return value not in self._wholes
+
+    def view(self, window: Window) -> View:
+        value, whole = window.value, self._wholes.get(window.value)
+        if window == whole:
+            return View.of(value)
+        offset = window.offset + sizes.dot(coordinates(window.shape), window.strides)
+        if whole is None:
+            element = ex.load(value, (offset,))
+        elif (order := dense_order(whole.shape, whole.strides)) is None:
+            element = ex.load(self._flat(whole), (offset,))
+        else:
+            found = sizes.unflatten(offset, [whole.shape[dim] for dim in order])
+            coords = dict(zip(order, found, strict=True))
+            element = ex.load(value, tuple(coords.get(dim, 0) for dim in range(len(whole.shape))))
+        return View(window.shape, value.dtype, element)
+
+    def in_memory(self, window: Window) -> Window:
+        """`window` over storage that really has the traced layout."""
+        whole = self._wholes.get(window.value)
+        if whole is None:
+            return window
+        self._b.device = whole.value.device
+        return replace(window, value=self._b.strided(View.of(whole.value), whole.strides).value)
+
+    def _flat(self, whole: Window) -> Value:
+        """A copy of a value with gaps in its layout, which offsets can address directly."""
+        if whole.value not in self._flattened:
+            self._b.device = whole.value.device
+            flat = self._b.value([span(whole.shape, whole.strides)], whole.value.dtype)
+            coords = coordinates(whole.shape)
+            offset = sizes.dot(coords, whole.strides)
+            self._b.add(Store(flat, only_axes(coords), (offset,), ex.load(whole.value, coords)))
+            self._flattened[whole.value] = flat
+        return self._flattened[whole.value]

@@ -1,0 +1,170 @@
+"""Ops that move elements without computing: joining, padding, flipping and the slice updates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr
+from braze.ir.graph import Store, coordinates, only_axes
+from braze.lower.builder import (
+    Builder,
+    Coords,
+    Formula,
+    Result,
+    Rules,
+    Scalar,
+    Shape,
+    Unsupported,
+    View,
+    lazy,
+    replaced,
+)
+from braze.lower.elementwise import element
+from braze.sizes import Size
+
+aten = torch.ops.aten
+RULES = Rules()
+
+SELECTED_PIECES = 8  # more pieces than this are copied one by one, not chosen among per element
+
+
+def _converted(x: View, dtype: torch.dtype) -> View:
+    return View(x.shape, dtype, element(x, coordinates(x.shape), dtype))
+
+
+@RULES.lowers(aten.cat.default)
+def cat(b: Builder, tensors: Sequence[View], dim: int = 0) -> Result:
+    like = b.like
+    dim %= len(like.shape)
+    pieces: list[tuple[Size, View]] = []
+    start: Size = 0
+    for x in tensors:
+        if 0 not in x.shape:
+            pieces.append((start, _converted(x, like.dtype)))
+            start += x.shape[dim]
+    if len(pieces) > SELECTED_PIECES:
+        return _copied_in_turn(b, pieces, dim)
+
+    def choose(i: Coords) -> Expr:
+        chosen = None
+        for start, x in reversed(pieces):
+            inside = ex.within(i[dim] - start, x.shape[dim])
+            own = x.at(replaced(i, dim, i[dim] - start), inside)
+            chosen = own if chosen is None else ex.where(inside, own, chosen)
+        assert chosen is not None
+        return chosen
+
+    return choose
+
+
+def _copied_in_turn(b: Builder, pieces: Sequence[tuple[Size, View]], dim: int) -> View:
+    joined = None
+    for start, x in pieces:
+        i = coordinates(x.shape)
+        out, place = b.value(b.like.shape, b.like.dtype), replaced(i, dim, i[dim] + start)
+        joined = b.add(Store(out, only_axes(i), place, x.element, over=joined and joined.whole))
+    assert joined is not None
+    return joined
+
+
+@RULES.lowers(aten.stack.default)
+def stack(b: Builder, tensors: Sequence[View], dim: int = 0) -> Result:
+    dim %= len(b.like.shape)
+    return cat(b, [x.reshaped((*x.shape[:dim], 1, *x.shape[dim:])) for x in tensors], dim)
+
+
+@RULES.lowers(aten.constant_pad_nd.default)
+def pad(b: Builder, x: View, widths: Shape, fill: Scalar = 0) -> Formula:
+    def padded(i: Coords) -> Expr:
+        inside: Expr = ex.TRUE
+        for k, before in enumerate(widths[::2]):
+            dim = x.ndim - 1 - k
+            i = replaced(i, dim, i[dim] - before)
+            inside &= ex.within(i[dim], x.shape[dim])
+        return ex.where(inside, x.at(i, inside), element(fill, i, x.dtype))
+
+    return padded
+
+
+@RULES.lowers(aten.flip.default)
+def flip(b: Builder, x: View, dims: Sequence[int]) -> Formula:
+    flipped = {dim % max(x.ndim, 1) for dim in dims}
+    return lambda i: x.at([x.shape[d] - 1 - c if d in flipped else c for d, c in enumerate(i)])
+
+
+@RULES.lowers(aten.roll.default)
+def roll(b: Builder, x: View, shifts: Shape, dims: Sequence[int] = ()) -> Result:
+    if not dims:
+        rolled = roll(b, x.reshaped([x.numel]), shifts, [0])
+        assert isinstance(rolled, View)
+        return rolled.reshaped(x.shape)
+
+    def shifted(i: Coords) -> Expr:
+        for shift, dim in zip(shifts, dims, strict=True):
+            i = replaced(i, dim % x.ndim, sizes.mod(i[dim] - shift, x.shape[dim]))
+        return x.at(i)
+
+    return lazy(x.shape, shifted)
+
+
+@RULES.lowers(aten.repeat.default)
+def repeat(b: Builder, x: View, repeats: Shape) -> Formula:
+    return lambda i: x.at(list(map(sizes.mod, i[len(i) - x.ndim :], x.shape)))
+
+
+def _from_start(position: Size, extent: Size) -> Size:
+    """A position that may count from the end."""
+    if sizes.proves_le(0, position):
+        return position
+    if sizes.proves_le(position, -1):
+        return position + extent
+    raise Unsupported("the sign of an index is not known")
+
+
+def _zeros(b: Builder) -> View:
+    return View((), b.like.dtype, element(0, (), b.like.dtype))
+
+
+@RULES.lowers(aten.slice_scatter.default)
+def slice_scatter(
+    b: Builder,
+    base: View,
+    x: View,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: Size = 1,
+) -> Formula:
+    dim %= x.ndim
+    first = sizes.maximum(_from_start(0 if start is None else start, b.like.shape[dim]), 0)
+
+    def updated(i: Coords) -> Expr:
+        moved = i[dim] - first
+        inside = ex.within(moved, x.shape[dim] * step) & ex.same(sizes.mod(moved, step), 0)
+        own = _converted(x, base.dtype).at(replaced(i, dim, sizes.floordiv(moved, step)), inside)
+        return ex.where(inside, own, base.at(i))
+
+    return updated
+
+
+@RULES.lowers(aten.select_scatter.default)
+def select_scatter(b: Builder, base: View, x: View, dim: int, position: Size) -> Formula:
+    dim %= len(b.like.shape)
+    chosen = _from_start(position, b.like.shape[dim])
+    return lambda i: ex.where(
+        ex.same(i[dim], chosen), element(x, i[:dim] + i[dim + 1 :], base.dtype), base.at(i)
+    )
+
+
+@RULES.lowers(aten.slice_backward.default)
+def slice_backward(b: Builder, grad: View, shape: Shape, dim: int, *bounds: Size) -> Formula:
+    return slice_scatter(b, _zeros(b), grad, dim, *bounds)
+
+
+@RULES.lowers(aten.select_backward.default)
+def select_backward(b: Builder, grad: View, shape: Shape, dim: int, position: Size) -> Formula:
+    return select_scatter(b, _zeros(b), grad, dim, position)

@@ -1,0 +1,315 @@
+"""Softmax and the normalisations, each as row statistics and a pointwise rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, apply
+from braze.ir.ops import MAX, SUM
+from braze.lower.builder import (
+    Builder,
+    Coords,
+    Formula,
+    Result,
+    Rules,
+    Scalar,
+    Shape,
+    Unsupported,
+    View,
+    lazy,
+    number,
+)
+from braze.lower.elementwise import element
+from braze.lower.pointwise import multiply_add
+from braze.lower.reductions import count, dims_of, mean_of, moments
+from braze.sizes import Size, floordiv
+
+aten = torch.ops.aten
+RULES = Rules()
+
+
+def _exponentials(b: Builder, x: View, dim: int) -> tuple[View, View, View]:
+    """Each row's maximum, the row less that, and the sum of that difference's exponentials."""
+    dims = dims_of(x, dim)
+    top = b.reduce(MAX, x.shape, dims, x.at)
+    shifted = lazy(x.shape, lambda i: x.at(i) - top.at(i))
+    return top, shifted, b.reduce(SUM, x.shape, dims, lambda i: apply("exp", shifted.at(i)))
+
+
+@RULES.lowers(aten._softmax.default)
+def softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Formula:
+    _, shifted, total = _exponentials(b, x, dim)
+    return lambda i: apply("exp", shifted.at(i)) * (1 / total.at(i))
+
+
+@RULES.lowers(aten._safe_softmax.default)
+def safe_softmax(b: Builder, x: View, dim: int, dtype: torch.dtype | None = None) -> Formula:
+    """A row that is masked out entirely gives zeros."""
+    top, shifted, total = _exponentials(
+        b, lazy(x.shape, lambda i: element(x, i, b.like.dtype)), dim
+    )
+    return lambda i: ex.where(
+        apply("eq", top.at(i), -math.inf), 0, apply("exp", shifted.at(i)) * (1 / total.at(i))
+    )
+
+
+@RULES.lowers(aten._log_softmax.default)
+def log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Formula:
+    _, shifted, total = _exponentials(b, x, dim)
+    log_total = b.compute(total.shape, lambda i: apply("log", total.at(i)))
+    return lambda i: shifted.at(i) - log_total.at(i)
+
+
+@RULES.lowers(aten._softmax_backward_data.default)
+def softmax_backward(b: Builder, grad: View, y: View, dim: int, dtype: torch.dtype) -> Formula:
+    along = b.reduce(SUM, y.shape, dims_of(y, dim), lambda i: grad.at(i) * y.at(i))
+    return lambda i: (grad.at(i) - along.at(i)) * y.at(i)
+
+
+@RULES.lowers(aten._log_softmax_backward_data.default)
+def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, dtype: torch.dtype) -> Formula:
+    total = b.reduce(SUM, y.shape, dims_of(y, dim), grad.at)
+    return lambda i: grad.at(i) - apply("exp", y.at(i)) * total.at(i)
+
+
+def _inverse_deviation(b: Builder, variance: View, eps: Scalar) -> View:
+    epsilon = number(eps, variance.type)
+    return b.compute(variance.shape, lambda i: apply("rsqrt", variance.at(i) + epsilon))
+
+
+def _standardised(x: View, mean: View | None, rstd: View) -> View:
+    def formula(i: Coords) -> Expr:
+        centered = x.at(i) if mean is None else x.at(i) - ex.cast(mean.at(i), x.type)
+        return centered * ex.cast(rstd.at(i), x.type)
+
+    return lazy(x.shape, formula)
+
+
+def _affine(x: View, weight: View | None, bias: View | None = None) -> View:
+    def formula(i: Coords) -> Expr:
+        scale = ex.const(1, x.type) if weight is None else ex.cast(weight.at(i), x.type)
+        if bias is None:
+            return x.at(i) * scale
+        return multiply_add(x.at(i), scale, ex.cast(bias.at(i), x.type))
+
+    return lazy(x.shape, formula)
+
+
+def _gradients(
+    b: Builder,
+    grad: View,
+    unit: View,
+    rstd: View,
+    weight: View | None,
+    dims: Sequence[int],
+    *,
+    centered: bool = True,
+) -> View:
+    """The gradient of the input, where `unit` is that input standardised along `dims`."""
+    scaled = _affine(grad, weight)
+    slope = mean_of(b, unit.shape, dims, lambda i: scaled.at(i) * unit.at(i))
+    level = mean_of(b, unit.shape, dims, scaled.at) if centered else None
+
+    def formula(i: Coords) -> Expr:
+        shifted = scaled.at(i) if level is None else scaled.at(i) - level.at(i)
+        return multiply_add(unit.at(i), -slope.at(i), shifted) * ex.cast(rstd.at(i), unit.type)
+
+    return lazy(unit.shape, formula)
+
+
+def _parameter_gradients(b: Builder, grad: View, unit: View, dims: Sequence[int]) -> list[View]:
+    """The gradients of a weight and a bias that are shared along `dims`."""
+    return [
+        b.reduce(SUM, unit.shape, dims, lambda i: grad.at(i) * unit.at(i)),
+        b.reduce(SUM, unit.shape, dims, grad.at),
+    ]
+
+
+def _as_traced(b: Builder, results: Sequence[View]) -> list[Result]:
+    pairs = zip(results, b.likes, strict=False)
+    return [None if like is None else view.reshaped(like.shape) for view, like in pairs]
+
+
+def _split_dims(x: View, normalized: Shape) -> tuple[range, range]:
+    first = x.ndim - len(normalized)
+    return range(first), range(first, x.ndim)
+
+
+@RULES.lowers(aten.native_layer_norm.default)
+def layer_norm(
+    b: Builder, x: View, normalized: Shape, weight: View | None, bias: View | None, eps: Scalar
+) -> Sequence[Result]:
+    mean, variance = moments(b, x, _split_dims(x, normalized)[1])
+    rstd = _inverse_deviation(b, variance, eps)
+    return _affine(_standardised(x, mean, rstd), weight, bias), mean, rstd
+
+
+@RULES.lowers(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    normalized: Shape,
+    mean: View,
+    rstd: View,
+    weight: View | None,
+    *_: Any,
+) -> Sequence[Result]:
+    outer, inner = _split_dims(x, normalized)
+    unit = _standardised(x, mean, rstd)
+    dx = _gradients(b, grad, unit, rstd, weight, inner)
+    return _as_traced(b, [dx, *_parameter_gradients(b, grad, unit, outer)])
+
+
+@RULES.lowers(aten._fused_rms_norm.default)
+def rms_norm(
+    b: Builder, x: View, normalized: Shape, weight: View | None, eps: Scalar | None
+) -> Sequence[Result]:
+    power = mean_of(b, x.shape, _split_dims(x, normalized)[1], lambda i: x.at(i) * x.at(i))
+    rstd = _inverse_deviation(b, power, torch.finfo(power.dtype).eps if eps is None else eps)
+    return _affine(_standardised(x, None, rstd), weight), rstd
+
+
+@RULES.lowers(aten._fused_rms_norm_backward.default)
+def rms_norm_backward(
+    b: Builder, grad: View, x: View, normalized: Shape, rstd: View, weight: View | None, *_: Any
+) -> Sequence[Result]:
+    outer, inner = _split_dims(x, normalized)
+    unit = _standardised(x, None, rstd)
+    dx = _gradients(b, grad, unit, rstd, weight, inner, centered=False)
+    return _as_traced(b, [dx, *_parameter_gradients(b, grad, unit, outer)])
+
+
+def _reshaped(x: View | None, shape: Shape) -> View | None:
+    return None if x is None else x.reshaped(shape)
+
+
+def _grouped(batch: Size, channels: Size, area: Size, groups: int) -> Coords:
+    return batch, groups, floordiv(channels, groups), area
+
+
+@RULES.lowers(aten.native_group_norm.default)
+def group_norm(
+    b: Builder, x: View, weight: View | None, bias: View | None, *rest: Any
+) -> Sequence[Result]:
+    shape, eps = _grouped(*rest[:4]), rest[4]
+    x, per_channel = x.reshaped(shape), (*shape[1:3], 1)
+    mean, variance = moments(b, x, (2, 3))
+    rstd = _inverse_deviation(b, variance, eps)
+    y = _affine(
+        _standardised(x, mean, rstd), _reshaped(weight, per_channel), _reshaped(bias, per_channel)
+    )
+    return _as_traced(b, [y, mean, rstd])
+
+
+@RULES.lowers(aten.native_group_norm_backward.default)
+def group_norm_backward(
+    b: Builder, grad: View, x: View, mean: View, rstd: View, weight: View | None, *rest: Any
+) -> Sequence[Result]:
+    shape = _grouped(*rest[:4])
+    per_group = (*shape[:2], 1, 1)
+    grad, rstd = grad.reshaped(shape), rstd.reshaped(per_group)
+    unit = _standardised(x.reshaped(shape), mean.reshaped(per_group), rstd)
+    dx = _gradients(b, grad, unit, rstd, _reshaped(weight, (*shape[1:3], 1)), (2, 3))
+    return _as_traced(b, [dx, *_parameter_gradients(b, grad, unit, (0, 3))])
+
+
+def _by_channel(x: View, *parameters: View | None) -> list[Any]:
+    return [_reshaped(p, (x.shape[1], *[1] * (x.ndim - 2))) for p in parameters]
+
+
+def _across_batch(x: View) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+@RULES.lowers(aten._native_batch_norm_legit_functional.default)
+def batch_norm(
+    b: Builder,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    running_mean: View | None,
+    running_var: View | None,
+    training: bool,
+    momentum: Scalar,
+    eps: Scalar,
+) -> Sequence[Result]:
+    weight, bias, old_mean, old_var = _by_channel(x, weight, bias, running_mean, running_var)
+    dims = _across_batch(x)
+    if training:
+        mean, variance = moments(b, x, dims)
+    else:
+        mean, variance = old_mean, lazy(old_var.shape, lambda i: ex.cast(old_var.at(i), x.type))
+    rstd = _inverse_deviation(b, variance, eps)
+    y = _affine(_standardised(x, mean, rstd), weight, bias)
+    n, rate = ex.index(count(x, dims), x.type), number(momentum, x.type)
+
+    def blended(old: View, new: Formula) -> View:
+        if not training:
+            return old
+        return lazy(mean.shape, lambda i: rate * new(i) + (1 - rate) * ex.cast(old.at(i), x.type))
+
+    results = [y, mean, rstd]
+    if len(b.likes) > 3:
+        results += (
+            blended(old_mean, mean.at),
+            blended(old_var, lambda i: variance.at(i) * (n / (n - 1))),
+        )
+    # In evaluation, the CPU returns empty statistics.
+    return [
+        (lambda i: ex.const(0, x.type))
+        if like and 0 in like.shape
+        else view.reshaped(like.shape)
+        if like
+        else None
+        for view, like in zip(results, b.likes, strict=True)
+    ]
+
+
+@RULES.lowers(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_in_evaluation(b: Builder, x: View, *args: Any) -> Sequence[Result]:
+    *parameters, momentum, eps = args
+    return batch_norm(b, x, *parameters, False, momentum, eps)  # type: ignore[call-arg, arg-type]
+
+
+@RULES.lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(
+    b: Builder, x: View, weight: View | None, bias: View | None, training: bool, *args: Scalar
+) -> Sequence[Result]:
+    if not training:
+        raise Unsupported("it has no statistics to use")
+    return batch_norm(b, x, weight, bias, None, None, True, *args)
+
+
+@RULES.lowers(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    weight: View | None,
+    running_mean: View | None,
+    running_var: View | None,
+    saved_mean: View | None,
+    saved_rstd: View | None,
+    training: bool,
+    eps: Scalar,
+    *_: Any,
+) -> Sequence[Result]:
+    statistics = (saved_mean, saved_rstd) if training else (running_mean, running_var)
+    weight, mean, spread = _by_channel(x, weight, *statistics)
+    wide = lazy(spread.shape, lambda i: ex.cast(spread.at(i), x.type))
+    rstd = wide if training else _inverse_deviation(b, wide, eps)
+    unit, dims = _standardised(x, mean, rstd), _across_batch(x)
+    dweight, dbias = _parameter_gradients(b, grad, unit, dims)
+    share = 1 / ex.index(count(x, dims), x.type)
+
+    def through_statistics(i: Coords) -> Expr:
+        return grad.at(i) - (dbias.at(i) * share + unit.at(i) * (dweight.at(i) * share))
+
+    dx = _affine(lazy(x.shape, through_statistics) if training else grad, _affine(rstd, weight))
+    return _as_traced(b, [dx, dweight, dbias])

@@ -1,0 +1,232 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, apply
+from braze.ir.graph import coordinates
+from braze.ir.ops import MAX, MIN, PRODUCT, SUM, Monoid
+from braze.ir.types import BOOL, F64, I32, I64
+from braze.lower.builder import (
+    Builder,
+    Coords,
+    Formula,
+    Result,
+    Rules,
+    Scalar,
+    View,
+    number,
+    static,
+)
+from braze.lower.elementwise import element, overload
+from braze.lower.pointwise import is_inf, is_nan, truth
+
+aten = torch.ops.aten
+RULES = Rules()
+
+Dims = int | Sequence[int] | None
+
+
+def dims_of(x: View, dims: Dims) -> list[int]:
+    """`dims` counted from the front. None, or no dims, means all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return sorted({static(dim) % x.ndim for dim in listed}) if x.ndim else []
+
+
+def count(x: View, dims: Sequence[int]) -> sizes.Size:
+    return sizes.product(x.shape[dim] for dim in dims)
+
+
+def _shaped(b: Builder, kept: View, dims: Sequence[int]) -> View:
+    """`kept` without the dimensions that the op drops."""
+    if len(b.like.shape) == kept.ndim:
+        return kept
+    shape = tuple(n for dim, n in enumerate(kept.shape) if dim not in dims)
+    rest = iter(coordinates(shape))
+    return View(
+        shape, kept.dtype, kept.at([0 if d in dims else next(rest) for d in range(kept.ndim)])
+    )
+
+
+def _as_number(x: Expr) -> Expr:
+    return ex.cast(x, I32) if x.type is BOOL else x
+
+
+def _plain(
+    monoid: Monoid,
+    b: Builder,
+    x: View,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> View:
+    dims, result = dims_of(x, dim), b.like.dtype
+    if result is torch.bool and monoid is SUM:
+        monoid = MAX  # a count could wrap to zero
+    total = b.reduce(monoid, x.shape, dims, lambda i: _as_number(element(x, i, result)))
+    return _shaped(b, total, dims)
+
+
+def _logical(monoid: Monoid, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> View:
+    dims = [] if dim == [] else dims_of(x, dim)
+    found = b.reduce(monoid, x.shape, dims, lambda i: ex.cast(truth(x.at(i)), I32))
+    holds = b.compute(found.shape, lambda i: found.at(i) > 0)
+    return _shaped(b, holds, dims)
+
+
+def mean_of(b: Builder, shape: Sequence[sizes.Size], dims: Sequence[int], formula: Formula) -> View:
+    total = b.reduce(SUM, shape, dims, formula)
+    n = ex.index(sizes.product(shape[dim] for dim in dims), total.type)
+    return b.compute(total.shape, lambda i: total.at(i) / n)
+
+
+@RULES.lowers(aten.mean.default, aten.mean.dim)
+def mean(
+    b: Builder, x: View, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> View:
+    dims = dims_of(x, dim)
+    return _shaped(b, mean_of(b, x.shape, dims, lambda i: element(x, i, b.like.dtype)), dims)
+
+
+def moments(b: Builder, x: View, dims: Sequence[int], correction: Scalar = 0) -> tuple[View, View]:
+    """The mean and the variance. The second pass over the data keeps the variance accurate."""
+    center = mean_of(b, x.shape, dims, x.at)
+
+    def squared_distance(i: Coords) -> Expr:
+        distance = x.at(i) - center.at(i)
+        return distance * distance
+
+    total = b.reduce(SUM, x.shape, dims, squared_distance)
+    n = ex.index(count(x, dims), x.type)
+    freedom = n if correction == 0 else apply("max", n - number(correction, x.type), 0)
+    return center, b.compute(total.shape, lambda i: total.at(i) / freedom)
+
+
+def _spread(
+    root: bool,
+    b: Builder,
+    x: View,
+    dim: Dims = None,
+    *,
+    correction: Scalar | None = None,
+    keepdim: bool = False,
+) -> Sequence[Result]:
+    dims = dims_of(x, dim)
+    center, variance = moments(b, x, dims, 1 if correction is None else correction)
+    spread = (
+        b.compute(variance.shape, lambda i: apply("sqrt", variance.at(i))) if root else variance
+    )
+    return [_shaped(b, view, dims) for view in (spread, center)[: len(b.likes)]]
+
+
+def position_of_extreme(
+    b: Builder, monoid: Monoid, x: View, dims: Sequence[int]
+) -> tuple[View, View]:
+    """The extreme, and its row-major position among `dims`: the first NaN, else the first tie."""
+    extreme = b.reduce(monoid, x.shape, dims, lambda i: _as_number(x.at(i)))
+    extents = [x.shape[dim] for dim in dims]
+    type = I32 if sizes.bounds(count(x, dims))[1] < ex.INT32_LIMIT else I64
+
+    def candidate(i: Coords) -> Expr:
+        y = _as_number(x.at(i))
+        position = ex.index(sizes.flatten([i[dim] for dim in dims], extents), type)
+        return ex.where(apply("eq", y, extreme.at(i)) | is_nan(y), position, MIN.identity(type))
+
+    return extreme, b.reduce(MIN, x.shape, dims, candidate)
+
+
+def _with_position(
+    monoid: Monoid, b: Builder, x: View, dim: int | None = None, keepdim: bool = False
+) -> Sequence[Result]:
+    dims = dims_of(x, dim)
+    if x.dtype.is_floating_point:  # ties are between the numbers that eager compares
+        x = View(x.shape, x.dtype, ex.rounded(x.element, x.dtype))
+    found = position_of_extreme(b, monoid, x, dims)
+    return [_shaped(b, view, dims) for view in found[-len(b.likes) :]]
+
+
+@RULES.lowers(aten.aminmax.default)
+def aminmax(b: Builder, x: View, *, dim: Dims = None, keepdim: bool = False) -> Sequence[Result]:
+    return _plain(MIN, b, x, dim), _plain(MAX, b, x, dim)
+
+
+@RULES.lowers(aten.linalg_vector_norm.default)
+def vector_norm(
+    b: Builder,
+    x: View,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> View:
+    dims, order = dims_of(x, dim), static(ord)
+
+    def term(i: Coords) -> Expr:
+        size = apply("abs", element(x, i, b.like.dtype))
+        if order == 0:
+            return ex.cast(truth(size), size.type)
+        return (
+            size * size
+            if order == 2
+            else size
+            if abs(order) in (1, math.inf) and order != -1
+            else apply("pow", size, order)
+        )
+
+    total = b.reduce({math.inf: MAX, -math.inf: MIN}.get(order, SUM), x.shape, dims, term)
+    if order in (0, 1, math.inf, -math.inf):
+        return _shaped(b, total, dims)
+    root = b.compute(
+        total.shape,
+        lambda i: (
+            apply("sqrt", total.at(i)) if order == 2 else apply("pow", total.at(i), 1 / order)
+        ),
+    )
+    return _shaped(b, root, dims)
+
+
+@RULES.lowers(aten.logsumexp.default)
+def logsumexp(b: Builder, x: View, dim: Dims, keepdim: bool = False) -> View:
+    dims, dtype = dims_of(x, dim), b.like.dtype
+    top = b.reduce(MAX, x.shape, dims, lambda i: element(x, i, dtype))
+    shift = b.compute(top.shape, lambda i: ex.where(is_inf(top.at(i)), 0, top.at(i)))
+    total = b.reduce(SUM, x.shape, dims, lambda i: apply("exp", element(x, i, dtype) - shift.at(i)))
+    return _shaped(b, b.compute(top.shape, lambda i: apply("log", total.at(i)) + shift.at(i)), dims)
+
+
+def _running(
+    monoid: Monoid, b: Builder, x: View, dim: int, dtype: torch.dtype | None = None
+) -> View:
+    result = b.like.dtype
+    doubles = result is torch.float32 and not b.on_gpu  # as eager accumulates there
+
+    def term(i: Coords) -> Expr:
+        y = _as_number(element(x, i, result))
+        return ex.cast(y, F64) if doubles else y
+
+    return b.scan(monoid, x.shape, dim % max(x.ndim, 1), term)
+
+
+for _names, _rule, _setting in (
+    ("sum sum.dim_IntList", _plain, SUM),
+    ("prod prod.dim_int", _plain, PRODUCT),
+    ("max amax", _plain, MAX),
+    ("min amin", _plain, MIN),
+    ("any any.dim any.dims", _logical, MAX),
+    ("all all.dim all.dims", _logical, MIN),
+    ("argmax max.dim", _with_position, MAX),
+    ("argmin min.dim", _with_position, MIN),
+    ("var.correction var_mean.correction", _spread, False),
+    ("std.correction std_mean.correction", _spread, True),
+    ("cumsum", _running, SUM),
+    ("cumprod", _running, PRODUCT),
+):
+    RULES.update(dict.fromkeys(map(overload, _names.split()), functools.partial(_rule, _setting)))

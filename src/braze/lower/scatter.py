@@ -1,0 +1,197 @@
+"""Writing at indices that come from data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, apply
+from braze.ir.ops import MAX, MIN, SUM
+from braze.ir.types import DTYPES, F32, F64, I32, I64, type_of
+from braze.lower.builder import (
+    Builder,
+    Coords,
+    Formula,
+    Result,
+    Rules,
+    Scalar,
+    Shape,
+    Unsupported,
+    View,
+    checked,
+    lazy,
+    number,
+    replaced,
+)
+from braze.lower.elementwise import element
+from braze.lower.indexing import BAD_INDEX, BAD_POSITION, BAD_ROW, advanced_index, at_least_1d
+from braze.sizes import Size
+
+aten = torch.ops.aten
+RULES = Rules()
+
+Update: TypeAlias = Callable[[Coords], tuple[Shape, Expr, Expr]]
+
+
+def _overwritten(b: Builder, base: View, shape: Shape, update: Update) -> View:
+    if b.on_gpu and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("repeated indices would race, and deterministic algorithms are on")
+    return b.scatter(b.compute(base.shape, base.at, base.dtype), shape, update)
+
+
+def accumulated(b: Builder, base: View, shape: Shape, update: Update, *, repeatable: bool) -> View:
+    """`base` plus the updates, added in the type that it is computed in.
+
+    On a GPU they arrive in any order. If `repeatable`, the sum must not depend on that.
+    """
+    if base.dtype is torch.bool:
+        raise Unsupported("it accumulates booleans")
+    repeatable |= torch.are_deterministic_algorithms_enabled()
+    if not (b.on_gpu and repeatable and base.type.is_float):
+        return b.scatter(b.compute(base.shape, base.at, DTYPES[base.type]), shape, update, SUM)
+    if base.type is F64:
+        raise Unsupported("there is no wider type in which to add float64 exactly")
+    total = _exact_sum(b, base.shape, shape, update)
+    return lazy(base.shape, lambda i: ex.cast(ex.cast(base.at(i), F64) + total.at(i), F32))
+
+
+def _exact_sum(b: Builder, target: Shape, shape: Shape, update: Update) -> View:
+    """Sums float32 updates with no rounding, hence with the same bits in any order.
+
+    A first scatter finds the largest update of each element. Every update is then rounded to a
+    grid that is fine beside that one, yet coarse enough for float64 to hold all partial sums.
+    """
+
+    def exponent(i: Coords) -> tuple[Shape, Expr, Expr]:
+        place, x, mask = update(i)
+        return place, apply("bits_i32", x) & 0x7F800000, mask
+
+    largest = b.scatter(b.compute(target, lambda i: ex.const(0, I32)), shape, exponent, MAX)
+    # At most this many updates meet in one element. Lookups alone can make two coincide.
+    place = update(axes := tuple(sizes.Axis(d, n) for d, n in enumerate(shape)))[0]
+    direct = {leaf for coord in place for leaf in sizes.leaves(coord)}
+    crowd = ex.index(sizes.product(a.extent for a in axes if a not in direct), F64)
+
+    def on_grid(i: Coords) -> tuple[Shape, Expr, Expr]:
+        place, x, mask = update(i)
+        power = ex.cast(apply("bits_f32", apply("min", largest.at(place), 0x7F000000)), F64)
+        pivot = power * crowd * 16
+        return place, (ex.cast(x, F64) + pivot) - pivot, mask
+
+    return b.scatter(b.compute(target, lambda i: ex.const(0, F64)), shape, on_grid, SUM)
+
+
+@RULES.lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(
+    b: Builder, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False
+) -> Result:
+    mask = indices[0]
+    if len(indices) == 1 and mask and mask.dtype is torch.bool and values.numel == 1:
+
+        def filled(i: Coords) -> Expr:
+            new = element(values, (), x.dtype)
+            return ex.where(mask.at(i[: mask.ndim]), x.at(i) + new if accumulate else new, x.at(i))
+
+        if not (accumulate and x.dtype is torch.bool):
+            return filled
+    shape, place = advanced_index(x, indices)
+
+    def update(i: Coords) -> tuple[Shape, Expr, Expr]:
+        return place(i), element(values, i, x.dtype), ex.TRUE
+
+    if accumulate:
+        return accumulated(b, x, shape, update, repeatable=True)
+    return _overwritten(b, x, shape, update)
+
+
+def _along(x: View, dim: int, ids: View, source: View | Scalar) -> Update:
+    """The update of the `scatter` family."""
+    dim %= x.ndim
+
+    def update(i: Coords) -> tuple[Shape, Expr, Expr]:
+        place = replaced(i, dim, checked(ids.at(i), x.shape[dim], BAD_POSITION))
+        return place, element(source, i, x.dtype), ex.TRUE
+
+    return update
+
+
+@RULES.lowers(aten.scatter.src, aten.scatter.value)
+def scatter(b: Builder, x: View, dim: int, ids: View, source: View | Scalar) -> View:
+    x, ids = at_least_1d(x), at_least_1d(ids)
+    return _overwritten(b, x, ids.shape, _along(x, dim, ids, source))
+
+
+@RULES.lowers(aten.scatter_add.default)
+def scatter_add(b: Builder, x: View, dim: int, ids: View, source: View) -> View:
+    x, ids = at_least_1d(x), at_least_1d(ids)
+    return accumulated(b, x, ids.shape, _along(x, dim, ids, source), repeatable=False)
+
+
+def _by_rows(x: View, dim: int, ids: View, source: Formula) -> tuple[Shape, Update]:
+    """The shape and update of the `index_add` family."""
+    dim %= x.ndim
+
+    def update(i: Coords) -> tuple[Shape, Expr, Expr]:
+        row = checked(ids.at([i[dim]]), x.shape[dim], BAD_INDEX)
+        return replaced(i, dim, row), source(i), ex.TRUE
+
+    return replaced(x.shape, dim, ids.numel), update
+
+
+@RULES.lowers(aten.index_add.default)
+def index_add(b: Builder, x: View, dim: int, ids: View, source: View, *, alpha: Scalar = 1) -> View:
+    x = at_least_1d(x)
+    if x.dtype is torch.bool:
+        raise Unsupported("it accumulates booleans")
+    rows = _by_rows(x, dim, ids, lambda i: source.at(i) * number(alpha, x.type))
+    return accumulated(b, x, *rows, repeatable=False)
+
+
+@RULES.lowers(aten.index_copy.default)
+def index_copy(b: Builder, x: View, dim: int, ids: View, source: View) -> View:
+    x = at_least_1d(x)
+    return _overwritten(b, x, *_by_rows(x, dim, ids, source.at))
+
+
+@RULES.lowers(aten.embedding_dense_backward.default)
+def embedding_backward(
+    b: Builder, grad: View, ids: View, rows: Size, padding: Size, by_frequency: bool
+) -> Formula:
+    """Sums into one slot per token, where tokens are fewer than rows; the rest stays zero."""
+    if by_frequency:
+        raise Unsupported("it scales by frequency")
+    tokens, width, type = ids.numel, grad.shape[-1], type_of(b.like.dtype)
+    ids, grad = ids.reshaped([tokens]), grad.reshaped([tokens, width])
+
+    def row(token: Size) -> Size:
+        return checked(ids.at([token]), rows, BAD_ROW)
+
+    def summed(slots: Size, slot: Callable[[Size], Size]) -> View:
+        def update(i: Coords) -> tuple[Shape, Expr, Expr]:
+            counts = apply("ne", ex.cast(ids.at(i[:1]), I64), ex.index(padding))
+            return (slot(row(i[0])), i[1]), grad.at(i), counts
+
+        zeros = lazy([slots, width], lambda i: ex.const(0, type))
+        return accumulated(b, zeros, grad.shape, update, repeatable=True)
+
+    if sizes.hint(tokens) * 2 > sizes.hint(rows):
+        return summed(rows, lambda row: row).at
+    unused = b.compute([rows], lambda i: ex.index(tokens))
+    first = b.scatter(unused, [tokens], lambda i: ([row(i[0])], ex.index(i[0]), ex.TRUE), MIN)
+
+    @functools.cache
+    def slot(row: Size) -> Size:
+        return ex.lookup(apply("min", first.at([row]), ex.index(tokens - 1)), tokens)
+
+    sums = summed(tokens, slot)
+
+    def dense(i: Coords) -> Expr:
+        used = first.at(i[:1]) < ex.index(tokens)
+        return ex.where(used, sums.at((slot(i[0]), i[1])), 0)
+
+    return dense

@@ -1,0 +1,1 @@
+"""Storage comes last: which values share it, where it lies and when it is freed."""

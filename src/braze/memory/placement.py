@@ -1,0 +1,98 @@
+"""Gives every value a home: new storage, or that of a value which dies where it is born."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from braze import sizes
+from braze.ir.expr import Value, lookups_in
+from braze.ir.graph import Call, Number, Store
+from braze.ir.kernel import Arena, Kernel, Launch, Plan
+from braze.memory.arena import Life, pack
+
+
+def place(plan: Plan) -> Plan:
+    """Guarantees what `braze.memory.checker` checks."""
+    plan = replace(plan, homes=_homes(plan))
+    lives = _lives(plan)
+    arenas = pack(lives, _may_join_arena(plan, lives))
+    frees: dict[int, list[Value | Arena]] = defaultdict(list)
+    lodgers = {value for arena in arenas for lane in arena.lanes for value in lane}
+    for home, life in lives.items():
+        if home not in lodgers:
+            frees[life.last].append(home)
+    for arena in arenas:
+        frees[max(lives[value].last for lane in arena.lanes for value in lane)].append(arena)
+    frees.pop(len(plan.steps), None)
+    return replace(plan, arenas=arenas, frees={k: tuple(freed) for k, freed in frees.items()})
+
+
+def _exposed(plan: Plan) -> set[Value]:
+    """Values that code outside braze may keep a reference to."""
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    found = {value for call in calls if call.aliases for value in (*call.reads, *call.writes)}
+    return found.union(*(call.reads for call in calls if call.native is None))
+
+
+def _homes(plan: Plan) -> dict[Value, Value]:
+    last_read = {value: k for k, step in enumerate(plan.steps) for value in step.reads}
+    taken = _exposed(plan) | plan.interface.given | plan.interface.returned | plan.interface.mutated
+    homes: dict[Value, Value] = {}
+    for k, step in enumerate(plan.steps):
+        if not isinstance(step, Launch):
+            continue
+        taken.update(store.over for store in step.kernel.stores if store.over is not None)
+        dying = [value for value in step.reads if last_read[value] == k and value not in taken]
+        for store in step.kernel.stores:
+            old = store.over or next((v for v in dying if _fits(plan, step.kernel, store, v)), None)
+            if old is not None:
+                homes[store.out] = homes.get(old, old)
+                dying = [value for value in dying if value is not old]
+    return homes
+
+
+def _fits(plan: Plan, kernel: Kernel, store: Store, old: Value) -> bool:
+    """Whether `store` writes each element of `old` just where the kernel reads it."""
+    points = sizes.product(axis.extent for axis in store.axes)
+    return (
+        old.dtype is store.out.dtype
+        and plan.elements(old) == plan.elements(store.out) == points
+        and not lookups_in(store.coords[0])
+        and all(node.coords == store.coords for node in kernel.loads if node.value is old)
+    )
+
+
+def _lives(plan: Plan) -> dict[Value, Life]:
+    """For each home, the steps that it spans. What is returned outlives the last step."""
+    first: dict[Value, int] = {}
+    last: dict[Value, int] = {}
+    for k, step in enumerate(plan.steps):
+        for value in (*step.reads, *step.writes):
+            first.setdefault(plan.home(value), k)
+            last[plan.home(value)] = k
+    last.update((plan.home(value), len(plan.steps)) for value in plan.interface.returned)
+    return {
+        home: Life(k, last[home], home.bytes if home not in plan.interface.given else 0)
+        for home, k in first.items()
+    }
+
+
+def _may_join_arena(plan: Plan, lives: dict[Value, Life]) -> list[Value]:
+    """Temporaries that braze allocates, and whose sizes are known before the first step."""
+    calls = [step for step in plan.steps if isinstance(step, Call)]
+    learned = {
+        leaf
+        for call in calls
+        for port in call.results
+        if isinstance(port, Number)
+        for leaf in sizes.leaves(port.size)
+    }
+    barred = {plan.home(value) for value in _exposed(plan) | plan.interface.returned}
+    barred |= plan.interface.given
+    barred |= {v for call in calls if not call.given for v in call.writes}
+    return [
+        home
+        for home in lives
+        if home not in barred and learned.isdisjoint(sizes.leaves(plan.elements(home)))
+    ]

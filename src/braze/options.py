@@ -1,0 +1,76 @@
+"""The choices that users have, and how modes, dicts and the environment become `Options`."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+
+from braze.errors import OptionError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Settings for one `torch.compile`. The variable `BRAZE_<NAME>` sets a field's default."""
+
+    exact_rounding: bool = False
+    """Round float16 and bfloat16 after every op, as eager does, not only when stored."""
+
+    eager_random: bool = False
+    """Run random ops in ATen, so that they draw the numbers that eager draws."""
+
+    build_ahead: bool = False
+    """Build every variant of every kernel while compiling, so that no later call waits."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, kind = getattr(self, field.name), type(field.default)
+            if type(value) is not kind:
+                raise OptionError(f"option {field.name!r} takes a {kind.__name__}, not {value!r}")
+
+
+MODES: Mapping[str, Mapping[str, object]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {},
+    "max-autotune": {},
+    "max-autotune-no-cudagraphs": {},
+}
+
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def resolve(
+    mode: str | None = None, given: Options | Mapping[str, object] | None = None
+) -> Options:
+    """Combine the environment, a mode and explicit options; the later ones win."""
+    if mode is not None and mode not in MODES:
+        raise _unknown("mode", mode, MODES)
+    if isinstance(given, Options):
+        return given
+    names = [field.name for field in fields(Options)]
+    for name in given or {}:
+        if name not in names:
+            raise _unknown("option", name, names)
+    chosen = {**_from_environment(), **MODES[mode or "default"], **(given or {})}
+    return Options(**chosen)  # type: ignore[arg-type]  # __post_init__ checks the types
+
+
+def _from_environment() -> dict[str, object]:
+    found: dict[str, object] = {}
+    for field in fields(Options):
+        variable = f"BRAZE_{field.name.upper()}"
+        if text := os.environ.get(variable):
+            if text.lower() not in _SWITCH:
+                raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
+            found[field.name] = _SWITCH[text.lower()]
+    return found
+
+
+def _unknown(kind: str, name: object, valid: Iterable[str]) -> OptionError:
+    names = sorted(valid)
+    (nearest,) = difflib.get_close_matches(str(name), names, n=1, cutoff=0)
+    return OptionError(
+        f"braze has no {kind} {name!r}. The nearest is {nearest!r}; all are: {', '.join(names)}."
+    )

@@ -1,0 +1,93 @@
+"""The compiler, pass by pass."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from braze import hardware
+from braze.build.toolchain import Toolchain
+from braze.cpu.toolchain import CToolchain
+from braze.frontend.autograd import Phase
+from braze.fuse.contract import fuse
+from braze.fuse.layouts import choose_layouts
+from braze.fuse.simplify import simplify
+from braze.fuse.split import split_reductions
+from braze.gpu.toolchain import TritonToolchain
+from braze.ir.kernel import Launch, Plan
+from braze.ir.program import Program
+from braze.lower import lower
+from braze.memory.checker import check_storage
+from braze.memory.placement import place
+from braze.options import Options
+from braze.runtime.assemble import Assembler
+from braze.runtime.catalogue import Catalogue, Listing
+
+log = logging.getLogger("braze")
+
+Toolchains = Callable[[torch.device], Toolchain]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    phase: Phase
+    plan: Plan
+    program: Program
+    listings: dict[Launch, Listing]
+    timings: dict[str, float]  # seconds, by pass
+
+
+def native_toolchain(device: torch.device) -> Toolchain:
+    if device.type == "cpu":
+        return CToolchain(hardware.host_cpu())
+    return TritonToolchain(hardware.gpu(device.index), device.index)
+
+
+def compile_graph(
+    module: GraphModule, phase: Phase, options: Options, toolchains: Toolchains
+) -> Compiled:
+    def targets(device: torch.device) -> hardware.Target:
+        return toolchains(device).target
+
+    timings: dict[str, float] = {}
+
+    def timed(name: str, run: Callable[..., Any], *operands: Any) -> Any:
+        start = time.perf_counter()
+        result = run(*operands)
+        timings[name] = time.perf_counter() - start
+        return result
+
+    passes: dict[str, Callable[[Any], Any]] = {
+        # FX -> Graph: one stage per op; views become coordinate maps
+        "lower": functools.partial(
+            lower, options=options, targets=targets, inference=phase is Phase.INFERENCE
+        ),
+        # Graph -> Graph: drop what is dead, inline what is not worth storing
+        "simplify": simplify,
+        # Graph -> Plan: which stages share a loop nest
+        "fuse": functools.partial(fuse, targets=targets),
+        # Plan -> Plan: loop orders, and strides for the values that reach memory
+        "layouts": choose_layouts,
+        # Plan -> Plan: partial results where rows are too few
+        "split": functools.partial(split_reductions, targets=targets),
+        # Plan -> Plan: in-place writes, arenas and frees
+        "place": place,
+        "check": check_storage,
+    }
+    plan: Any = module
+    for name, run in passes.items():
+        plan = timed(name, run, plan)
+
+    catalogue = Catalogue(toolchains, options.build_ahead)
+    assembler = Assembler(plan, catalogue, owns_inputs=phase is Phase.BACKWARD)
+    program = timed("generate", assembler.run)
+    timed("build", catalogue.wait)
+    log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
+    return Compiled(phase, plan, program, assembler.listings, timings)

@@ -1,0 +1,1 @@
+"""Programs: assembling one from a plan, and running it on the native executor."""

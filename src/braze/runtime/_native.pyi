@@ -1,0 +1,21 @@
+from collections.abc import Callable
+from typing import Any
+
+class Executor:
+    def __new__(
+        cls,
+        code: bytes,
+        registers: bytes,
+        inputs: bytes,
+        outputs: bytes,
+        functions: bytes,
+        slots: int,
+        kernels: int,
+        constants: dict[int, object],
+        callbacks: tuple[Callable[..., Any], ...],
+        host: object,
+        /,
+    ) -> Executor: ...
+    def run(self, inputs: list[Any], /) -> tuple[Any, ...]: ...
+
+def bind() -> str | None: ...

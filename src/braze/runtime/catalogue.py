@@ -1,0 +1,81 @@
+"""The distinct kernels of one program. Each is scheduled, printed and built once."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from braze.build.toolchain import Load, Toolchain, Variant
+from braze.interning import derived
+from braze.ir.graph import Origin
+from braze.ir.kernel import Kernel
+from braze.ir.program import Entry, KernelSlot
+from braze.ir.tile import TileCode
+from braze.runtime.variants import VARIANTS, Conditions, conditions
+from braze.tile.anonymise import Binding
+from braze.tile.tiler import tile
+
+NAMED_OPS = 4  # how many of a kernel's ops its name lists
+
+
+@dataclass(frozen=True)
+class Listing:
+    code: TileCode
+    toolchain: Toolchain
+    first: int  # the position of variant 0 among the program's kernels
+    conditions: Conditions | None  # None: it has no other variant
+
+    @derived
+    def source(self) -> str:
+        likely = self.conditions.likely if self.conditions else 0
+        return self.toolchain.source(self.code, Variant.numbered(likely))
+
+
+class Catalogue:
+    def __init__(self, toolchains: Callable[[torch.device], Toolchain], build_ahead: bool) -> None:
+        self.slots: list[KernelSlot] = []
+        self._toolchains = toolchains
+        self._build_ahead = build_ahead
+        self._listings: dict[Kernel, Listing] = {}
+        self._started: list[Load] = []
+
+    def listing(self, binding: Binding, origins: Sequence[Origin]) -> Listing:
+        """The first time a kernel is seen, its likely variant starts to build."""
+        kernel = binding.kernel
+        if kernel not in self._listings:
+            toolchain = self._toolchains(kernel.device)
+            code = tile(_name(origins), binding, toolchain.schedule(kernel))
+            checks = conditions(code) if toolchain.specialises else None
+            self._listings[kernel] = Listing(code, toolchain, len(self.slots), checks)
+            wanted = (
+                [0] if checks is None else checks.possible if self._build_ahead else [checks.likely]
+            )
+            for number in range(VARIANTS if checks else 1):
+                build = functools.partial(toolchain.build, code, Variant.numbered(number))
+                if number in wanted:
+                    self._started.append(load := build())
+                else:
+                    load = functools.partial(_build_and_load, build)
+                self.slots.append(KernelSlot(code.name, code.faults, load))
+        return self._listings[kernel]
+
+    def wait(self) -> None:
+        for load in self._started:
+            load()
+
+
+def _build_and_load(build: Callable[[], Load]) -> Entry:
+    return build()()
+
+
+def _name(origins: Sequence[Origin]) -> str:
+    """The last few ops, which are usually the ones that the kernel is for."""
+    ops = (
+        re.sub(r"[^a-z0-9]+", "_", ("." + o.op).rsplit(".", 2)[-2].lower()).strip("_")
+        for o in origins
+    )
+    return "_".join(["braze", *list(dict.fromkeys(ops))[-NAMED_OPS:]])

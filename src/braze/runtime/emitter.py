@@ -1,0 +1,87 @@
+"""Writes a Program's steps, and allocates the registers and slots that they name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from braze import sizes
+from braze.errors import InternalError
+from braze.ir.program import Cell, Step
+from braze.sizes import Atom, Binary, Div, Max, Min, Mod, Size
+
+_STEPS = {Div: Step.DIV, Mod: Step.MOD, Min: Step.MIN, Max: Step.MAX}
+
+Place = tuple[Cell, int]
+
+
+class Emitter:
+    """Steps run in a straight line, so a register is written once and can be reused ever after."""
+
+    def __init__(self) -> None:
+        self.code: list[int] = []
+        self.registers: list[int] = []
+        self.slots = 0
+        self.callbacks: list[Callable[..., Sequence[Any]]] = []
+        self._sizes: dict[Size, int] = {}
+        self._computed: dict[tuple[Step, int, int], int] = {}
+
+    def emit(self, step: Step, *operands: int) -> None:
+        self.code += (step, len(operands), *operands)
+
+    def register(self, initial: int = 0) -> int:
+        self.registers.append(initial)
+        return len(self.registers) - 1
+
+    def slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
+
+    def define(self, symbol: Size) -> int:
+        """A register for a symbol, which the caller makes a step write."""
+        register = self._sizes[symbol] = self.register()
+        return register
+
+    def size(self, size: Size) -> int:
+        """A register that holds `size` from here on."""
+        if size not in self._sizes:
+            self._sizes[size] = (
+                self.register(size) if isinstance(size, int) else self._compute(size)
+            )
+        return self._sizes[size]
+
+    def combine(self, step: Step, registers: Iterable[int]) -> int:
+        return functools.reduce(functools.partial(self._binary, step), registers)
+
+    def layout(self, shape: Sequence[Size], strides: Sequence[Size]) -> list[int]:
+        return [len(shape), *map(self.size, shape), *map(self.size, strides)]
+
+    def call_host(
+        self,
+        callback: Callable[..., Sequence[Any]],
+        operands: Sequence[Place],
+        results: Sequence[Place],
+    ) -> None:
+        self.callbacks.append(callback)
+        places = [number for place in (*operands, *results) for number in place]
+        self.emit(Step.HOST, len(self.callbacks) - 1, len(operands), *places)
+
+    def _binary(self, step: Step, a: int, b: int) -> int:
+        if (step, a, b) not in self._computed:
+            result = self._computed[step, a, b] = self.register()
+            self.emit(step, result, a, b)
+        return self._computed[step, a, b]
+
+    def _compute(self, size: sizes.Poly) -> int:
+        if isinstance(size, Binary):
+            return self._binary(_STEPS[type(size)], self.size(size.left), self.size(size.right))
+        if isinstance(size, Atom):
+            raise InternalError(f"{size} is used before anything defines it")
+        products = [
+            self.combine(
+                Step.MUL, map(self.size, atoms if factor == 1 and atoms else (*atoms, factor))
+            )
+            for atoms, factor in size.terms
+        ]
+        return self.combine(Step.ADD, products)

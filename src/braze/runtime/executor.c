@@ -1,0 +1,264 @@
+#define _GNU_SOURCE
+#include "executor.h"
+
+#include <dlfcn.h>
+#include <stddef.h>
+#include <string.h>
+
+enum { MAX_RANK = 64, MAX_DEVICES = 64, MAX_INTEGERS = 32, MAX_REALS = 4, MAX_CELLS = 256 };
+
+static struct {
+  int (*data)(void *, void **);
+  int (*rank)(void *, int64_t *);
+  int (*sizes)(void *, int64_t **);
+  int (*strides)(void *, int64_t **);
+  int (*dtype)(void *, int32_t *);
+  int (*empty)(int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, void **);
+  int (*view)(void *, int64_t, const int64_t *, const int64_t *, int64_t, void **);
+  int (*wrap)(void *, int64_t, const int64_t *, const int64_t *, int64_t, int32_t, int32_t, int32_t, void **);
+  int (*drop)(void *);
+  int (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void *), void *);
+  int (*new_undefined)(void **);
+  int (*is_defined)(void *, _Bool *);
+  int (*current_stream)(int32_t, void **);
+  void *undefined;
+} torch;
+
+static struct {
+  int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
+  int (*retain_primary)(void **, int);
+  int (*get_context)(void **);
+  int (*set_context)(void *);
+  void *contexts[MAX_DEVICES];
+} cuda;
+
+#define BIND(library, field, name) \
+  if (!(*(void **)&field = dlsym(library, name))) return name
+
+const char *braze_bind(void) {
+  BIND(RTLD_DEFAULT, torch.data, "aoti_torch_get_data_ptr");
+  BIND(RTLD_DEFAULT, torch.rank, "aoti_torch_get_dim");
+  BIND(RTLD_DEFAULT, torch.sizes, "aoti_torch_get_sizes");
+  BIND(RTLD_DEFAULT, torch.strides, "aoti_torch_get_strides");
+  BIND(RTLD_DEFAULT, torch.dtype, "aoti_torch_get_dtype");
+  BIND(RTLD_DEFAULT, torch.empty, "aoti_torch_empty_strided");
+  BIND(RTLD_DEFAULT, torch.view, "aoti_torch__reinterpret_tensor");
+  BIND(RTLD_DEFAULT, torch.wrap, "aoti_torch_create_tensor_from_blob");
+  BIND(RTLD_DEFAULT, torch.drop, "aoti_torch_delete_tensor_object");
+  BIND(RTLD_DEFAULT, torch.parallel_for, "torch_parallel_for");
+  BIND(RTLD_DEFAULT, torch.new_undefined, "aoti_torch_new_uninitialized_tensor");
+  BIND(RTLD_DEFAULT, torch.is_defined, "aoti_torch_is_defined");
+  torch.new_undefined(&torch.undefined);
+  return NULL;
+}
+
+// Threads that race here store the same values; `launch` goes last, since it marks success.
+static const char *bind_cuda(void) {
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!driver) return "libcuda.so.1";
+  BIND(RTLD_DEFAULT, torch.current_stream, "aoti_torch_get_current_cuda_stream");
+  BIND(driver, cuda.retain_primary, "cuDevicePrimaryCtxRetain");
+  BIND(driver, cuda.get_context, "cuCtxGetCurrent");
+  BIND(driver, cuda.set_context, "cuCtxSetCurrent");
+  __atomic_thread_fence(__ATOMIC_RELEASE);
+  BIND(driver, cuda.launch, "cuLaunchKernel");
+  return NULL;
+}
+
+typedef struct {
+  int64_t rank, sizes[MAX_RANK], strides[MAX_RANK];
+} layout;
+
+static void read_layout(layout *out, const int64_t *operands, const int64_t *r) {
+  out->rank = operands[0];
+  for (int64_t dim = 0; dim < out->rank; dim++) {
+    out->sizes[dim] = r[operands[1 + dim]];
+    out->strides[dim] = r[operands[1 + out->rank + dim]];
+  }
+}
+
+static int has_layout(void *tensor, int32_t dtype, const layout *want) {
+  int64_t rank, *sizes, *strides;
+  int32_t actual;
+  _Bool defined;
+  if (torch.is_defined(tensor, &defined) || !defined) return 0;
+  if (torch.dtype(tensor, &actual) || torch.rank(tensor, &rank)) return 0;
+  if (actual != dtype || rank != want->rank) return 0;
+  if (torch.sizes(tensor, &sizes) || torch.strides(tensor, &strides)) return 0;
+  for (int64_t dim = 0; dim < rank; dim++) {
+    if (sizes[dim] != want->sizes[dim]) return 0;
+    if (sizes[dim] > 1 && strides[dim] != want->strides[dim]) return 0;
+  }
+  return 1;
+}
+
+void braze_clear(braze_run *run, int64_t index) {
+  braze_slot slot = run->slots[index];
+  run->slots[index] = (braze_slot){0};
+  if (slot.owner) run->release(run, slot.owner);
+  else if (slot.tensor) torch.drop(slot.tensor);
+}
+
+// Where GPU work goes, and the caller's context if that had to be changed.
+typedef struct {
+  void *stream, *context_before;
+} gpu_state;
+
+static enum braze_status select_device(braze_run *run, gpu_state *gpu, int64_t index) {
+  run->detail = BRAZE_DEVICE;
+  if (index >= MAX_DEVICES || (!cuda.launch && bind_cuda())) return BRAZE_TORCH_FAILED;
+  if (torch.current_stream(index, &gpu->stream)) return BRAZE_TORCH_FAILED;
+  void *current = NULL;
+  run->detail = cuda.contexts[index] ? 0 : cuda.retain_primary(&cuda.contexts[index], index);
+  if (!run->detail) run->detail = cuda.get_context(&current);
+  if (!run->detail && current != cuda.contexts[index]) {
+    if (!gpu->context_before) gpu->context_before = current;
+    run->detail = cuda.set_context(cuda.contexts[index]);
+  }
+  return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
+}
+
+typedef struct {
+  int (*function)(const int64_t *, int64_t, int64_t);
+  const int64_t *args;
+  int fault;
+} cpu_job;
+
+static void run_programs(int64_t first, int64_t last, void *context) {
+  cpu_job *job = context;
+  const int fault = job->function(job->args, first, last);
+  if (fault) __atomic_store_n(&job->fault, fault, __ATOMIC_RELAXED);
+}
+
+static enum braze_status launch(braze_run *run, void *stream, const int64_t *x, int64_t count) {
+  int64_t *r = run->registers;
+  const int64_t programs = r[x[2]], grain = r[x[3]];
+  if (programs <= 0) return BRAZE_DONE;
+  run->kernel = x[0] + r[x[1]];
+  braze_kernel *kernel = &run->program->kernels[run->kernel];
+  if (!__atomic_load_n(&kernel->function, __ATOMIC_ACQUIRE) && run->load_kernel(run, run->kernel))
+    return BRAZE_HOST_FAILED;
+  x += 4, count -= 4;
+
+  if (kernel->threads) {
+    // A 32-bit parameter reads the low half of its register. Triton adds two scratch pointers.
+    void *no_scratch = NULL, *parameters[count + 2];
+    for (int64_t k = 0; k < count; k++) parameters[k] = &r[x[k]];
+    parameters[count] = parameters[count + 1] = &no_scratch;
+    const unsigned grid = programs > UINT32_MAX ? UINT32_MAX : programs;  // too many is an error
+    run->detail = cuda.launch(kernel->function, grid, 1, 1, kernel->threads, 1, 1,
+                              kernel->shared_bytes, stream, parameters, NULL);
+    return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
+  }
+
+  int64_t args[count];
+  for (int64_t k = 0; k < count; k++) args[k] = r[x[k]];
+  cpu_job job = {.args = args};
+  *(void **)&job.function = kernel->function;
+  if (programs <= grain) {
+    run_programs(0, programs, &job);
+  } else if (torch.parallel_for(0, programs, grain, run_programs, &job)) {
+    run->detail = BRAZE_LAUNCH;
+    return BRAZE_TORCH_FAILED;
+  }
+  run->detail = job.fault;
+  return job.fault ? BRAZE_KERNEL_FAULT : BRAZE_DONE;
+}
+
+// Calls a function of the C shim. Its parameters are integers, pointers and doubles, and on
+// x86-64 and AArch64 Linux each of the two classes is passed in order whatever the other does.
+// So one prototype with more of both than any function takes serves them all.
+static int call_native(braze_run *run, const int64_t *x, int64_t count) {
+  void *function = run->program->functions[x[0]];
+  if (!function) return 1;
+  const int64_t *r = run->registers, *end = x + count;
+  int64_t i[MAX_INTEGERS] = {0}, cells[MAX_CELLS], *next = i, *cell = cells;
+  double d[MAX_REALS] = {0}, *real = d;
+  for (x++; x < end; x += 2 + x[1]) {
+    const int64_t length = x[1], *operand = x + 2;
+    switch (x[0]) {
+      case BRAZE_INTEGER: *next++ = r[*operand]; break;
+      case BRAZE_REAL: memcpy(real++, &r[*operand], sizeof *real); break;
+      case BRAZE_TENSOR: *next++ = (int64_t)run->slots[*operand].tensor; break;
+      case BRAZE_UNDEFINED: *next++ = (int64_t)torch.undefined; break;
+      case BRAZE_SLOT_ADDRESS: *next++ = (int64_t)&run->slots[*operand].tensor; break;
+      case BRAZE_FLAGS:
+        for (int64_t k = 0; k < length; k++) memcpy((int32_t *)cell + k, &r[operand[k]], sizeof(int32_t));
+        *next++ = (int64_t)cell;
+        cell += length;
+        break;
+      case BRAZE_OPTIONAL_ARRAY:
+      case BRAZE_ARRAY:
+        *next++ = (int64_t)cell;
+        if (x[0] == BRAZE_OPTIONAL_ARRAY) *cell = (int64_t)(cell + 1), cell++;
+        for (int64_t k = 0; k < length; k++) *cell++ = r[operand[k]];
+        break;
+    }
+  }
+#define TYPES8 int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t
+#define EIGHT(k) i[k], i[k + 1], i[k + 2], i[k + 3], i[k + 4], i[k + 5], i[k + 6], i[k + 7]
+  int (*callee)(double, double, double, double, TYPES8, TYPES8, TYPES8, TYPES8);
+  *(void **)&callee = function;
+  return callee(d[0], d[1], d[2], d[3], EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24));
+}
+
+static int64_t floor_div(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return a * b;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+enum braze_status braze_execute(braze_run *run) {
+  int64_t *r = run->registers, *extents;
+  braze_slot *s = run->slots;
+  const int64_t *step = run->program->code, *end = step + run->program->length;
+  enum braze_status status = BRAZE_DONE;
+  gpu_state gpu = {0};
+  layout l;
+
+  while (status == BRAZE_DONE && step < end) {
+    const int64_t opcode = step[0], count = step[1], *x = step + 2;
+    int failed = 0, succeeded = 0;
+    switch (opcode) {
+      case BRAZE_ADD: r[x[0]] = r[x[1]] + r[x[2]]; break;
+      case BRAZE_MUL: r[x[0]] = r[x[1]] * r[x[2]]; break;
+      case BRAZE_DIV: r[x[0]] = floor_div(r[x[1]], r[x[2]]); break;
+      case BRAZE_MOD: r[x[0]] = r[x[2]] ? r[x[1]] - floor_div(r[x[1]], r[x[2]]) * r[x[2]] : 0; break;
+      case BRAZE_MIN: r[x[0]] = r[x[1]] < r[x[2]] ? r[x[1]] : r[x[2]]; break;
+      case BRAZE_MAX: r[x[0]] = r[x[1]] > r[x[2]] ? r[x[1]] : r[x[2]]; break;
+      case BRAZE_OR: r[x[0]] = r[x[1]] | r[x[2]]; break;
+      case BRAZE_LESS: r[x[0]] = r[x[1]] < r[x[2]]; break;
+      case BRAZE_DATA: failed = torch.data(s[x[1]].tensor, (void **)&r[x[0]]); break;
+      case BRAZE_SIZE:
+      case BRAZE_STRIDE:
+        failed = (opcode == BRAZE_SIZE ? torch.sizes : torch.strides)(s[x[1]].tensor, &extents);
+        if (!failed) r[x[0]] = extents[x[2]];
+        break;
+      case BRAZE_NEW:
+        read_layout(&l, x + 4, r);
+        succeeded = !torch.empty(l.rank, l.sizes, l.strides, x[1], x[2], x[3], &s[x[0]].tensor);
+        break;
+      case BRAZE_VIEW:
+        read_layout(&l, x + 3, r);
+        failed = torch.view(s[x[1]].tensor, l.rank, l.sizes, l.strides, r[x[2]], &s[x[0]].tensor);
+        break;
+      case BRAZE_WRAP:
+        read_layout(&l, x + 5, r);
+        failed = torch.wrap((void *)r[x[1]], l.rank, l.sizes, l.strides, 0, x[2], x[3], x[4], &s[x[0]].tensor);
+        break;
+      case BRAZE_FREE: braze_clear(run, x[0]); break;
+      case BRAZE_EXPECT:
+        read_layout(&l, x + 2, r);
+        succeeded = has_layout(s[x[0]].tensor, x[1], &l);
+        break;
+      case BRAZE_DEVICE: status = select_device(run, &gpu, x[0]); break;
+      case BRAZE_LAUNCH: status = launch(run, gpu.stream, x, count); break;
+      case BRAZE_NATIVE: succeeded = !call_native(run, x, count); break;
+      case BRAZE_HOST: status = run->call(run, x, count) ? BRAZE_HOST_FAILED : BRAZE_DONE; break;
+    }
+    if (failed) status = BRAZE_TORCH_FAILED, run->detail = opcode;
+    step = x + count;
+    if (succeeded) step += 2 + step[1];
+  }
+  if (gpu.context_before) cuda.set_context(gpu.context_before);
+  return status;
+}

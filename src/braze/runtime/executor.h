@@ -1,0 +1,93 @@
+// The executor: runs a Program's steps over registers and tensor slots.
+// Plain C with no Python or torch headers. torch and CUDA are reached through dlsym.
+
+#ifndef BRAZE_EXECUTOR_H
+#define BRAZE_EXECUTOR_H
+
+#include <stdint.h>
+
+// A step is its opcode, its number of operands, and those operands. Below, `r` names a register,
+// `s` a slot, and `layout` is a rank followed by that many size registers and stride registers.
+// `kind` is a dtype code, a device type and a device index, as torch's C shim numbers them.
+//
+// A step marked "tries" is followed by a HOST step that does the same in the host's language.
+// That one is skipped on success, and otherwise repairs the result or raises the real error.
+enum braze_step {
+  BRAZE_ADD,     // r r r: the first is the result, as for the next seven
+  BRAZE_MUL,
+  BRAZE_DIV,     // rounds down; 0 if the divisor is
+  BRAZE_MOD,
+  BRAZE_MIN,
+  BRAZE_MAX,
+  BRAZE_OR,
+  BRAZE_LESS,
+  BRAZE_DATA,    // r s
+  BRAZE_SIZE,    // r s dimension
+  BRAZE_STRIDE,  // r s dimension
+  BRAZE_NEW,     // s kind layout; tries
+  BRAZE_VIEW,    // s s r(offset) layout
+  BRAZE_WRAP,    // s r(address) kind layout
+  BRAZE_FREE,    // s
+  BRAZE_EXPECT,  // s dtype layout; tries
+  BRAZE_DEVICE,  // index: later launches go to this GPU's current stream
+  BRAZE_LAUNCH,  // kernel r(added to kernel) r(programs) r(grain) r...
+  BRAZE_NATIVE,  // function (argument count operand...)...; tries
+  BRAZE_HOST,    // callback, the number of operands, then operands and results as ports
+};
+
+enum braze_argument {
+  BRAZE_INTEGER,         // r
+  BRAZE_REAL,            // r, holding a double's bits
+  BRAZE_TENSOR,          // s
+  BRAZE_UNDEFINED,       // an undefined tensor
+  BRAZE_SLOT_ADDRESS,    // s: an optional tensor, or a result
+  BRAZE_ARRAY,           // r...: also an optional number, or room for a number that is dropped
+  BRAZE_FLAGS,           // r..., as 32-bit integers
+  BRAZE_OPTIONAL_ARRAY,  // r...
+};
+
+enum braze_status {
+  BRAZE_DONE,
+  BRAZE_HOST_FAILED,    // the host knows why
+  BRAZE_KERNEL_FAULT,   // `kernel` returned the fault numbered `detail`
+  BRAZE_DRIVER_FAILED,  // `detail` is CUDA's error
+  BRAZE_TORCH_FAILED,   // `detail` is the step's opcode
+};
+
+// With no threads, `function` is `int (const int64_t *args, int64_t first, int64_t last)`.
+typedef struct {
+  void *function;
+  uint32_t threads, shared_bytes;
+} braze_kernel;
+
+// `owner` is the host's object that keeps `tensor` alive. Without one, the slot owns the handle.
+typedef struct {
+  void *tensor, *owner;
+} braze_slot;
+
+typedef struct {
+  const int64_t *code;
+  int64_t length;
+  braze_kernel *kernels;
+  void **functions;  // null where torch lacks one
+} braze_program;
+
+// The state of one call. A program holds none, so any number of calls may run at once.
+typedef struct braze_run {
+  const braze_program *program;
+  int64_t *registers;
+  braze_slot *slots;
+  int64_t kernel, detail;
+  // The host. Each returns nonzero on failure.
+  int (*call)(struct braze_run *, const int64_t *operands, int64_t count);
+  int (*load_kernel)(struct braze_run *, int64_t kernel);
+  void (*release)(struct braze_run *, void *owner);
+} braze_run;
+
+// Binds to the torch libraries in the process. Returns the name of a missing function, or null.
+const char *braze_bind(void);
+
+enum braze_status braze_execute(braze_run *run);
+void braze_clear(braze_run *run, int64_t slot);
+
+#endif

@@ -1,0 +1,74 @@
+"""Hands a Program to the native executor, and is the Python host that it calls back."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from braze.errors import BrazeError, InternalError
+from braze.frontend.tensors import holds_its_handle_first
+from braze.gpu import driver
+from braze.ir.program import KernelSlot, Program, Step
+from braze.runtime import _native
+
+_KERNEL_FAULT, _DRIVER_FAILED = 2, 3  # `braze_status` in executor.h
+
+
+@functools.cache
+def torch_library() -> ctypes.CDLL:
+    """All of torch's C symbols, which `import torch` leaves local to its own libraries."""
+    for name in ("libtorch_cpu.so", "libtorch_cuda.so", "libtorch_python.so"):
+        if (path := Path(torch.__file__).parent / "lib" / name).exists():
+            ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    if (missing := _native.bind()) is not None:
+        raise BrazeError(
+            f"torch {torch.__version__} lacks {missing}. braze needs torch 2.11 or later."
+        )
+    if not holds_its_handle_first():
+        raise BrazeError(f"braze does not know how torch {torch.__version__} lays out tensors.")
+    return ctypes.CDLL(None)
+
+
+def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
+    library = torch_library()
+    functions = [
+        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0
+        for name in program.functions
+    ]
+    tables = (program.code, program.registers, program.inputs, program.outputs, functions)
+    code, registers, inputs, outputs, addresses = (struct.pack(f"{len(t)}q", *t) for t in tables)
+    return _native.Executor(
+        code,
+        registers,
+        inputs,
+        outputs,
+        addresses,
+        program.slots,
+        len(program.kernels),
+        dict(program.constants),
+        program.callbacks,
+        _Host(program.kernels),
+    ).run
+
+
+@dataclass(frozen=True)
+class _Host:
+    kernels: tuple[KernelSlot, ...]
+
+    def load_kernel(self, index: int) -> tuple[int, ...]:
+        return astuple(self.kernels[index].load())
+
+    def fail(self, status: int, kernel: int, detail: int) -> NoReturn:
+        if status == _KERNEL_FAULT:
+            fault = self.kernels[kernel].faults[detail - 1]
+            raise fault.exception(fault.message)
+        if status == _DRIVER_FAILED:
+            raise RuntimeError(driver.describe(detail))
+        raise InternalError(f"torch refused a {Step(detail).name} step")

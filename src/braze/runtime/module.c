@@ -1,0 +1,254 @@
+// The Python extension around the executor: moves objects in and out of registers and slots,
+// and is the host that the executor calls back. The GIL is released while a program runs.
+
+#define _GNU_SOURCE
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "executor.h"
+
+enum { SLOT, INT, FLOAT, BOOL, NOWHERE };  // where a port lives
+
+// A tensor's Python object holds its handle right after the header. `loader.py` checks that.
+#define HANDLE_OF(object) ((void *)((char *)(object) + sizeof(PyObject)))
+static PyObject *(*python_tensor)(void *handle);
+
+typedef struct {
+  int64_t *items, length;
+} array;
+
+typedef struct {
+  PyObject_HEAD
+  braze_program program;
+  array code, registers, inputs, outputs, functions;
+  int64_t slots;
+  PyObject *constants;  // by slot
+  PyObject *callbacks;  // a tuple
+  PyObject *host;       // has `load_kernel` and `fail`
+} Executor;
+
+typedef struct {
+  braze_run run;
+  Executor *executor;
+  PyThreadState *paused;  // null while this thread holds the GIL
+} Run;
+
+static void put_object(braze_run *run, int64_t slot, PyObject *object) {
+  Py_INCREF(object);
+  braze_clear(run, slot);
+  run->slots[slot] = (braze_slot){HANDLE_OF(object), object};
+}
+
+static int put(braze_run *run, const int64_t *port, PyObject *object) {
+  if (port[0] == SLOT) put_object(run, port[1], object);
+  if (port[0] == SLOT || port[0] == NOWHERE) return 0;
+  int64_t *target = &run->registers[port[1]];
+  if (port[0] == FLOAT) {
+    const double number = PyFloat_AsDouble(object);
+    memcpy(target, &number, sizeof number);
+  } else {
+    *target = PyLong_AsLongLong(object);
+  }
+  return PyErr_Occurred() != NULL;
+}
+
+static PyObject *get(braze_run *run, const int64_t *port) {
+  if (port[0] == SLOT) {
+    const braze_slot slot = run->slots[port[1]];
+    return slot.owner ? Py_NewRef((PyObject *)slot.owner) : python_tensor(slot.tensor);
+  }
+  const int64_t bits = run->registers[port[1]];
+  double number;
+  memcpy(&number, &bits, sizeof number);
+  if (port[0] == FLOAT) return PyFloat_FromDouble(number);
+  return port[0] == BOOL ? PyBool_FromLong(bits != 0) : PyLong_FromLongLong(bits);
+}
+
+static PyObject *get_all(braze_run *run, const int64_t *ports, int64_t count) {
+  PyObject *all = PyTuple_New(count);
+  for (int64_t k = 0; all && k < count; k++) {
+    PyObject *item = get(run, ports + 2 * k);
+    if (item) PyTuple_SetItem(all, k, item);
+    else Py_CLEAR(all);
+  }
+  return all;
+}
+
+static int put_all(braze_run *run, const int64_t *ports, int64_t count, PyObject *objects) {
+  const Py_ssize_t given = PySequence_Size(objects);
+  if (given != count) {
+    if (given >= 0) PyErr_Format(PyExc_RuntimeError, "braze expected %lld values, but got %zd", (long long)count, given);
+    return 1;
+  }
+  for (int64_t k = 0; k < count; k++) {
+    PyObject *item = PySequence_GetItem(objects, k);
+    const int failed = !item || put(run, ports + 2 * k, item);
+    Py_XDECREF(item);
+    if (failed) return 1;
+  }
+  return 0;
+}
+
+// Takes the GIL unless it is held. Returns what `leave_python` needs to undo that.
+static int enter_python(Run *run) {
+  if (!run->paused) return 0;
+  PyEval_RestoreThread(run->paused);
+  run->paused = NULL;
+  return 1;
+}
+
+static void leave_python(Run *run, int entered) {
+  if (entered) run->paused = PyEval_SaveThread();
+}
+
+static int call_back(braze_run *base, const int64_t *x, int64_t count) {
+  Run *run = (Run *)base;
+  const int entered = enter_python(run);
+  const int64_t operands = x[1], results = (count - 2) / 2 - operands;
+  PyObject *arguments = get_all(base, x + 2, operands);
+  PyObject *returned = arguments ? PyObject_CallObject(PyTuple_GetItem(run->executor->callbacks, x[0]), arguments) : NULL;
+  const int failed = !returned || put_all(base, x + 2 + 2 * operands, results, returned);
+  Py_XDECREF(arguments);
+  Py_XDECREF(returned);
+  leave_python(run, entered);
+  return failed;
+}
+
+static int load_kernel(braze_run *base, int64_t index) {
+  Run *run = (Run *)base;
+  const int entered = enter_python(run);
+  braze_kernel *kernel = &base->program->kernels[index];
+  unsigned long long address;
+  PyObject *entry = PyObject_CallMethod(run->executor->host, "load_kernel", "L", (long long)index);
+  const int loaded = entry && PyArg_ParseTuple(entry, "KII", &address, &kernel->threads, &kernel->shared_bytes);
+  if (loaded) __atomic_store_n(&kernel->function, (void *)address, __ATOMIC_RELEASE);
+  Py_XDECREF(entry);
+  leave_python(run, entered);
+  return !loaded;
+}
+
+static void release(braze_run *base, void *owner) {
+  const int entered = enter_python((Run *)base);
+  Py_DECREF((PyObject *)owner);
+  leave_python((Run *)base, entered);
+}
+
+static PyObject *execute(Run *run, PyObject *inputs) {
+  Executor *self = run->executor;
+  braze_run *base = &run->run;
+  PyObject *slot, *constant;
+  for (Py_ssize_t at = 0; PyDict_Next(self->constants, &at, &slot, &constant);)
+    put_object(base, PyLong_AsLongLong(slot), constant);
+  if (put_all(base, self->inputs.items, self->inputs.length / 2, inputs)) return NULL;
+  if (PyList_Check(inputs) && PyList_SetSlice(inputs, 0, PY_SSIZE_T_MAX, NULL)) return NULL;
+
+  leave_python(run, 1);
+  const enum braze_status status = braze_execute(base);
+  enter_python(run);
+  if (status == BRAZE_DONE) return get_all(base, self->outputs.items, self->outputs.length / 2);
+  if (status == BRAZE_HOST_FAILED) return NULL;
+  return PyObject_CallMethod(self->host, "fail", "iLL", status, (long long)base->kernel, (long long)base->detail);
+}
+
+static PyObject *executor_run(PyObject *object, PyObject *inputs) {
+  Executor *self = (Executor *)object;
+  const size_t register_bytes = self->registers.length * sizeof(int64_t);
+  char *state = calloc(1, register_bytes + self->slots * sizeof(braze_slot) + 1);
+  if (!state) return PyErr_NoMemory();
+  memcpy(state, self->registers.items, register_bytes);
+  Run run = {
+      .run = {.program = &self->program, .registers = (int64_t *)state, .slots = (braze_slot *)(state + register_bytes),
+              .call = call_back, .load_kernel = load_kernel, .release = release},
+      .executor = self,
+  };
+  PyObject *outputs = execute(&run, inputs), *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);  // freeing a tensor may run Python
+  for (int64_t slot = 0; slot < self->slots; slot++) braze_clear(&run.run, slot);
+  PyErr_Restore(type, value, traceback);
+  free(state);
+  return outputs;
+}
+
+// An argument converter: copies a bytes object of 64-bit integers.
+static int to_array(PyObject *bytes, void *address) {
+  array *out = address;
+  char *data;
+  Py_ssize_t size;
+  if (PyBytes_AsStringAndSize(bytes, &data, &size)) return 0;
+  if (!(out->items = malloc(size + 1))) return PyErr_NoMemory(), 0;
+  memcpy(out->items, data, size);
+  out->length = size / sizeof(int64_t);
+  return 1;
+}
+
+static PyObject *executor_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+  Executor *self = (Executor *)PyType_GenericNew(type, args, keywords);
+  PyObject *constants, *callbacks, *host;
+  long long slots, kernels;
+  if (!self) return NULL;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&O&LLO!O!O", to_array, &self->code, to_array, &self->registers,
+                        to_array, &self->inputs, to_array, &self->outputs, to_array, &self->functions,
+                        &slots, &kernels, &PyDict_Type, &constants, &PyTuple_Type, &callbacks, &host)) {
+    Py_DECREF(self);
+    return NULL;
+  }
+  self->slots = slots;
+  self->constants = Py_NewRef(constants), self->callbacks = Py_NewRef(callbacks), self->host = Py_NewRef(host);
+  self->program = (braze_program){self->code.items, self->code.length, calloc(kernels + 1, sizeof(braze_kernel)),
+                                  (void **)self->functions.items};
+  if (self->program.kernels) return (PyObject *)self;
+  Py_DECREF(self);
+  return PyErr_NoMemory();
+}
+
+static int executor_traverse(PyObject *object, visitproc visit, void *arg) {
+  Executor *self = (Executor *)object;
+  Py_VISIT(Py_TYPE(object));
+  Py_VISIT(self->constants);
+  Py_VISIT(self->callbacks);
+  Py_VISIT(self->host);
+  return 0;
+}
+
+static void executor_dealloc(PyObject *object) {
+  Executor *self = (Executor *)object;
+  PyTypeObject *type = Py_TYPE(object);
+  PyObject_GC_UnTrack(object);
+  void *owned[] = {self->code.items, self->registers.items, self->inputs.items,
+                   self->outputs.items, self->functions.items, self->program.kernels};
+  for (size_t k = 0; k < sizeof owned / sizeof *owned; k++) free(owned[k]);
+  Py_XDECREF(self->constants);
+  Py_XDECREF(self->callbacks);
+  Py_XDECREF(self->host);
+  PyObject_GC_Del(object);
+  Py_DECREF(type);
+}
+
+static PyObject *bind(PyObject *module, PyObject *unused) {
+  static const char *wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE";
+  const char *missing = braze_bind();
+  if (!(*(void **)&python_tensor = dlsym(RTLD_DEFAULT, wrap))) missing = wrap;
+  return Py_BuildValue("z", missing);
+}
+
+static PyMethodDef executor_methods[] = {
+    {"run", executor_run, METH_O, "Run on a list of inputs, which is emptied."}, {0}};
+static PyType_Slot executor_slots[] = {
+    {Py_tp_new, executor_new}, {Py_tp_dealloc, executor_dealloc},
+    {Py_tp_traverse, executor_traverse}, {Py_tp_methods, executor_methods}, {0}};
+static PyType_Spec executor_spec = {
+    "braze.runtime._native.Executor", sizeof(Executor), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, executor_slots};
+static PyMethodDef module_methods[] = {
+    {"bind", bind, METH_NOARGS, "Find torch's functions; the name of one that is missing, or None."}, {0}};
+static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "braze.runtime._native", NULL, -1, module_methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+  PyObject *module = PyModule_Create(&module_definition);
+  PyObject *type = module ? PyType_FromSpec(&executor_spec) : NULL;
+  if (!type || PyModule_AddObjectRef(module, "Executor", type)) Py_CLEAR(module);
+  Py_XDECREF(type);
+  return module;
+}

@@ -1,0 +1,160 @@
+"""The steps that allocate, view, check and free tensors, following a plan's placement."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from braze import sizes
+from braze.ir.expr import Value
+from braze.ir.graph import Origin, Window
+from braze.ir.kernel import Arena, Plan
+from braze.ir.program import Cell, Step
+from braze.runtime import shim
+from braze.runtime.emitter import Emitter, Place
+from braze.sizes import Size
+
+LANE_ALIGNMENT = 256  # bytes; what cuBLAS needs to pick its fastest kernels
+
+
+class Tensors:
+    """Tracks which slot holds each home's storage, and as which window."""
+
+    def __init__(self, plan: Plan, emitter: Emitter) -> None:
+        self._plan = plan
+        self._out = emitter
+        self._held: dict[Value, tuple[int, Window]] = {}
+        self._addresses: dict[Value, int] = {}
+        self._foreign: set[Value] = set()
+        self._arena_of = {v: arena for arena in plan.arenas for lane in arena.lanes for v in lane}
+        self._arena_slots: dict[Arena, int] = {}
+        # A home is allocated as the window that it is returned as, to save making a view.
+        self._returned_as = {
+            plan.home(port.value): port
+            for port in plan.interface.outputs
+            if isinstance(port, Window) and self._is_all_of_its_home(port)
+        }
+
+    def _is_all_of_its_home(self, window: Window) -> bool:
+        reach = sizes.dot([n - 1 for n in window.shape], window.strides) + 1
+        return window.offset == 0 and reach == self._plan.elements(window.value)
+
+    def receive(self, window: Window) -> int:
+        """A slot for a tensor that something else allocates."""
+        slot = self._out.slot()
+        self._held[window.value] = (slot, window)
+        self._foreign.add(window.value)
+        return slot
+
+    def is_foreign(self, value: Value) -> bool:
+        return self._plan.home(value) in self._foreign
+
+    def slot_of(self, value: Value) -> int:
+        return self._held[self._plan.home(value)][0]
+
+    def allocate(self, value: Value, window: Window | None = None) -> None:
+        """Make sure that `value` has storage."""
+        home = self._plan.home(value)
+        if home in self._held or home in self._addresses:
+            return
+        if home in self._arena_of:
+            self._open(self._arena_of[home])
+            return
+        window = (
+            window
+            or self._returned_as.get(home)
+            or Window(home, home.shape, self._plan.strides[home])
+        )
+        self._held[home] = (self._new(window), replace(window, value=home))
+
+    def address(self, value: Value) -> int:
+        home = self._plan.home(value)
+        if home not in self._addresses:
+            self._addresses[home] = self._out.register()
+            self._out.emit(Step.DATA, self._addresses[home], self.slot_of(home))
+        return self._addresses[home]
+
+    def tensor(self, window: Window) -> tuple[int, bool]:
+        """A slot that holds `window`, and whether it was made for this use."""
+        out, home = self._out, self._plan.home(window.value)
+        if home in self._held and self._held[home][1] == replace(window, value=home):
+            return self.slot_of(home), False
+        slot, layout = out.slot(), out.layout(window.shape, window.strides)
+        if home in self._held:
+            out.emit(Step.VIEW, slot, self.slot_of(home), out.size(window.offset), *layout)
+        else:
+            start = [self.address(home), out.size(window.offset * home.dtype.itemsize)]
+            out.emit(Step.WRAP, slot, out.combine(Step.ADD, start), *shim.kind(home), *layout)
+        return slot, True
+
+    def expect(self, window: Window, origin: Origin) -> None:
+        """Check that a received tensor is as it was traced, and restride it if need be."""
+        slot, value = self.slot_of(window.value), window.value
+        layout, place = self._out.layout(window.shape, window.strides), (Cell.SLOT, slot)
+        if (dtype := shim.dtype_code(value.dtype)) is not None:
+            self._out.emit(Step.EXPECT, slot, dtype, *layout)
+        conform = functools.partial(_conform, origin.op, value.dtype)
+        self._out.call_host(conform, [place, *_numbers(layout)], [place])
+
+    def free(self, what: Value | Arena) -> None:
+        slot = self._arena_slots[what] if isinstance(what, Arena) else self.slot_of(what)
+        self._out.emit(Step.FREE, slot)
+
+    def _new(self, window: Window) -> int:
+        out, value = self._out, window.value
+        slot, layout = out.slot(), out.layout(window.shape, window.strides)
+        if shim.dtype_code(value.dtype) is not None:
+            out.emit(Step.NEW, slot, *shim.kind(value), *layout)
+        allocate = functools.partial(_allocate, value.dtype, value.device)
+        out.call_host(allocate, _numbers(layout), [(Cell.SLOT, slot)])
+        return slot
+
+    def _open(self, arena: Arena) -> None:
+        """Lanes lie end to end, each as wide as its largest value is in this call."""
+        out = self._out
+        starts, end = [], 0
+        for lane in arena.lanes:
+            starts.append(end)
+            end = self._after(end, lane)
+        storage = Value("arena", (end,), torch.uint8, arena.device)
+        slot = self._arena_slots[arena] = self._new(Window(storage, (end,), (1,)))
+        base = out.register()
+        out.emit(Step.DATA, base, slot)
+        for start, lane in zip(starts, arena.lanes, strict=True):
+            self._addresses.update(
+                dict.fromkeys(lane, out.combine(Step.ADD, [base, out.size(start)]))
+            )
+
+    def _after(self, start: Size, lane: Sequence[Value]) -> Size:
+        needs = dict.fromkeys(self._plan.elements(value) * value.dtype.itemsize for value in lane)
+        width = functools.reduce(sizes.maximum, needs, 1)
+        return start + sizes.ceildiv(width, LANE_ALIGNMENT) * LANE_ALIGNMENT
+
+
+def _numbers(layout: Sequence[int]) -> list[Place]:
+    return [(Cell.INT, register) for register in layout[1:]]
+
+
+def _halves(numbers: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+
+
+def _allocate(dtype: torch.dtype, device: torch.device, *layout: int) -> tuple[Tensor]:
+    return (torch.empty_strided(*_halves(layout), dtype=dtype, device=device),)
+
+
+def _conform(op: str, dtype: torch.dtype, tensor: Tensor | None, *layout: int) -> tuple[Tensor]:
+    shape, strides = _halves(layout)
+    if tensor is None or tensor.dtype is not dtype or tensor.shape != shape:
+        got = "None" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        raise RuntimeError(
+            f"{op} returned {got}, but its fake implementation promised {dtype} of shape {shape}. "
+            "Correct the fake implementation."
+        )
+    if all(n <= 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
+        return (tensor,)
+    return (_allocate(dtype, tensor.device, *layout)[0].copy_(tensor),)

@@ -1,0 +1,48 @@
+"""Sizes and indices: integer polynomials with bounds, proofs and hints."""
+
+from braze.sizes.algebra import (
+    ceildiv,
+    dense_strides,
+    exact_div,
+    flatten,
+    floordiv,
+    maximum,
+    minimum,
+    mod,
+    recombine,
+    stride_along,
+    substitute,
+    unflatten,
+)
+from braze.sizes.poly import (
+    Atom,
+    Axis,
+    Binary,
+    Div,
+    Leaf,
+    Max,
+    Min,
+    Mod,
+    Poly,
+    Position,
+    Size,
+    Symbol,
+    atoms_of,
+    coefficient,
+    dot,
+    known_factor,
+    leaves,
+    product,
+    spell,
+    terms,
+    varies,
+)
+from braze.sizes.proofs import bounds, evaluate, hint, proves_le, proves_within
+
+__all__ = [
+    "Atom", "Axis", "Binary", "Div", "Leaf", "Max", "Min", "Mod", "Poly", "Position", "Size",
+    "Symbol", "atoms_of", "bounds", "ceildiv", "coefficient", "dense_strides", "dot", "evaluate",
+    "exact_div", "flatten", "floordiv", "hint", "known_factor", "leaves", "maximum", "minimum",
+    "mod", "product", "proves_le", "proves_within", "recombine", "spell", "stride_along",
+    "substitute", "terms", "unflatten", "varies",
+]  # fmt: skip

@@ -1,0 +1,145 @@
+"""Places every node of a kernel in the loops of its schedule.
+
+A node goes in the outermost loop that defines all it varies over, and is computed once there.
+The depth of the reductions gives the passes: a row that fits one tile has no loop, so all its
+passes share their loads, while a longer row is swept once per pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from braze.ir.expr import Check, Expr, Reduce, Scan
+from braze.ir.graph import Store
+from braze.ir.ops import TRANSCENDENTAL
+from braze.ir.tile import (
+    Accumulate,
+    Advance,
+    Begin,
+    Finish,
+    Keep,
+    Let,
+    Loop,
+    Recall,
+    Schedule,
+    Span,
+    Statement,
+    TileCode,
+)
+from braze.ir.walk import cost, walk
+from braze.sizes import Axis
+from braze.tile.anonymise import Binding
+
+
+def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
+    """Linear in the kernel's nodes times its passes."""
+    checks = (node for node in schedule.kernel.nodes if isinstance(node, Check))
+    return TileCode(
+        name,
+        schedule,
+        tuple(binding.buffers),
+        tuple(binding.symbols),
+        tuple(binding.scalars),
+        tuple(dict.fromkeys(node.fault for node in checks)),
+        _Tiler(schedule).run(),
+    )
+
+
+class _Tiler:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._kernel = schedule.kernel
+        self._bodies: list[list[Statement]] = [[]]  # of the open loops, outermost first
+        self._axis_depth: dict[Axis, int] = {}
+        self._depth: dict[Expr, int] = {}  # of the nodes in scope
+        self._kept: set[Expr] = set()
+
+    def run(self) -> tuple[Statement, ...]:
+        kernel, spans = self._kernel, self._schedule.spans
+        inner = [span for span in spans if span.axis in kernel.folded]
+        reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
+        wide = [store for store in kernel.stores if kernel.is_wide(store)]
+        # Stores wait for the last pass, since one may overwrite what an earlier pass reads.
+        waits = [kernel.passes[root] + 1 for store in wide for root in store.roots]
+        count = max([*waits, *(kernel.passes[node] for node in reductions)], default=0)
+        sweeps = [
+            ([node for node in reductions if kernel.passes[node] == k], wide if k == count else [])
+            for k in range(1, count + 1)
+        ]
+        with self._loops([span for span in spans if span not in inner]):
+            for k, (folds, stores) in enumerate(sweeps):
+                later = [root for sweep in sweeps[k + 1 :] for root in _roots(*sweep)]
+                self._sweep(inner, folds, stores, later)
+            self._store([store for store in kernel.stores if not kernel.is_wide(store)])
+        return tuple(self._bodies[0])
+
+    def _sweep(
+        self,
+        spans: Sequence[Span],
+        folds: Sequence[Reduce],
+        stores: Sequence[Store],
+        later: Sequence[Expr],
+    ) -> None:
+        outside = len(self._bodies) - 1
+        self._bodies[-1].extend(map(Begin, folds))
+        with self._loops(spans):
+            self._compute(_roots(folds, stores), outside)
+            self._bodies[-1].extend(map(Accumulate, folds))
+            if self._schedule.keeps and len(self._bodies) - 1 > outside:
+                self._keep_for(later, outside)
+            self._store(stores)
+        self._bodies[-1].extend(map(Finish, folds))
+        self._depth.update(dict.fromkeys(folds, outside))
+
+    def _store(self, stores: Sequence[Store]) -> None:
+        self._compute(_roots((), stores), len(self._bodies) - 1)
+        self._bodies[-1].extend(stores)
+
+    def _compute(self, roots: Iterable[Expr], outside: int) -> None:
+        """Bring `roots` into scope. A scan's carry starts at the depth `outside`."""
+        recalled = self._kept - self._depth.keys()
+        roots = list(roots)
+        needed = walk(roots, self._depth.keys() | recalled)
+        for node in dict.fromkeys([*roots, *(x for node in needed for x in node.operands)]):
+            if node in recalled:
+                self._add(Recall(node), node, len(self._bodies) - 1)
+        for node in needed:
+            if isinstance(node, Scan):
+                self._bodies[outside].append(Begin(node))
+                self._add(Advance(node), node, len(self._bodies) - 1)
+            else:
+                depths = [self._axis_depth.get(axis, 0) for axis in node.axes]
+                depths += [self._depth[operand] for operand in node.operands]
+                self._add(Let(node), node, max(depths, default=0))
+
+    def _keep_for(self, later: Sequence[Expr], outside: int) -> None:
+        """Keep the costly nodes of this sweep that the `later` ones start from."""
+        hoisted = {node for node, depth in self._depth.items() if depth <= outside}
+        reads = [x for node in walk(later, self._depth) for x in node.operands]
+        for node in dict.fromkeys([*later, *reads]):
+            fresh = node in self._depth and node not in hoisted and node not in self._kept
+            if fresh and cost(walk([node], hoisted | self._kept)) >= TRANSCENDENTAL:
+                self._kept.add(node)
+                self._bodies[-1].append(Keep(node))
+
+    def _add(self, statement: Statement, node: Expr, depth: int) -> None:
+        self._bodies[depth].append(statement)
+        self._depth[node] = depth
+
+    @contextlib.contextmanager
+    def _loops(self, spans: Sequence[Span]) -> Iterator[None]:
+        """A loop joins its parent when it closes, so what was hoisted out of it comes first."""
+        looping = [span for span in spans if span.loops]
+        for span in looping:
+            self._axis_depth[span.axis] = len(self._bodies)
+            self._bodies.append([])
+        yield
+        for span in reversed(looping):
+            body = self._bodies.pop()
+            self._bodies[-1].append(Loop(span, tuple(body)))
+        self._depth = {n: depth for n, depth in self._depth.items() if depth < len(self._bodies)}
+
+
+def _roots(folds: Sequence[Reduce], stores: Sequence[Store]) -> list[Expr]:
+    return [fold.arg for fold in folds] + [root for store in stores for root in store.roots]

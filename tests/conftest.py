@@ -1,0 +1,50 @@
+import os
+import sys
+
+import pytest
+import torch
+from harness import Engine
+
+ENGINES = ["c", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Every run builds its kernels afresh, unless BRAZE_CACHE_DIR says otherwise."""
+    os.environ.setdefault("BRAZE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    """Runs a test through each code generator."""
+    yield Engine(request.param)
+    errors = getattr(sys.modules.get("interpreter"), "errors", [])
+    if errors:
+        first = errors[0]
+        errors.clear()
+        raise first
+
+
+@pytest.fixture(params=["c", ENGINES[-1]])
+def native(request):
+    """For tests that are too large for the interpreter, or that do not depend on the printer."""
+    return Engine(request.param)
+
+
+@pytest.fixture
+def cpu():
+    return Engine("c")

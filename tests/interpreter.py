@@ -1,0 +1,157 @@
+"""Runs braze's Triton kernels on CPU tensors, through Triton's interpreter.
+
+The interpreter has no libdevice, rounds wrongly to bfloat16, and folds with a custom function one
+element at a time. Stand-ins for those three are installed here; the kernel's text is unchanged.
+"""
+
+import ctypes
+import functools
+import linecache
+import types
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from braze.gpu.printer import HEADER
+from braze.gpu.toolchain import TritonToolchain
+from braze.hardware import Gpu
+from braze.ir.program import Entry
+
+# Few cores, so that small tests reach the schedules that large inputs get on a real device.
+SMALL_GPU = Gpu("cuda", 90, 32, cores=2, threads_per_core=2048, l2_bytes=1 << 20)
+
+errors = []  # what went wrong inside the interpreter, which cannot raise through the executor
+
+_KERNEL = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64, ctypes.c_int64
+)
+_UFUNCS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
+_alive = []
+
+
+def _tensor(data, scalar_type):
+    data = np.asarray(data)
+    handle = interpreter.TensorHandle(np.atleast_1d(data), scalar_type)
+    return tl.tensor(
+        handle, tl.block_type(scalar_type, list(data.shape)) if data.ndim else scalar_type
+    )
+
+
+def _data(x):
+    return x.handle.data.reshape([int(n) for n in x.shape])
+
+
+class _Libdevice:
+    def __getattr__(self, name):
+        def call(*args):
+            function = getattr(torch, {"rint": "round"}.get(name, name))
+            result = function(*(torch.from_numpy(_data(x).copy()) for x in args))
+            return _tensor(result.numpy(), args[0].dtype)
+
+        return call
+
+
+class _Assertion(Exception):
+    pass
+
+
+class _Language(types.ModuleType):
+    def __getattr__(self, name):
+        return getattr(tl, name)
+
+    @staticmethod
+    def reduce(x, axis, combine, keep_dims=False):
+        ufunc, data = _UFUNCS[combine.__name__.split("_")[0]], _data(x)
+        return _tensor(ufunc.reduce(data, axis, data.dtype, keepdims=keep_dims), x.dtype)
+
+    @staticmethod
+    def associative_scan(x, axis, combine):
+        ufunc, data = _UFUNCS[combine.__name__.split("_")[0]], _data(x)
+        return _tensor(ufunc.accumulate(data, axis, data.dtype), x.dtype)
+
+    @staticmethod
+    def device_assert(holds, message):
+        if not holds.handle.data.all():
+            raise _Assertion(message)
+
+
+def _narrow(builder, x, to):
+    if to.scalar != tl.bfloat16:
+        return builder.cast_impl(x, to)
+    bits = torch.from_numpy(x.data.copy()).bfloat16().view(torch.uint16)
+    return interpreter.TensorHandle(bits.numpy(), to.scalar)
+
+
+def _widen(builder, x, to):
+    if x.dtype.scalar != tl.bfloat16:
+        return builder.cast_impl(x, to)
+    return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), to.scalar)
+
+
+interpreter.InterpreterBuilder.create_fp_trunc = _narrow
+interpreter.InterpreterBuilder.create_fp_ext = _widen
+
+
+@functools.cache
+def _function(source, name):
+    body = source.removeprefix(HEADER)
+    file = f"<kernel {hash(source)}>"
+    linecache.cache[file] = (len(body), None, body.splitlines(keepends=True), file)
+    jit = types.SimpleNamespace(jit=interpreter.InterpretedFunction)
+    scope = {"triton": jit, "tl": _Language("tl"), "language": tl, "libdevice": _Libdevice()}
+    exec(compile(body, file, "exec"), scope)
+    return scope[name]
+
+
+@dataclass(frozen=True)
+class InterpreterToolchain(TritonToolchain):
+    """Each kernel becomes a host function, which the executor launches like a CPU kernel."""
+
+    target: Gpu = SMALL_GPU
+
+    def schedule(self, kernel):
+        schedule = super().schedule(kernel)
+        return type(schedule)(**{**vars(schedule), "grain": 1 << 62})
+
+    def build(self, code, variant):
+        function = _function(self.source(code, variant), code.name)
+        index = (np.int32, tl.int32) if variant.narrow else (np.int64, tl.int64)
+        kinds = [index] * len(code.symbols) + [(np.int64, tl.int64)] * len(code.scalars)
+
+        def launch(args, first, last):
+            try:
+                pointers = [_pointer(args[k], v.dtype, variant) for k, v in enumerate(code.buffers)]
+                numbers = [
+                    _tensor(numpy_type(args[k]), triton_type)
+                    for k, (numpy_type, triton_type) in enumerate(kinds, len(pointers))
+                ]
+                with np.errstate(all="ignore"):
+                    function[(last,)](*pointers, *numbers)
+            except Exception as error:
+                cause = error.__cause__ or error
+                if isinstance(cause, _Assertion):
+                    return 1 + [fault.message for fault in code.faults].index(str(cause))
+                errors.append(error)
+            return 0
+
+        _alive.append(_KERNEL(launch))
+        entry = Entry(ctypes.cast(_alive[-1], ctypes.c_void_p).value)
+        return lambda: entry
+
+
+def _pointer(address, dtype, variant):
+    assert address % 16 == 0 or not variant.aligned, "the aligned variant got another pointer"
+    name = {torch.bool: "uint8"}.get(dtype, str(dtype).removeprefix("torch."))
+    return _tensor(np.uint64(address), triton.language.pointer_type(getattr(tl, name)))
+
+
+def _call_inside_kernel(self, *args, **kwargs):
+    """Lets a kernel call the functions of Triton's library, which were not made interpretable."""
+    return interpreter.InterpretedFunction(self.fn)(*args, **kwargs)
+
+
+triton.runtime.JITFunction.__call__ = _call_inside_kernel

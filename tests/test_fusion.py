@@ -1,0 +1,127 @@
+"""What is fused, what is not, and that either way the answer is eager's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn
+
+SUMS = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def reasons(report):
+    return {refusal.reason for refusal in report.refusals}
+
+
+def test_a_pointwise_chain_is_one_kernel(engine):
+    report = engine.matches_eager(lambda x, b: F.gelu(x + b).sigmoid() * 2, randn(9, 37), randn(37))
+    assert len(report.kernels) == 1
+
+
+def test_siblings_share_a_kernel(engine):
+    report = engine.matches_eager(lambda x: (x.exp(), x.sum(1), x.amax(1)), randn(9, 37))
+    assert len(report.kernels) == 1
+
+
+@pytest.mark.parametrize("width", [24, 77, 9000])
+def test_the_passes_over_a_row_are_one_kernel(engine, width):
+    def fn(x, residual):
+        total = x + residual
+        return total, F.layer_norm(total, (width,)).softmax(-1)
+
+    assert len(engine.matches_eager(fn, randn(6, width), randn(6, width)).kernels) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fusion_sees_through_reshapes(engine, dynamic):
+    def fn(x, y):
+        rows = (x.exp() + 1).flatten(0, 1)
+        return rows, (rows - rows.mean(1, keepdim=True)).view_as(y) * y
+
+    report = engine.matches_eager(fn, randn(3, 5, 24), randn(3, 5, 24), dynamic=dynamic)
+    assert len(report.kernels) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layer_norm_backward_is_a_row_kernel_and_a_column_kernel(engine, dynamic):
+    def fn(x, w, b):
+        return F.layer_norm(x, x.shape[-1:], w, b).flatten(0, 1)
+
+    args = randn(3, 5, 40, grad=True), randn(40, grad=True), randn(40, grad=True)
+    report = engine.matches_eager(fn, *args, dynamic=dynamic)
+    assert [kernel.phase for kernel in report.kernels] == ["forward", "backward", "backward"]
+    assert "they reduce along different axes" in reasons(report)
+
+
+def test_a_consumer_of_other_coordinates_is_not_fused(engine):
+    def fn(x):
+        y = x.exp()
+        return y, y + y.t()
+
+    report = engine.matches_eager(fn, randn(19, 19))
+    assert len(report.kernels) == 2
+    assert reasons(report) == {"one reads elements that the other writes at other coordinates"}
+
+
+def test_fusion_never_closes_a_cycle_around_a_library_call(engine):
+    def fn(x, w):
+        y = x.exp()
+        return (y @ w) + y
+
+    report = engine.matches_eager(fn, randn(8, 8), randn(8, 8), **SUMS)
+    assert len(report.kernels) == 2
+    assert reasons(report) == {"another step must run between them"}
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((200_003,), 0), ((2, 70_001), 1), ((2100, 70), 0)])
+def test_a_reduction_with_few_rows_is_split(engine, shape, dim):
+    report = engine.matches_eager(lambda x: (x * 2, x.mean(dim), x.amax(dim)), randn(*shape))
+    assert len(report.kernels) == 2
+
+
+def test_a_split_reduction_serves_other_sizes(engine):
+    x = randn(3000, 70)
+    report = engine.matches_eager(
+        lambda x: x / x.abs().sum(0), x, then=[(x[:2],), (randn(4099, 33),)], dynamic=True
+    )
+    assert len(report.kernels) >= 2
+
+
+def test_a_transposed_operand(engine):
+    engine.matches_eager(lambda x, y: x + y.mT, randn(2, 70, 130), randn(2, 130, 70))
+
+
+def test_equal_layers_share_one_kernel(engine):
+    def fn(x, w):
+        for _ in range(5):
+            x = F.layer_norm(torch.relu(x @ w), (16,))
+        return x
+
+    report = engine.matches_eager(fn, randn(4, 16), randn(16, 16), **SUMS)
+    assert len(report.kernels) == 5
+    assert len({kernel.source for kernel in report.kernels}) == 1
+
+
+def test_a_stored_value_is_rounded_for_every_reader(engine):
+    def fn(x):
+        y = x * 1.001
+        return y, y.float() - x.float()
+
+    engine.matches_eager(fn, randn(300, dtype=torch.bfloat16), atol=0)
+
+
+def test_exact_rounding_rounds_after_every_op(engine):
+    args = [randn(300, dtype=torch.bfloat16) for _ in range(2)]
+    fn, exact = (lambda x, y: (x * y + x) * y - x), {"options": {"exact_rounding": True}}
+    engine.matches_eager(fn, *args, atol=0, **exact)
+    with pytest.raises(AssertionError, match="not equal"):
+        engine.matches_eager(fn, *args, atol=0)
+
+
+def test_cross_entropy_saves_only_its_input_and_row_statistics(engine):
+    x, target = engine.copies(
+        (randn(8, 300, dtype=torch.bfloat16, grad=True), torch.randint(300, (8,)))
+    )
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        engine.compile(lambda x, t: F.cross_entropy(x.float(), t))(x, target)
+    assert [t.data_ptr() for t in saved if t.numel() > 8] == [x.data_ptr()]
