@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
 from braze.frontend.decompositions import FOR_TRAINING
+from braze.frontend.partition import partition
 
 
 class Phase(enum.Enum):
@@ -53,7 +53,7 @@ def trace(
         fw_compiler=compile_as(Phase.FORWARD),
         bw_compiler=compile_as(Phase.BACKWARD),
         inference_compiler=compile_as(Phase.INFERENCE),
-        partition_fn=_partition,
+        partition_fn=partition,
         decompositions=dict(FOR_TRAINING) if trains else {},
         keep_inference_input_mutations=True,
     )
@@ -65,13 +65,3 @@ def trace(
     }
     with config.patch(settings):  # type: ignore[attr-defined]
         return backend(module, inputs)
-
-
-def _partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    nodes.share_equal_nodes(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
-    computed = {node.name: node for node in forward.graph.nodes if node.op == "call_function"}
-    for node in backward.graph.nodes:
-        if node.op == "call_function" and node.name in computed:
-            node.meta[nodes.RECOMPUTED] = computed[node.name].meta[nodes.RECOMPUTED] = True
-    return forward, backward

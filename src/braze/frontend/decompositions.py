@@ -38,7 +38,9 @@ def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.d
 
 def _nll_loss_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
     """The op needs only the shape of `x`. Passing a stand-in frees `x` from being saved."""
-    if all(nodes.is_constant(n, 1) or nodes.is_constant(x.stride(d), 0) for d, n in enumerate(x.shape)):
+    if all(
+        nodes.is_constant(n, 1) or nodes.is_constant(x.stride(d), 0) for d, n in enumerate(x.shape)
+    ):
         return NotImplemented
     return aten.nll_loss_backward(grad, grad.new_zeros(()).expand(x.shape), *rest)
 

@@ -37,8 +37,8 @@ def check_storage(plan: Plan) -> Plan:
             old = holds.get(storage(value))
             if old in step.reads and not (isinstance(step, Launch) and _in_step(step, value, old)):
                 raise InternalError(f"{when} overwrites {old} with {value} while reading it")
-            if old in plan.interface.given and value not in plan.interface.mutated:
-                raise InternalError(f"{when} overwrites the input {old}")
+            if plan.home(value) in plan.interface.given and value not in plan.interface.mutated:
+                raise InternalError(f"{when} overwrites the input {plan.home(value)}")
             holds[storage(value)] = value
         for freed in plan.frees.get(k, ()):
             lanes = (

@@ -1,0 +1,46 @@
+"""Cuts a joint graph into forward and backward, saving as few bytes as torch's min-cut finds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from braze.frontend import nodes
+
+aten = torch.ops.aten
+
+
+def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    _drop_detaches(joint.graph)
+    nodes.share_equal_nodes(joint.graph)
+    _recompute_log_probabilities(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    computed = {node.name: node for node in forward.graph.nodes if node.op == "call_function"}
+    for node in backward.graph.nodes:
+        if node.op == "call_function" and node.name in computed:
+            node.meta[nodes.RECOMPUTED] = computed[node.name].meta[nodes.RECOMPUTED] = True
+    return forward, backward
+
+
+def _drop_detaches(graph: Graph) -> None:
+    """Autograd detaches each output that it saves, and min-cut recomputes nothing behind that."""
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        if all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def _recompute_log_probabilities(graph: Graph) -> None:
+    """Min-cut takes the operand of `nll_loss` to be in memory anyway, but braze never stores it."""
+    for loss in graph.find_nodes(op="call_function", target=aten.nll_loss_forward.default):
+        node = loss.args[0]
+        while (
+            isinstance(node, Node) and node.meta.get("original_aten") is aten._log_softmax.default
+        ):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            node.meta.setdefault("ac_graph_id", 0)
+            node = node.args[0]

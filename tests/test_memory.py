@@ -1,0 +1,83 @@
+"""In-place reuse, the arena, and the checker that guards them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import randn
+
+from braze.errors import InternalError
+from braze.ir.kernel import Arena
+from braze.memory.checker import check_storage
+
+
+def chain(x, w):
+    for _ in range(6):
+        x = (x @ w).tanh()
+    return x
+
+
+@pytest.fixture
+def plan(cpu):
+    graphs = []
+    cpu.compile(chain, graphs)(randn(8, 8), randn(8, 8))
+    return graphs[0].plan
+
+
+def test_a_kernel_writes_over_the_operand_that_dies_in_it(plan):
+    assert len(plan.homes) == 6
+
+
+def test_temporaries_take_turns_in_two_lanes(plan):
+    (arena,) = plan.arenas
+    assert sorted(map(len, arena.lanes)) == [2, 3]
+
+
+def test_an_operand_read_at_other_coordinates_is_not_overwritten(engine):
+    engine.matches_eager(
+        lambda x: (x @ x).t().contiguous() + 1, randn(70, 70), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_the_checker_catches_two_live_values_in_one_lane(plan):
+    (arena,) = plan.arenas
+    crowded = Arena(arena.device, (sum(arena.lanes, ()),))
+    with pytest.raises(InternalError, match="overwrites"):
+        check_storage(replace(plan, arenas=(crowded,), frees={}))
+
+
+def test_the_checker_catches_an_early_free(plan):
+    with pytest.raises(InternalError, match="its storage holds None"):
+        check_storage(replace(plan, frees={0: plan.arenas}))
+
+
+def test_the_checker_catches_a_write_into_an_input(plan):
+    homes = {**plan.homes, plan.steps[-1].writes[0]: plan.interface.inputs[0].value}
+    with pytest.raises(InternalError, match="overwrites the input"):
+        check_storage(replace(plan, homes=homes))
+
+
+def test_an_arena_that_would_raise_the_peak_is_not_used(cpu):
+    def fn(x, w):
+        first = (x @ w) @ w
+        outputs = [first @ w for _ in range(1)]
+        outputs += [outputs[0] @ w.t(), outputs[0].t() @ w]
+        return *outputs, (w[:1] @ w) @ w
+
+    graphs = []
+    cpu.compile(fn, graphs)(randn(1024, 1024), randn(1024, 1024))
+    lodgers = [v for arena in graphs[0].plan.arenas for lane in arena.lanes for v in lane]
+    assert all(value.bytes < 1 << 20 for value in lodgers)
+
+
+@pytest.mark.gpu
+def test_a_backward_pass_frees_activations_as_it_goes():
+    def peak(fn):
+        x = torch.randn(1 << 16, 256, device="cuda", requires_grad=True)
+        w = torch.randn(256, 256, device="cuda", requires_grad=True)
+        fn(x, w).sum().backward()
+        torch.cuda.reset_peak_memory_stats()
+        fn(x, w).sum().backward()
+        return torch.cuda.max_memory_allocated()
+
+    assert peak(torch.compile(chain, backend="braze")) <= peak(chain) * 1.02

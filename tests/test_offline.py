@@ -1,0 +1,96 @@
+"""Triton kernels compile for NVIDIA and AMD with no GPU present."""
+
+import re
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn, sample
+
+from braze import Report, hardware
+from braze.backend import Backend
+from braze.gpu.toolchain import TritonToolchain
+
+BF16 = torch.bfloat16
+
+
+class Compiled(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Offline(TritonToolchain):
+    form: str = "ptx"
+    files: list = field(default_factory=list)
+
+    def build(self, code, variant):
+        future = self.compile(code, variant, self.form)
+        return lambda: self.files.append(future.result())
+
+
+def build(gpu, form, fn, *args, dynamic=False, **options):
+    """The kernels of the first graph."""
+
+    def stop(compiled):
+        assert not Report.of([compiled]).fallbacks
+        raise Compiled
+
+    toolchain = Offline(gpu, form=form)
+    backend = Backend(lambda device: toolchain, stop)
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as caught:
+        torch.compile(fn, backend=backend, dynamic=dynamic, options=options)(*args)
+    if not isinstance(caught.value.inner_exception, Compiled):
+        raise caught.value.inner_exception
+    return [path.read_bytes().partition(b"\n")[2] for path in toolchain.files]
+
+
+def mixture(x, y, ids):
+    picked = F.dropout(x[ids], 0.1)
+    rows = F.layer_norm(F.gelu(x + y.t()), x.shape[1:]).softmax(-1)
+    exact = (x.double().sqrt() / 3).round().long() // 7
+    return picked, rows.argmax(1), x.cumsum(1), exact, x.index_put((ids,), picked, accumulate=True)
+
+
+@pytest.mark.parametrize(("gpu", "form"), [(hardware.H100, "cubin"), (hardware.MI300X, "hsaco")])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_selection_compiles(gpu, form, dynamic):
+    args = randn(96, 200, dtype=BF16), randn(200, 96, dtype=BF16), torch.arange(9)
+    binaries = build(gpu, form, mixture, *args, dynamic=dynamic)
+    assert {binary[:4] for binary in binaries} == {b"\x7fELF"}
+
+
+def widths(ptx):
+    """The sizes in bytes of the global loads and stores."""
+    found = re.findall(rb"(?:ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[bfu](\d+)\s", ptx)
+    return {int(lanes or 1) * int(bits) // 8 for lanes, bits in found}
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x, b: F.gelu(x + b), [(512, 3072), (3072,)]),
+        (lambda x, y: x + y.t(), [(512, 512), (512, 512)]),
+        (lambda x, w: F.layer_norm(x, (768,), w), [(2048, 768), (768,)]),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_accesses_are_16_bytes_wide(fn, shapes, dynamic):
+    (ptx,) = build(hardware.H100, "ptx", fn, *(sample(BF16, *s) for s in shapes), dynamic=dynamic)
+    assert widths(ptx) == {16}
+
+
+def test_contraction_is_off():
+    (ptx,) = build(hardware.H100, "ptx", lambda x, y: x * y + x, randn(64), randn(64))
+    assert b"mul.rn.f32" in ptx
+    assert b"fma" not in ptx
+
+
+def test_build_ahead_builds_every_variant_that_can_occur():
+    def count(**settings):
+        torch._dynamo.reset()
+        return len(build(hardware.H100, "ptx", torch.neg, randn(64), **settings))
+
+    assert count() == count(dynamic=True) == 1
+    assert count(build_ahead=True) == 2  # aligned or not
+    assert count(build_ahead=True, dynamic=True) == 8  # and 32 or 64 bits, and divisible or not
