@@ -1,0 +1,1 @@
+"""Measures braze beside eager and Inductor. Run `python -m benchmarks --help`."""

@@ -1,0 +1,93 @@
+"""The engines, and what one call of a workload is."""
+
+import torch
+
+from benchmarks.workloads import WORKLOADS, dtype_on
+
+WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
+
+
+def _braze(fn):
+    from braze.backend import braze  # by name it would have to be installed
+
+    return torch.compile(fn, backend=braze)
+
+
+def _inductor_with_graphs(fn):
+    compiled = torch.compile(fn, mode="reduce-overhead")
+
+    def call(*args):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*args)
+
+    return call
+
+
+ENGINES = {
+    "eager": lambda fn: fn,
+    "aot_eager": lambda fn: torch.compile(fn, backend="aot_eager"),
+    "inductor": torch.compile,
+    "inductor-reduce-overhead": _inductor_with_graphs,
+    "braze": _braze,
+}
+
+
+class Call:
+    """A workload, with the same random data each time that it is built.
+
+    For training a call is forward and backward, from a fixed upstream gradient and with no
+    gradients to add to. With `wide`, the same values are held in the next wider dtype.
+    """
+
+    def __init__(self, workload, device, wide=False):
+        torch.manual_seed(0)
+        self.device = device
+        self.work = WORKLOADS[workload](device)
+        self.fn = self.work.fn
+        tensors = (*self.work.args, *self.work.params)
+        floats = [t for t in tensors if t.is_floating_point()]
+        self.dtype = floats[0].dtype
+        self.leaves = [t for t in floats if t.requires_grad and self.work.train]
+        self.upstream = None
+        if wide:
+            for tensor in floats:
+                grad, tensor.grad = tensor.grad, None
+                tensor.data = tensor.data.to(WIDER[tensor.dtype])
+                tensor.grad = None if grad is None else grad.to(tensor.dtype)
+
+    def use(self, engine):
+        for position, dimension in self.work.dynamic:
+            torch._dynamo.mark_dynamic(self.work.args[position], dimension)
+        self.fn = ENGINES[engine](self.work.fn)
+
+    def __call__(self):
+        """Grad mode is the caller's to set, by `grad_mode`, so that it is not timed."""
+        for leaf in self.leaves:
+            leaf.grad = None
+        output = self.fn(*self.work.args)
+        if self.work.train:
+            if self.upstream is None:
+                self.upstream = self._upstream_of(output)
+            output.backward(self.upstream)
+        return output
+
+    def grad_mode(self):
+        return torch.set_grad_enabled(self.work.train)
+
+    def results(self, calls):
+        """Copies of all that the last of so many calls returned or changed, by name."""
+        with self.grad_mode():
+            for _ in range(calls - 1):
+                self()
+            found = {"output": self()}
+        found |= {f"gradient {k}": t.grad for k, t in enumerate(self.leaves) if t.grad is not None}
+        if self.work.updates:
+            found |= {f"parameter {k}": t for k, t in enumerate(self.work.params)}
+        return {name: tensor.detach().clone() for name, tensor in found.items()}
+
+    def _upstream_of(self, output):
+        if output.ndim == 0:
+            return torch.ones_like(output)
+        generator = torch.Generator(self.device).manual_seed(1)
+        drawn = torch.randn(output.shape, generator=generator, device=self.device)
+        return drawn.to(dtype_on(self.device)).to(output.dtype)

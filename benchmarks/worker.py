@@ -1,0 +1,151 @@
+"""The process that measures one workload under one engine.
+
+It reads the name of a step from stdin, takes that step and answers with a line of JSON, so the
+runner decides which processes may use the device at once.
+"""
+
+import gc
+import json
+import os
+import statistics
+import sys
+import time
+from collections import defaultdict
+
+import torch
+import torch._dynamo  # every compiling engine needs it, so it is not part of a first call
+
+from benchmarks.accuracy import mismatches
+from benchmarks.calls import Call
+
+ROUNDS = 9
+CHECKED_CALL = 4  # engines that record and replay have settled by then
+PROFILED_CALLS = 3
+COPY_BYTES = 1 << 29  # beyond any cache
+
+
+class Steps:
+    def __init__(self, workload, engine, device, seconds):
+        self.workload, self.engine, self.device = workload, engine, device
+        self.seconds = float(seconds)
+        self.gpu = device == "cuda"
+        self.wait = torch.cuda.synchronize if self.gpu else lambda: None
+
+    def cold(self):
+        seconds = self._first_call()
+        self.got = self.call.results(CHECKED_CALL - 1)
+        self._release()
+        machine = torch.cuda.get_device_name() if self.gpu else f"{torch.get_num_threads()} threads"
+        return {"cold_s": seconds, "machine": f"{machine}, torch {torch.__version__}"}
+
+    def warm(self):
+        return {"warm_s": self._first_call()}
+
+    def check(self):
+        found = [] if self.engine == "eager" else self._mismatches()
+        del self.got
+        self._release()
+        return {"mismatches": found}
+
+    def time(self):
+        with self.call.grad_mode():
+            found = {"call_us": self._median_us(self.call, self.seconds)}
+            if self.gpu:
+                torch.cuda.reset_peak_memory_stats()
+                self.call()
+                found["peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
+        if self.call.work.bytes:
+            source = torch.ones(COPY_BYTES // 4, device=self.device)
+            target = torch.zeros_like(source)
+            copy_us = self._median_us(lambda: target.copy_(source), self.seconds / 20)
+            found["floor_us"] = copy_us * self.call.work.bytes / (2 * COPY_BYTES)
+            del source, target
+        self.wait()
+        if self.gpu:
+            torch.cuda.empty_cache()
+        return found
+
+    def start_profiler(self):
+        """The first use is slow, and slows later launches: it comes after `time`, in parallel."""
+        self._device_events(lambda: torch.ones(1, device=self.device))
+        return {}
+
+    def profile(self):
+        with self.call.grad_mode():
+            self.call()
+            events = self._device_events(self.call)
+        torch.cuda.empty_cache()
+        times = defaultdict(list)
+        for event in events:
+            times[event.name].append(event.time_range.elapsed_us())
+        kernels = [
+            {"name": name, "us": sum(us) / PROFILED_CALLS, "launches": len(us) / PROFILED_CALLS}
+            for name, us in times.items()
+        ]
+        return {
+            "kernel_us": sum(kernel["us"] for kernel in kernels),
+            "launches": len(events) / PROFILED_CALLS,
+            "kernels": sorted(kernels, key=lambda kernel: -kernel["us"]),
+        }
+
+    def _first_call(self):
+        self.call = Call(self.workload, self.device)
+        self.wait()
+        start = time.perf_counter()
+        self.call.use(self.engine)
+        with self.call.grad_mode():
+            self.call()
+        self.wait()
+        return time.perf_counter() - start
+
+    def _mismatches(self):
+        calls = CHECKED_CALL if self.call.work.updates else 1
+        eager = Call(self.workload, self.device).results(calls)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = Call(self.workload, self.device, wide=True).results(calls)
+        return list(mismatches(self.got, eager, exact, self.call.dtype))
+
+    def _release(self):
+        """Leave the device idle and its memory free for the other processes."""
+        gc.collect()
+        self.wait()
+        if self.gpu:
+            torch.cuda.empty_cache()
+
+    def _median_us(self, call, seconds):
+        def each(count):
+            self.wait()
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            self.wait()
+            return (time.perf_counter() - start) / count
+
+        each(2)  # refills the allocator's cache
+        count = 1
+        for _ in range(2):  # these also bring the clocks up
+            count = max(1, round(seconds / ROUNDS / each(count)))
+        return statistics.median(each(count) for _ in range(ROUNDS)) * 1e6
+
+    def _device_events(self, call):
+        self.wait()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(PROFILED_CALLS):
+                call()
+            self.wait()
+        on_device = torch.autograd.DeviceType.CUDA
+        return [
+            e for e in profile.events() if e.device_type == on_device and not e.is_user_annotation
+        ]
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints goes to the log
+    steps = Steps(*sys.argv[1:])
+    for line in sys.stdin:
+        print(json.dumps(getattr(steps, line.strip())()), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

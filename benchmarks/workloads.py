@@ -1,0 +1,226 @@
+"""The workloads. Each factory takes "cpu" or "cuda", which decides its sizes and its dtype."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+WORKLOADS = {}
+
+
+@dataclass
+class Work:
+    fn: Callable
+    args: tuple
+    train: bool = False  # also run backward from fn's output
+    params: tuple = ()  # the tensors that fn holds, apart from its arguments
+    updates: bool = False  # a call changes `params`
+    bytes: int = 0  # fewest bytes through memory; 0 where that is not the limit
+    dynamic: tuple = ()  # (argument, dimension) pairs marked dynamic
+
+
+def workload(factory):
+    WORKLOADS[factory.__name__] = factory
+    return factory
+
+
+def gpu(device):
+    return device == "cuda"
+
+
+def dtype_on(device):
+    return torch.bfloat16 if gpu(device) else torch.float32
+
+
+def rand(device, *shape, grad=False):
+    return torch.randn(*shape, device=device, dtype=dtype_on(device), requires_grad=grad)
+
+
+@workload
+def bias_gelu(device):
+    x = rand(device, 32768 if gpu(device) else 512, 3072)
+    return Work(lambda x, b: F.gelu(x + b), (x, rand(device, 3072)), bytes=2 * x.nbytes)
+
+
+@workload
+def softmax(device):
+    x = rand(device, 32768, 4096) if gpu(device) else rand(device, 4096, 512)
+    return Work(lambda x: x.softmax(-1), (x,), bytes=2 * x.nbytes)
+
+
+@workload
+def softmax_wide(device):
+    x = rand(device, 4096 if gpu(device) else 32, 65536)
+    return Work(lambda x: x.softmax(-1), (x,), bytes=2 * x.nbytes)
+
+
+@workload
+def column_sum(device):
+    x = rand(device, 131072, 1024) if gpu(device) else rand(device, 4096, 768)
+    return Work(lambda x: (x * x).sum(0), (x,), bytes=x.nbytes)
+
+
+@workload
+def transposed_add(device):
+    n = 8192 if gpu(device) else 1024
+    x = rand(device, n, n)
+    return Work(lambda x, y: x + y.t(), (x, rand(device, n, n)), bytes=3 * x.nbytes)
+
+
+def rmsnorm(device, dynamic):
+    x = rand(device, 131072 if gpu(device) else 4096, 768, grad=True)
+    return Work(
+        lambda x, w: F.rms_norm(x, (768,), w, 1e-6),
+        (x, rand(device, 768, grad=True)),
+        train=True,
+        bytes=5 * x.nbytes,
+        dynamic=dynamic,
+    )
+
+
+@workload
+def rmsnorm_train(device):
+    return rmsnorm(device, dynamic=())
+
+
+@workload
+def rmsnorm_train_dynamic(device):
+    return rmsnorm(device, dynamic=((0, 0),))
+
+
+@workload
+def layernorm_train(device):
+    x = rand(device, 32768 if gpu(device) else 512, 4096, grad=True)
+    return Work(
+        lambda x, w, b: F.layer_norm(x, (4096,), w, b),
+        (x, rand(device, 4096, grad=True), rand(device, 4096, grad=True)),
+        train=True,
+        bytes=5 * x.nbytes,
+    )
+
+
+@workload
+def cross_entropy_train(device):
+    rows = 8192 if gpu(device) else 128
+    x = rand(device, rows, 50257, grad=True)
+    labels = torch.randint(50257, (rows,), device=device)
+    return Work(
+        lambda x, t: F.cross_entropy(x.float(), t), (x, labels), train=True, bytes=3 * x.nbytes
+    )
+
+
+def long_product(device, m, k, n):
+    a, b = rand(device, m, k), rand(device, n, k).t()
+    return Work(lambda a, b: a @ b, (a, b), bytes=a.nbytes + b.nbytes)
+
+
+@workload
+def mm_128x262144x256(device):
+    return long_product(device, 128, 262144, 256)
+
+
+@workload
+def mm_256x197951x512(device):
+    return long_product(device, 256, 197951, 512)
+
+
+@workload
+def mm_32x65536x32(device):
+    return long_product(device, 32, 65536, 32)
+
+
+@workload
+def small_chain(device):
+    def chain(x, w):
+        for _ in range(16):
+            x = F.layer_norm(x + torch.relu(x @ w), (64,))
+        return x
+
+    return Work(chain, (rand(device, 8, 64), rand(device, 64, 64) / 8))
+
+
+@workload
+def adamw_step(device):
+    """One step over the float32 parameters of twelve transformer layers."""
+    h = 768 if gpu(device) else 192
+    linears = ((3 * h, h), (h, h), (4 * h, h), (h, 4 * h))
+    layer = [shape for rows, cols in linears for shape in ((rows, cols), (rows,))] + [(h,), (h,)]
+    params = tuple(torch.nn.Parameter(torch.randn(shape, device=device)) for shape in layer * 12)
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer = torch.optim.AdamW(params, foreach=True)
+
+    def step():
+        optimizer.step()
+        return params[0] * 1
+
+    return Work(step, (), params=params, updates=True, bytes=7 * sum(p.nbytes for p in params))
+
+
+def model(device, make, fn, args, train):
+    with torch.device(device):
+        module = make()
+    module = module.to(device, dtype_on(device)).train(train)
+    return Work(lambda *a: fn(module, *a), args, train, (*module.parameters(), *module.buffers()))
+
+
+@workload
+def bert_infer(device):
+    from transformers import BertConfig, BertModel
+
+    ids = torch.randint(30000, (1, 128), device=device)
+    return model(
+        device, lambda: BertModel(BertConfig()), lambda m, i: m(i).last_hidden_state, (ids,), False
+    )
+
+
+@workload
+def gpt2_train(device):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        use_cache=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, n_layer=12 if gpu(device) else 4
+    )
+    ids = torch.randint(50257, (8, 1024) if gpu(device) else (1, 128), device=device)
+    return model(
+        device, lambda: GPT2LMHeadModel(config), lambda m, i: m(i, labels=i).loss, (ids,), True
+    )
+
+
+@workload
+def llama_token(device):
+    """One token through a 1.1B Llama (135M on CPU), no cache: the limit is reading the weights."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    h, ff, layers, heads, kv = (2048, 5632, 22, 32, 4) if gpu(device) else (576, 1536, 30, 9, 3)
+    config = LlamaConfig(
+        hidden_size=h,
+        intermediate_size=ff,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv,
+        use_cache=False,
+    )
+    ids = torch.randint(32000, (1, 1), device=device)
+    work = model(device, lambda: LlamaForCausalLM(config), lambda m, i: m(i).logits, (ids,), False)
+    embedding = config.vocab_size * h * dtype_on(device).itemsize  # only one row of it is read
+    work.bytes = sum(p.nbytes for p in work.params) - embedding
+    return work
+
+
+@workload
+def resnet50_infer(device):
+    from torchvision.models import resnet50
+
+    images = rand(device, 64 if gpu(device) else 1, 3, 224, 224)
+    return model(device, resnet50, lambda m, x: m(x), (images,), False)
+
+
+@workload
+def vit_train(device):
+    import timm
+
+    name = "vit_base_patch16_224" if gpu(device) else "vit_tiny_patch16_224"
+    images = rand(device, 64 if gpu(device) else 2, 3, 224, 224)
+    return model(device, lambda: timm.create_model(name), lambda m, x: m(x), (images,), True)
