@@ -48,7 +48,7 @@ def _data(x):
 class _Libdevice:
     def __getattr__(self, name):
         def call(*args):
-            function = getattr(torch, {"rint": "round"}.get(name, name))
+            function = getattr(torch, {"nearbyint": "round"}.get(name, name))
             result = function(*(torch.from_numpy(_data(x).copy()) for x in args))
             return _tensor(result.numpy(), args[0].dtype)
 

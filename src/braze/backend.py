@@ -14,7 +14,7 @@ from braze.pipeline import Compiled, Toolchains, compile_graph, native_toolchain
 from braze.runtime.loader import load
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # not frozen: Dynamo tags a backend when it registers it
 class Backend:
     """An `observer` sees each graph once it is compiled, a backward one along with its forward."""
 

@@ -7,7 +7,7 @@ along the lanes is printed twice: unrolled over whole vectors, then masked for w
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from braze import sizes
@@ -42,7 +42,7 @@ from braze.ir.tile import (
     TileCode,
 )
 from braze.ir.types import BOOL, F32, FORMATS, Type
-from braze.sizes import Div, Leaf, Max, Min, Mod, Size
+from braze.sizes import Axis, Div, Leaf, Max, Min, Mod, Size
 from braze.tile.text import Text, spell_size
 
 ENTRY = "kernel"
@@ -100,23 +100,15 @@ class _Printer:
         return str(text)
 
     def _find_blocks(self) -> None:
-        text, split = self._text, self._code.schedule.kernel.split
-        # A chunk's programs are adjacent, so that a thread reads it while it is in cache.
-        spans = sorted(self._spans, key=lambda span: not (split and span.axis is split.axis))
-        shared = [span for span in spans if not span.is_whole]
-        numbers = sizes.unflatten(_PROGRAM, [span.count for span in shared])
-        block = dict(zip(shared, numbers, strict=True))
-        for span in spans:
-            axis, extent = span.axis, self._size(span.axis.extent)
-            if split and axis is split.axis:
-                text.line(f"const i64 {split.part} = {self._size(block.get(span, 0))};")
-            start = self._size(block.get(span, 0) * span.block)
-            end = (
-                extent
-                if span.is_whole
-                else f"least({axis}_start + {self._size(span.block)}, {extent})"
-            )
-            text.line(f"const i64 {axis}_start = {start}, {axis}_end = {end};")
+        blocks, split = self._code.schedule.blocks, self._code.schedule.kernel.split
+        if split is not None:
+            self._text.line(f"const i64 {split.part} = {self._size(blocks[split.axis])};")
+        for span in self._spans:
+            axis, end = span.axis, self._size(span.axis.extent)
+            if not span.is_whole:
+                end = f"least({axis}_start + {self._size(span.block)}, {end})"
+            start = self._size(blocks[axis] * span.block)
+            self._text.line(f"const i64 {axis}_start = {start}, {axis}_end = {end};")
 
     def _enter_unlooped(self) -> _Lanes:
         lanes = _Lanes()
@@ -176,7 +168,7 @@ class _Printer:
                 with text.block(f"for (; {axis} < {axis}_end; {axis} += LANES) {{", "}"):
                     self._statements(body, self._enter_tail(span) if span.is_ragged else _Lanes())
 
-    def _copies(self, axes: Iterable[sizes.Axis], lanes: _Lanes) -> range:
+    def _copies(self, axes: Container[Axis], lanes: _Lanes) -> range:
         return range(lanes.copies if self._lane in axes else 1)
 
     def _use(self, node: Expr, k: int) -> str:
@@ -192,22 +184,19 @@ class _Printer:
 
         def leaf(leaf: Leaf) -> str:
             if isinstance(leaf, Lookup):
-                return f"(i64){self._use(leaf.value, k)}[{lane if self._lane in leaf.value.axes else 0}]"
+                own_lane = lane if self._lane in leaf.value.axes else 0
+                return f"(i64){self._use(leaf.value, k)}[{own_lane}]"
             steps = [f"{k} * LANES"] * bool(k) + [lane] * (lane != "0")
-            return (
-                f"({' + '.join([str(leaf), *steps])})"
-                if leaf is self._lane and steps
-                else str(leaf)
-            )
+            if leaf is not self._lane or not steps:
+                return str(leaf)
+            return f"({leaf} + {' + '.join(steps)})"
 
         return spell_size(size, leaf, _FUNCTIONS, _TRUNCATING)
 
     def _step(self, size: Size) -> Size | None:
         return 0 if self._lane is None else step_along(size, self._lane)
 
-    def _mask(
-        self, mask: Expr | None, axes: Iterable[sizes.Axis], k: int, lanes: _Lanes
-    ) -> str | None:
+    def _mask(self, mask: Expr | None, axes: Container[Axis], k: int, lanes: _Lanes) -> str | None:
         parts = [] if mask is None else [self._use(mask, k)]
         return " & ".join(parts + ["live"] * (lanes.partial and self._lane in axes)) or None
 
@@ -253,11 +242,14 @@ class _Printer:
             return (
                 f"load_{form}({address})" if mask is None else f"load_{form}_if({address}, {mask})"
             )
-        if self._lane not in axes_of(offset):
-            element = f"{node.value}[{self._size(offset)}]"
-            return f"widen_{form}(SPLAT({form}, {element if mask is None else f'any({mask}) ? {element} : 0'}))"
+        if self._lane in axes_of(offset):
+            fill, wanted = "GATHER", f"({mask})[lane]"
+        else:
+            fill, wanted = "SPLAT", f"any({mask})"
         element = f"{node.value}[{self._size(offset, k, 'lane')}]"
-        return f"widen_{form}(GATHER({form}, {element if mask is None else f'({mask})[lane] ? {element} : 0'}))"
+        if mask is not None:
+            element = f"{wanted} ? {element} : 0"
+        return f"widen_{form}({fill}({form}, {element}))"
 
     def _store(self, store: Store, k: int, lanes: _Lanes) -> None:
         (offset,), form, text = store.coords, FORMATS[store.out.dtype].name, self._text
@@ -341,9 +333,6 @@ class _Printer:
             term = f"where_{t}(live, {term}, {self._identity(fold)})"
         step = _applied(fold.monoid.op, fold.type, [carry, f"splat_{t}({term}[lane])"])
         self._define(fold, 0, f"BY_LANE({t}, ({carry} = {step})[0])")
-
-
-_PROGRAM = sizes.Symbol("program", 0, math.inf, 0)
 
 
 def _suffix(k: int) -> str:

@@ -63,5 +63,5 @@ def trace(
         "force_non_lazy_backward_lowering": config.force_non_lazy_backward_lowering
         or not lazy_backward,
     }
-    with config.patch(settings):  # type: ignore[attr-defined]
+    with config.patch(settings):
         return backend(module, inputs)

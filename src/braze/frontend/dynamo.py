@@ -24,7 +24,7 @@ def call_compiled_once(
     compiled = torch.compile(fn, backend=functools.partial(backend, options=options), dynamic=False)
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
     try:
-        with config.patch(limits):  # type: ignore[attr-defined]
+        with config.patch(limits):
             compiled(*args, **kwargs)
     finally:
         with contextlib.suppress(RuntimeError):

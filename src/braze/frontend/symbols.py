@@ -98,12 +98,12 @@ class Symbols:
         if isinstance(value, torch.SymInt):
             return self.size(value)
         expr, kind = self._expr(value), _kind(value)
-        return self._computed(expr, kind) if expr.free_symbols else kind(expr)  # type: ignore[no-any-return]
+        return self._computed(expr, kind) if expr.free_symbols else kind(expr)
 
     def _expr(self, value: Symbolic) -> Any:
         self._env = value.node.shape_env or self._env
         # A condition keeps its written form: torch rewrites it by the very facts that it checks.
-        written = value.node._expr
+        written: Any = value.node._expr
         if isinstance(value, torch.SymBool) and all(s in self._known for s in written.free_symbols):
             return written
         return value.node.expr

@@ -124,10 +124,10 @@ def _cut_that_removes_a_division(frame: Frame) -> tuple[Axis, Size, Size] | None
             for axis in frame.axes:
                 step = sizes.stride_along(atom.left, axis)
                 inner = None if step is None else sizes.exact_div(atom.right, step)
-                outer = None if inner is None else sizes.exact_div(axis.extent, inner)
-                if inner is not None and outer is not None and 1 not in (inner, outer):
-                    if sizes.proves_le(0, inner):
-                        return axis, outer, inner
+                if inner is None or inner == 1 or not sizes.proves_le(0, inner):
+                    continue
+                if (outer := sizes.exact_div(axis.extent, inner)) is not None and outer != 1:
+                    return axis, outer, inner
     return None
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 
-from braze import sizes
 from braze.build.toolchain import Variant
 from braze.ir.expr import (
     Apply,
@@ -23,7 +22,18 @@ from braze.ir.expr import (
 )
 from braze.ir.graph import Store
 from braze.ir.ops import MAX, MIN, SUM, Op
-from braze.ir.tile import Accumulate, Advance, Begin, Finish, Let, Loop, Span, Statement, TileCode
+from braze.ir.tile import (
+    PROGRAM,
+    Accumulate,
+    Advance,
+    Begin,
+    Finish,
+    Let,
+    Loop,
+    Span,
+    Statement,
+    TileCode,
+)
 from braze.ir.types import BOOL, F32, F64, FORMATS, I32, I64, Type
 from braze.sizes import Axis, Div, Leaf, Max, Min, Mod, Size
 from braze.tile.text import Text, spell_size
@@ -58,7 +68,6 @@ _FUNCTIONS = {
     Max: "tl.maximum({0}, {1})",
 }
 _TRUNCATING = {Div: "({0} // {1})", Mod: "({0} % {1})"}
-_PROGRAM = sizes.Symbol("program", 0, math.inf, 0)
 
 
 def print_triton(code: TileCode, variant: Variant) -> str:
@@ -93,18 +102,13 @@ class _Printer:
         return HEADER + _PHILOX * draws + str(text)
 
     def _find_blocks(self) -> None:
-        text, split = self._text, self._code.schedule.kernel.split
-        # Adjacent programs take adjacent memory, and across rows that is within one chunk.
-        first = split.axis if split and self._code.schedule.kernel.across_rows else None
-        spans = sorted(self._spans, key=lambda span: span.axis is not first)
-        shared = [span for span in spans if not span.is_whole]
-        numbers = sizes.unflatten(_PROGRAM, [span.count for span in shared])
-        block = dict(zip(shared, numbers, strict=True))
-        text.line(f"program = tl.program_id(0){self._widening}")
-        for span in spans:
-            axis, start = span.axis, block.get(span, 0) * span.block
-            if split and axis is split.axis:
-                text.line(f"{split.part} = {self._size(block.get(span, 0))}")
+        text, schedule = self._text, self._code.schedule
+        blocks, split = schedule.blocks, schedule.kernel.split
+        text.line(f"{PROGRAM} = tl.program_id(0){self._widening}")
+        if split is not None:
+            text.line(f"{split.part} = {self._size(blocks[split.axis])}")
+        for span in self._spans:
+            axis, start = span.axis, blocks[span.axis] * span.block
             if not span.loops:
                 self._enter(span, self._size(start))
                 continue
@@ -180,16 +184,16 @@ class _Printer:
 
         return spell_size(size, leaf, _FUNCTIONS, _TRUNCATING)
 
-    def _shape(self, axes: Iterable[Axis]) -> list[int]:
+    def _shape(self, axes: Container[Axis]) -> list[int]:
         """Of a value that varies over `axes`. One that varies over no tile is a scalar."""
         shape = [span.tile if span.axis in axes else 1 for span in self._tiled]
         return shape if math.prod(shape) > 1 else []
 
-    def _mask(self, mask: Expr | None, axes: Iterable[Axis]) -> str | None:
+    def _mask(self, mask: Expr | None, axes: Container[Axis]) -> str | None:
         parts = [f"{s.axis}_live" for s in self._tiled if s.is_ragged and s.axis in axes]
         return " & ".join(parts + ([] if mask is None else [self._use(mask)])) or None
 
-    def _address(self, buffer: object, offset: Size, axes: Iterable[Axis]) -> str:
+    def _address(self, buffer: object, offset: Size, axes: Container[Axis]) -> str:
         address = f"{buffer} + ({self._size(offset)})"
         shape = self._shape(axes)
         return (

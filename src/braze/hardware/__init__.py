@@ -61,6 +61,7 @@ def host_cpu() -> Cpu:
 @functools.cache
 def gpu(index: int) -> Gpu:
     facts = torch.cuda.get_device_properties(index)
+    arch: int | str
     if torch.version.hip:
         backend, arch = "hip", facts.gcnArchName.split(":")[0]
     else:

@@ -83,7 +83,8 @@ OPS: Mapping[str, Op] = {
         Op("where", CHEAP, "tl.where({args})"),
         Op("sqrt", SLOW, "tl.sqrt_rn({0})", triton_f64="tl.sqrt({0})"),
         Op("rsqrt", SLOW),
-        *(Op(name, CHEAP) for name in ("floor", "ceil", "trunc", "rint", "copysign")),
+        *(Op(name, CHEAP) for name in ("floor", "ceil", "trunc", "copysign")),
+        Op("rint", CHEAP, "libdevice.nearbyint({0})"),
         *(Op(name, TRANSCENDENTAL) for name in _LIBRARY.split()),
         # The first word of Philox-4x32-10, from a 64-bit key and the two halves of a counter.
         Op("philox", 4 * TRANSCENDENTAL, "philox({args})", "philox({args})"),

@@ -6,6 +6,7 @@ block of each axis, a tile at a time.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,6 +16,8 @@ from braze.ir.graph import Store
 from braze.ir.kernel import Kernel
 from braze.ir.ops import Fault
 from braze.sizes import Axis, Size, Symbol
+
+PROGRAM = Symbol("program", 0, math.inf, 0)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,18 @@ class Schedule:
     @property
     def programs(self) -> Size:
         return sizes.product(span.count for span in self.spans)
+
+    @property
+    def blocks(self) -> dict[Axis, Size]:
+        """Which block of each axis the program numbered `PROGRAM` covers.
+
+        Adjacent programs take adjacent memory, and across rows that lies within one chunk.
+        """
+        split = self.kernel.split
+        outermost = split.axis if split and self.kernel.across_rows else None
+        spans = sorted(self.spans, key=lambda span: span.axis is not outermost)
+        numbers = sizes.unflatten(PROGRAM, [span.count for span in spans])
+        return {span.axis: number for span, number in zip(spans, numbers, strict=True)}
 
 
 @dataclass(frozen=True)

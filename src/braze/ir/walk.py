@@ -8,6 +8,7 @@ from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Apply, Check, Expr, Fold, Index, Load, Reduce, Scan, Test
 from braze.ir.ops import CHEAP
+from braze.ir.types import FORMATS
 from braze.sizes import Axis, Leaf, Size
 
 
@@ -121,7 +122,7 @@ def _reapply(node: Apply, args: tuple[Expr, ...]) -> Expr:
     return ex.apply(name, *args)
 
 
-_NARROW_DTYPES = {f"round_{form.name}": dtype for dtype, form in ex.FORMATS.items()}
+_NARROW_DTYPES = {f"round_{form.name}": dtype for dtype, form in FORMATS.items()}
 
 
 def masked(root: Expr, mask: Expr) -> Expr:

@@ -204,7 +204,7 @@ class Builder:
             count = sizes.product(extents)
             if isinstance(count, int) and 0 < count <= unrolled:
                 parts = [term(i, sizes.unflatten(k, extents)) for k in range(count)]
-                start = ex.const(monoid.identity(parts[0].type), parts[0].type)
+                start: Expr = ex.const(monoid.identity(parts[0].type), parts[0].type)
                 return functools.reduce(functools.partial(ex.apply, monoid.op.name), parts, start)
             inner = coordinates(extents, first=len(shape))
             return Reduce(monoid, only_axes(inner), term(i, inner))

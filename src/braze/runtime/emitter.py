@@ -78,10 +78,8 @@ class Emitter:
             return self._binary(_STEPS[type(size)], self.size(size.left), self.size(size.right))
         if isinstance(size, Atom):
             raise InternalError(f"{size} is used before anything defines it")
-        products = [
-            self.combine(
-                Step.MUL, map(self.size, atoms if factor == 1 and atoms else (*atoms, factor))
-            )
-            for atoms, factor in size.terms
-        ]
+        products = []
+        for atoms, factor in size.terms:
+            factors: list[Size] = [*atoms] if factor == 1 and atoms else [*atoms, factor]
+            products.append(self.combine(Step.MUL, map(self.size, factors)))
         return self.combine(Step.ADD, products)

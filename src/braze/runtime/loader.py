@@ -39,7 +39,7 @@ def torch_library() -> ctypes.CDLL:
 def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
     library = torch_library()
     functions = [
-        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0
+        ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
         for name in program.functions
     ]
     tables = (program.code, program.registers, program.inputs, program.outputs, functions)

@@ -116,7 +116,8 @@ class Tensors:
     def _open(self, arena: Arena) -> None:
         """Lanes lie end to end, each as wide as its largest value is in this call."""
         out = self._out
-        starts, end = [], 0
+        starts: list[Size] = []
+        end: Size = 0
         for lane in arena.lanes:
             starts.append(end)
             end = self._after(end, lane)
@@ -131,7 +132,7 @@ class Tensors:
 
     def _after(self, start: Size, lane: Sequence[Value]) -> Size:
         needs = dict.fromkeys(self._plan.elements(value) * value.dtype.itemsize for value in lane)
-        width = functools.reduce(sizes.maximum, needs, 1)
+        width = sizes.maximum(functools.reduce(sizes.maximum, needs), 1)
         return start + sizes.ceildiv(width, LANE_ALIGNMENT) * LANE_ALIGNMENT
 
 

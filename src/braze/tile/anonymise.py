@@ -30,7 +30,7 @@ def anonymise(kernel: Kernel, home: Callable[[Value], Value]) -> Binding:
     if scalars:
         kernel = kernel.rewritten(
             {},
-            lambda n: ex.cast(Scalar(scalars[n]), n.type) if n in hosted else n,  # type: ignore[index]
+            lambda n: ex.cast(Scalar(scalars[n]), n.type) if n in hosted else n,
         )
 
     written = {home(store.out) for store in kernel.stores}

@@ -49,8 +49,8 @@ def _kind(node: Expr) -> str:
 def spell_size(
     size: Size,
     leaf: Callable[[Leaf], str],
-    functions: Mapping[type, str],
-    truncating: Mapping[type, str],
+    functions: Mapping[type[Binary], str],
+    truncating: Mapping[type[Binary], str],
 ) -> str:
     """`functions` spells each kind of atom; `truncating` a division with no negative operand."""
 

@@ -101,7 +101,7 @@ class _Tiler:
         recalled = self._kept - self._depth.keys()
         roots = list(roots)
         needed = walk(roots, self._depth.keys() | recalled)
-        for node in dict.fromkeys([*roots, *(x for node in needed for x in node.operands)]):
+        for node in dict.fromkeys([*roots, *(x for user in needed for x in user.operands)]):
             if node in recalled:
                 self._add(Recall(node), node, len(self._bodies) - 1)
         for node in needed:
