@@ -13,7 +13,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.graph import coordinates
 from braze.ir.ops import MAX, MIN, PRODUCT, SUM, Monoid
-from braze.ir.types import BOOL, F64, I32, I64
+from braze.ir.types import BOOL, F64, I32, I64, Type
 from braze.lower.builder import (
     Builder,
     Coords,
@@ -126,13 +126,17 @@ def _spread(
     return [_shaped(b, view, dims) for view in (spread, center)[: len(b.likes)]]
 
 
+def position_type(extent: sizes.Size) -> Type:
+    return I32 if sizes.bounds(extent)[1] < ex.INT32_LIMIT else I64
+
+
 def position_of_extreme(
     b: Builder, monoid: Monoid, x: View, dims: Sequence[int]
 ) -> tuple[View, View]:
     """The extreme, and its row-major position among `dims`: the first NaN, else the first tie."""
     extreme = b.reduce(monoid, x.shape, dims, lambda i: _as_number(x.at(i)))
     extents = [x.shape[dim] for dim in dims]
-    type = I32 if sizes.bounds(count(x, dims))[1] < ex.INT32_LIMIT else I64
+    type = position_type(count(x, dims))
 
     def candidate(i: Coords) -> Expr:
         y = _as_number(x.at(i))
