@@ -23,7 +23,9 @@ from braze.ir.kernel import Kernel
 from braze.ir.program import Entry
 from braze.ir.tile import Schedule, TileCode
 
-PRELUDE = ("vectors.h", "memory.h", "math.h")
+PRELUDE = (
+    "vectors.h", "instructions.h", "folds.h", "memory.h", "random.h", "coefficients.h", "math.h",
+)  # fmt: skip
 
 # The process already has the C library, so nothing is linked. Contraction is off because braze
 # places every FMA itself, and integers wrap as they do in eager.

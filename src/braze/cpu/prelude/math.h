@@ -1,21 +1,156 @@
-// Math functions. Those without a vector form call the C library once per lane.
+// Math functions, within 2 ulp with or without fused multiply-adds.
+// A lane's result never depends on the other lanes.
 
-#define UNARY(name, function)                                                            \
-  static f32v name##_f32(f32v x) { return BY_LANE(f32, __builtin_##function##f(x[lane])); } \
-  static f64v name##_f64(f64v x) { return BY_LANE(f64, __builtin_##function(x[lane])); }
-#define BINARY(name)                                                                          \
-  static f32v name##_f32(f32v x, f32v y) { return BY_LANE(f32, __builtin_##name##f(x[lane], y[lane])); } \
-  static f64v name##_f64(f64v x, f64v y) { return BY_LANE(f64, __builtin_##name(x[lane], y[lane])); }
-#define SAME_NAME(name) UNARY(name, name)
+#define COUNT(array) (int)(sizeof(array) / sizeof(*(array)))
+#define HORNER(T, x, count, coefficient)                                              \
+  ({                                                                                  \
+    int k = (count) - 1;                                                              \
+    T##v sum_ = (coefficient);                                                        \
+    _Pragma("GCC unroll 16") for (k--; k >= 0; k--) sum_ = MAD(T, sum_, x, coefficient); \
+    sum_;                                                                             \
+  })
+#define POLYNOMIAL(T, x, table) HORNER(T, x, COUNT(table), splat_##T(table[k]))
 
-SAME_NAME(exp) SAME_NAME(exp2) SAME_NAME(expm1) SAME_NAME(log) SAME_NAME(log2) SAME_NAME(log10)
-SAME_NAME(log1p) SAME_NAME(sin) SAME_NAME(cos) SAME_NAME(tan) SAME_NAME(asin) SAME_NAME(acos)
-SAME_NAME(atan) SAME_NAME(sinh) SAME_NAME(cosh) SAME_NAME(tanh) SAME_NAME(asinh) SAME_NAME(acosh)
-SAME_NAME(atanh) SAME_NAME(erf) SAME_NAME(erfc) SAME_NAME(lgamma) SAME_NAME(sqrt) SAME_NAME(floor)
-SAME_NAME(ceil) SAME_NAME(trunc) SAME_NAME(rint) UNARY(abs, fabs)
-BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(fmod) BINARY(copysign)
+INLINE f32v clamp_f32(f32v x, float low, float high) {
+  return lower_f32(raise_f32(x, splat_f32(low)), splat_f32(high));
+}
 
-INLINE f32v rsqrt_f32(f32v x) { return 1 / sqrt_f32(x); }
-INLINE f64v rsqrt_f64(f64v x) { return 1 / sqrt_f64(x); }
-INLINE f32v fma_f32(f32v a, f32v b, f32v c) { return BY_LANE(f32, __builtin_fmaf(a[lane], b[lane], c[lane])); }
-INLINE f64v fma_f64(f64v a, f64v b, f64v c) { return BY_LANE(f64, __builtin_fma(a[lane], b[lane], c[lane])); }
+// Adding this rounds to an integer n, and leaves n plus two exponent biases in the low bits.
+#define ROUNDER (0x1.8p23f + 2 * 127)
+
+// x 2^n, given n + ROUNDER. Two factors reach the subnormals and infinity with one rounding.
+INLINE f32v scale_f32(f32v x, f32v rounded) {
+#if AVX512
+  return ASM(f32v, "vscalefps %2, %1, %0", IN(x), IN(rounded - ROUNDER));
+#else
+  const u32v half = (u32v)rounded << 22 & 0x7F800000;
+  return x * (f32v)half * (f32v)(((u32v)rounded << 23) - half);
+#endif
+}
+
+// x - n log(2). The first product is exact.
+INLINE f32v minus_octaves(f32v x, f32v n) {
+  return MAD(f32, n, -1.42860677e-6f, MAD(f32, n, -0x1.62e4p-1f, x));
+}
+
+INLINE f32v exp_f32(f32v x) {
+  x = clamp_f32(x, -110, 89);
+  const f32v rounded = MAD(f32, x, 1.44269504f, ROUNDER), r = minus_octaves(x, rounded - ROUNDER);
+  return scale_f32(MAD(f32, MAD(f32, POLYNOMIAL(f32, r, EXP), r, 1.0f), r, 1.0f), rounded);
+}
+
+INLINE f32v exp2_f32(f32v x) {
+  x = clamp_f32(x, -160, 129);
+  const f32v rounded = x + ROUNDER, r = x - (rounded - ROUNDER);
+  return scale_f32(MAD(f32, POLYNOMIAL(f32, r, EXP2), r, 1.0f), rounded);
+}
+
+// 2^n (e^r - 2^-n), with the terms that cancel added first.
+INLINE f32v expm1_f32(f32v x) {
+  const f32v y = clamp_f32(x, -18, 89), rounded = MAD(f32, y, 1.44269504f, ROUNDER);
+  const f32v n = rounded - ROUNDER, r = minus_octaves(y, n);
+  const f32v inverse = (f32v)((381 - (u32v)lower_f32(rounded, splat_f32(ROUNDER + 64))) << 23);
+  const f32v sum = MAD(f32, r * r, POLYNOMIAL(f32, r, EXPM1), (1 - inverse) + r);
+  return (f32v)((i32v)scale_f32(sum, rounded) | sign_f32(x));
+}
+
+// x = 2^k (1 + f), and log(1 + f) = f + tail. Where log(x) is not finite, k is that value.
+typedef struct { f32v k, f, tail; } Logarithm;
+INLINE Logarithm logarithm(f32v x) {
+  const int root_half = 0x3F3504F3;
+  i32v bits = (i32v)x - root_half;
+  f32v k = AS(f32, bits >> 23);
+  if (RARELY(any((i32v)x + 0x00800000 < 0x01000000))) {  // not a positive normal number
+    const boolv tiny = x < 0x1p-126f;
+    bits = (i32v)where_f32(tiny, x * 0x1p23f, x) - root_half;
+    k = where_f32(x < INFINITY, AS(f32, (bits >> 23) - (tiny & 23)), x);
+    k = where_f32(x == 0, splat_f32(-INFINITY), (f32v)((i32v)k | (x < 0)));
+  }
+  const f32v f = (f32v)((bits & 0x007FFFFF) + root_half) - 1;
+  return (Logarithm){k, f, f * f * POLYNOMIAL(f32, f, LOG)};
+}
+
+INLINE f32v log_f32(f32v x) {
+  const Logarithm l = logarithm(x);
+  return MAD(f32, l.k, 0.693147181f, l.f + l.tail);
+}
+
+INLINE f32v log2_f32(f32v x) {
+  const Logarithm l = logarithm(x);
+  return l.k + (l.f + MAD(f32, l.f, 0.442695041f, l.tail * 1.44269504f));
+}
+
+INLINE f32v log10_f32(f32v x) {
+  const Logarithm l = logarithm(x);
+  const f32v small = MAD(f32, l.tail, 0.434294482f, MAD(f32, l.f, -0.0657055181f, l.k * 2.48745664e-4f));
+  return MAD(f32, l.k, 0.30078125f, MAD(f32, l.f, 0.5f, small));
+}
+
+INLINE f32v log1p_f32(f32v x) {
+  const f32v sum = 1 + x, lost = (x - (sum - 1)) / sum;
+  const Logarithm l = logarithm(sum);
+  const f32v tail = l.tail + (f32v)((i32v)lost & (lost == lost));
+  return (f32v)((i32v)MAD(f32, l.k, 0.693147181f, l.f + tail) | sign_f32(x));
+}
+
+// An odd function that rounds to 1 from `limit` on, with a polynomial for each of PIECES ranges.
+// The first row of the table has their centres, and each other row one coefficient. A `steep`
+// function has a slope at 0 that rounds badly, so its first piece adds x itself, not a constant.
+INLINE f32v sigmoidal(
+    f32v x, const float (*table)[PIECES], int rows, float limit, float scale, int shift, int steep) {
+  const f32v size = lower_f32(abs_f32(x), splat_f32(limit));
+  const i32v piece = (i32v)MAD(f32, size, scale, 2.0f) >> shift;
+  const f32v r = size - look_up(table[0], piece), base = look_up(table[1], piece);
+  const f32v slope = HORNER(f32, r, rows - 2, look_up(table[k + 2], piece));
+  return (f32v)((i32v)MAD(f32, slope, r, steep ? raise_f32(r, base) : base) | sign_f32(x));
+}
+INLINE f32v erf_f32(f32v x) { return sigmoidal(x, ERF, COUNT(ERF), ERF_LAYOUT); }
+INLINE f32v tanh_f32(f32v x) { return sigmoidal(x, TANH, COUNT(TANH), TANH_LAYOUT); }
+
+// sin(size + quarters pi / 2), for a size up to LARGEST_ANGLE.
+#define LARGEST_ANGLE 0x1p17f
+INLINE f32v sinusoid(f32v size, int quarters) {
+  const f32v rounded = MAD(f32, size, 0.636619772f, 0x1.8p23f), n = rounded - 0x1.8p23f;
+#if FUSES
+  const f32v r = MAD(f32, n, 0x1.ee59dap-50f, MAD(f32, n, 0x1.777a5cp-25f, MAD(f32, n, -0x1.921fb6p0f, size)));
+#else
+  const f32v r = AS(f32, AS(f64, size) - AS(f64, n) * 0x1.921fb544p0 - AS(f64, n) * 0x1.0b4611a626331p-34);
+#endif
+  const f32v z = r * r;
+  const f32v sine = MAD(f32, r * z, POLYNOMIAL(f32, z, SIN), r);
+  const f32v cosine = MAD(f32, z, POLYNOMIAL(f32, z, COS), 1.0f);
+  const i32v quadrant = (i32v)rounded + quarters;
+  return (f32v)((i32v)where_f32(quadrant << 31 >> 31, cosine, sine) ^ sign_f32((f32v)(quadrant << 30)));
+}
+
+static __attribute__((noinline, cold)) f32v with_large_angles(f32v y, f32v x, float function(float)) {
+  for (int lane = 0; lane < LANES; lane++)
+    if (__builtin_fabsf(x[lane]) > LARGEST_ANGLE) y[lane] = function(x[lane]);
+  return y;
+}
+float sinf(float), cosf(float);
+
+INLINE f32v sin_f32(f32v x) {
+  const f32v y = (f32v)((i32v)sinusoid(abs_f32(x), 0) ^ sign_f32(x));
+  return RARELY(any(abs_f32(x) > LARGEST_ANGLE)) ? with_large_angles(y, x, sinf) : y;
+}
+
+INLINE f32v cos_f32(f32v x) {
+  const f32v y = sinusoid(abs_f32(x), 1);
+  return RARELY(any(abs_f32(x) > LARGEST_ANGLE)) ? with_large_angles(y, x, cosf) : y;
+}
+
+// The rest call the C library once per lane.
+#define LIBRARY_1(T, name, f) static T##v name##_##T(T##v x) { return BY_LANE(T, __builtin_##name##f(x[lane])); }
+#define LIBRARY_2(T, name, f) \
+  static T##v name##_##T(T##v x, T##v y) { return BY_LANE(T, __builtin_##name##f(x[lane], y[lane])); }
+#define DOUBLE(name) LIBRARY_1(f64, name, )
+#define UNARY(name) LIBRARY_1(f32, name, f) DOUBLE(name)
+#define BINARY(name) LIBRARY_2(f32, name, f) LIBRARY_2(f64, name, )
+
+DOUBLE(exp) DOUBLE(log)
+DOUBLE(exp2) DOUBLE(expm1) DOUBLE(log2) DOUBLE(log10) DOUBLE(log1p) DOUBLE(sin) DOUBLE(cos)
+DOUBLE(tanh) DOUBLE(erf)
+UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh)
+UNARY(atanh) UNARY(erfc) UNARY(lgamma)
+BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(fmod)
