@@ -75,9 +75,10 @@ def test_a_backward_pass_frees_activations_as_it_goes():
     def peak(fn):
         x = torch.randn(1 << 16, 256, device="cuda", requires_grad=True)
         w = torch.randn(256, 256, device="cuda", requires_grad=True)
-        fn(x, w).sum().backward()
+        upstream = torch.randn_like(x)
+        fn(x, w).backward(upstream)
         torch.cuda.reset_peak_memory_stats()
-        fn(x, w).sum().backward()
+        fn(x, w).backward(upstream)
         return torch.cuda.max_memory_allocated()
 
     assert peak(torch.compile(chain, backend="braze")) <= peak(chain) * 1.02
