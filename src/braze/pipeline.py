@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +52,18 @@ def native_toolchain(device: torch.device) -> Toolchain:
     return TritonToolchain(hardware.gpu(device.index), device.index)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Passes allocate many small nodes, and each collection would walk all of torch's objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def compile_graph(
     module: GraphModule, phase: Phase, options: Options, toolchains: Toolchains
 ) -> Compiled:
@@ -60,7 +74,8 @@ def compile_graph(
 
     def timed(name: str, run: Callable[..., Any], *operands: Any) -> Any:
         start = time.perf_counter()
-        result = run(*operands)
+        with _collector_paused():
+            result = run(*operands)
         timings[name] = time.perf_counter() - start
         return result
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -44,9 +43,8 @@ class _Contraction:
         self._targets = targets
         self._owners = storage_owners(graph.steps)
         self._order = Ordering(graph.steps, self._owners)
-        self._numbers = itertools.count(1000)  # above any stage's own axes
         self._frames = {
-            k: frame_of(k, step, graph.strides, self._numbers)
+            k: frame_of(k, step, graph.strides)
             for k, step in enumerate(graph.steps)
             if isinstance(step, Stage)
         }
@@ -93,7 +91,7 @@ class _Contraction:
             return "they share too little"
         if (obstacles := self._order.obstacles(a, b)) is None:
             return "another step must run between them"
-        merged = try_merge(first, second, self._owners, self._numbers)
+        merged = try_merge(first, second, self._owners)
         if isinstance(merged, str):
             return merged
         if (drawback := self._drawback(merged)) is not None:

@@ -6,6 +6,7 @@ must run along the same axes, so that it completes within one program.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -86,10 +87,8 @@ def _scans(member: Member) -> bool:
     return any(isinstance(node, Scan) for node in member.stage.nodes)
 
 
-def frame_of(
-    order: int, stage: Stage, strides: Mapping[Value, Sequence[Size]], numbers: Iterator[int]
-) -> Frame:
-    """A stage on axes of its own, split until its reshapes need no division."""
+def frame_of(order: int, stage: Stage, strides: Mapping[Value, Sequence[Size]]) -> Frame:
+    """A stage, with its axes split until its reshapes need no division."""
 
     def access(value: Value, coords: Sequence[Size]) -> Access:
         offset = sizes.dot(coords, strides.get(value) or sizes.dense_strides(value.shape))
@@ -105,13 +104,19 @@ def frame_of(
         reads=tuple(dict.fromkeys(access(node.value, node.coords) for node in stage.loads)),
         writes=(written if stage.is_dense else (store.out, None),),
         overwrites=() if store.over is None else ((store.over, written[1]),),
-    ).renamed({axis: Axis(next(numbers), axis.extent) for axis in own})
+    )
+    numbers = _numbers_after(own)
     while (cut := _cut_that_removes_a_division(frame)) is not None:
         axis, outer, inner = cut
         frame = frame.renamed(
             {axis: Axis(next(numbers), outer) * inner + Axis(next(numbers), inner)}
         )
     return frame
+
+
+def _numbers_after(axes: Iterable[Axis]) -> Iterator[int]:
+    """Numbers are local to a frame, so equal layers do equal, and hence remembered, algebra."""
+    return itertools.count(max((axis.number for axis in axes), default=-1) + 1)
 
 
 def _cut_that_removes_a_division(frame: Frame) -> tuple[Axis, Size, Size] | None:
@@ -171,18 +176,15 @@ class _Unifier:
     def _pairing(self, a: Axis, b: Axis) -> dict[Leaf, Size] | None:
         for whole, part in ((b, a), (a, b)):
             if (rest := sizes.exact_div(whole.extent, part.extent)) is not None:
-                return {
-                    whole: part
-                    if rest == 1
-                    else Axis(next(self.numbers), rest) * part.extent + part
-                }
+                outer = 0 if rest == 1 else Axis(next(self.numbers), rest)
+                return {whole: outer * part.extent + part}
         return None
 
 
-def try_merge(
-    first: Frame, second: Frame, owners: Mapping[Value, frozenset[Value]], numbers: Iterator[int]
-) -> Frame | str:
+def try_merge(first: Frame, second: Frame, owners: Mapping[Value, frozenset[Value]]) -> Frame | str:
     """The frame that runs both, or the reason why there is none. `first` may feed `second`."""
+    numbers = _numbers_after(first.axes)
+    second = second.renamed({axis: Axis(next(numbers), axis.extent) for axis in second.axes})
     required = _dependencies(first, second, owners)
     if isinstance(required, str):
         return required

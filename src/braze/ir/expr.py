@@ -5,6 +5,7 @@ Nodes are made through the lower-case functions below, which fold what is exactl
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from dataclasses import dataclass
@@ -228,9 +229,10 @@ class Lookup(Position):
         return f"lookup{self.rank[1]}"
 
 
-def lookups_in(size: Size) -> list[Lookup]:
+@functools.lru_cache(maxsize=1 << 14)
+def lookups_in(size: Size) -> tuple[Lookup, ...]:
     found = [leaf for leaf in sizes.leaves(size) if isinstance(leaf, Lookup)]
-    return sorted(found, key=lambda leaf: leaf.rank)
+    return tuple(sorted(found, key=lambda leaf: leaf.rank))
 
 
 def axes_of(size: Size) -> frozenset[Axis]:

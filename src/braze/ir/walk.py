@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from braze import sizes
@@ -80,10 +81,7 @@ class Rewriter:
         """The axes that `axes` become. One that is split gives its parts, outermost first."""
         found: dict[Axis, None] = {}
         for axis in axes:
-            image = self.size(axis)
-            parts = [leaf for leaf in sizes.leaves(image) if isinstance(leaf, Axis)]
-            parts.sort(key=lambda part: _magnitude(sizes.coefficient(image, part)), reverse=True)
-            found.update(dict.fromkeys(parts))
+            found.update(dict.fromkeys(_parts(self._mapping.get(axis, axis))))
         return tuple(found)
 
     def _rebuild(self, node: Expr) -> Expr:
@@ -105,6 +103,12 @@ class Rewriter:
             kind = Reduce if isinstance(node, Reduce) else Scan
             return kind(node.monoid, self.axes(node.over), done[node.arg])
         return node
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _parts(image: Size) -> list[Axis]:
+    parts = [leaf for leaf in sizes.leaves(image) if isinstance(leaf, Axis)]
+    return sorted(parts, key=lambda part: _magnitude(sizes.coefficient(image, part)), reverse=True)
 
 
 def _magnitude(stride: Size) -> tuple[int, int]:

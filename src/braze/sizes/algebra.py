@@ -15,6 +15,7 @@ from braze.sizes.poly import (
     Min,
     Mod,
     Monomial,
+    Poly,
     Size,
     atoms_of,
     coefficient,
@@ -134,14 +135,20 @@ def substitute(size: Size, mapping: Mapping[Leaf, Size]) -> Size:
         return size
     if isinstance(size, Leaf):
         return mapping.get(size, size)
-    if not any(leaf in mapping for leaf in size.leaves):
-        return size
+    pairs = tuple((leaf, mapping[leaf]) for leaf in size.leaves if leaf in mapping)
+    return _substitute(size, pairs) if pairs else size
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _substitute(size: Poly, pairs: tuple[tuple[Leaf, Size], ...]) -> Size:
+    mapping = dict(pairs)
     if isinstance(size, Binary):
         return _BUILD[type(size)](substitute(size.left, mapping), substitute(size.right, mapping))
     products = (product(substitute(atom, mapping) for atom in atoms) for atoms, _ in size.terms)
     return recombine(dot(products, (factor for _, factor in size.terms)))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def recombine(size: Size) -> Size:
     """Turn `x // d * d + x % d` back into `x`, wherever it occurs."""
     for atom in atoms_of(size):
@@ -183,6 +190,7 @@ def unflatten(position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(coords)
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def stride_along(size: Size, atom: Atom) -> Size | None:
     """How much `size` grows with each step of `atom`, if that is the same everywhere."""
     step = coefficient(size, atom)

@@ -6,6 +6,7 @@ polynomials are the same object.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -41,18 +42,12 @@ class Poly(metaclass=Interned):
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Poly):
             return NotImplemented
-        return self if other == 0 else collect(self.terms + terms(other))
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Poly):
             return NotImplemented
-        if other == 1:
-            return self
-        return collect(
-            (tuple(sorted(a + b, key=_rank)) if a and b else a or b, j * k)
-            for a, j in self.terms
-            for b, k in terms(other)
-        )
+        return self if other == 1 else _multiply(self, other)
 
     def __neg__(self) -> Size:
         return self * -1
@@ -181,6 +176,21 @@ class Max(Binary):
     """The greater of two sizes."""
 
 
+# Equal layers repeat the same arithmetic, so results are remembered.
+@functools.lru_cache(maxsize=1 << 15)
+def _add(a: Poly, b: Size) -> Size:
+    return collect(a.terms + terms(b))
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _multiply(a: Poly, b: Size) -> Size:
+    return collect(
+        (tuple(sorted(left + right, key=_rank)) if left and right else left or right, j * k)
+        for left, j in a.terms
+        for right, k in terms(b)
+    )
+
+
 def _rank(atom: Atom) -> tuple[int, int, str]:
     return atom.rank
 
@@ -230,6 +240,11 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def dot(left: Iterable[Size], right: Iterable[Size]) -> Size:
+    return _dot(tuple(left), tuple(right))
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _dot(left: tuple[Size, ...], right: tuple[Size, ...]) -> Size:
     return collect(term for a, b in zip(left, right, strict=True) for term in terms(a * b))
 
 
@@ -238,6 +253,7 @@ def known_factor(size: Size) -> int:
     return math.gcd(*(factor for _, factor in terms(size)))
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def coefficient(size: Size, atom: Atom) -> Size:
     """What multiplies `atom` in the terms that have it as a factor once."""
     return collect(
