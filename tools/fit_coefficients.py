@@ -4,6 +4,7 @@ Each fit minimises the largest weighted error. Coefficients are rounded one at a
 lowest, and the rest are fitted again, so that they make up for the rounding.
 """
 
+import itertools
 import math
 import textwrap
 
@@ -61,6 +62,9 @@ def polynomials():
     tail = series(z, lambda k: 2 / (2 * k + 3))
     yield "2 atanh(s) = 2 s + s^3 P(s^2)", "LOG_F64", fit(z, tail, z, 7, np.float64)
 
+    tail = series(z, lambda k: 2 / LN2 / (2 * k + 1))
+    yield "2 atanh(s) / log(2) = s P(s^2)", "POW", fit(z, tail, 1 / tail, 5, np.float64)
+
     z = nodes(0, 0.8**2)  # beyond pi / 4, since the quadrant of a large angle is approximate
     tail = series(-z, lambda k: -1 / math.factorial(2 * k + 3))
     yield "sin(r) = r + r^3 P(r^2)", "SIN", fit(z, tail, z, 3)
@@ -79,7 +83,7 @@ def pieces(function, limit, binades, steep, count, degree):
     octave, part = np.divmod(np.arange(count + 1), count // binades)
     edges = (2.0 ** (octave + 1) * (1 + part * binades / count) - 2) / float(scale)
     columns = []
-    for low, high in zip(edges[:-1], edges[1:], strict=True):
+    for low, high in itertools.pairwise(edges):
         # Of the floats near the middle, the one where the function is closest to a float.
         near = np.float32((low + high) / 2 + np.linspace(-0.02, 0.02, 999) * (high - low))
         values = function(np.float64(near))

@@ -15,14 +15,42 @@
 #define AVX512 (X86_BYTES == 64)
 
 // One instruction, whose width follows from its operands. %0 is the result.
+// WIDEST makes an operand name the whole register that it is in.
 #if AVX512
 #define IN "v"
+#define WIDEST "g"
 #elif defined(__aarch64__)
 #define IN "w"
 #else
 #define IN "x"
+#define WIDEST "t"
 #endif
 #define ASM(type, text, ...) ({ type out_; __asm__(text : "=" IN(out_) : __VA_ARGS__); out_; })
+
+// Converts each lane. Where the width changes, GCC would work by halves.
+#define CONVERT(type, vector) __builtin_convertvector(vector, type##v)
+#if AVX_64 && !defined(__clang__)
+#define HOLDS(vector, T) (sizeof(vector) == sizeof(T##v) && (__typeof__(vector[0]))0.5 == (T##_t)0.5)
+#define GOES(from, to) (HOLDS(from_, from) && HOLDS(to_, to))
+#if AVX512
+#define LOW_HALVES(x) ASM(i32v, "vpmovqd %1, %0", IN(x))
+#else
+#define LOW_HALVES(x) \
+  ASM(i32v, "vshufps $0x88, %2, %x1, %0", IN(x), IN(ASM(i32v, "vextracti128 $1, %1, %0", IN(x))))
+#endif
+#define AS(type, vector)                                                          \
+  ({                                                                              \
+    const __auto_type from_ = (vector);                                           \
+    type##v to_;                                                                  \
+    if (GOES(i64, i32)) to_ = CONVERT(type, LOW_HALVES(from_));                   \
+    else if (GOES(i32, i64)) to_ = ASM(type##v, "vpmovsxdq %1, %0", IN(from_));   \
+    else if (GOES(f32, f64)) to_ = ASM(type##v, "vcvtps2pd %1, %0", IN(from_));   \
+    else to_ = CONVERT(type, from_);                                              \
+    to_;                                                                          \
+  })
+#else
+#define AS CONVERT
+#endif
 
 #define RARELY(condition) __builtin_expect(condition, 0)
 
@@ -159,9 +187,12 @@ INLINE f64v fma_f64(f64v a, f64v b, f64v c) { return FMA_64; }
 // `row[index % PIECES]`, for a row that fills the widest register.
 #define PIECES (AVX512 ? 16 : 8)
 INLINE f32v look_up(const float *row, i32v index) {
-#if AVX_32 && LANES == PIECES
-  return ASM(f32v, "vpermps %2, %1, %0", IN(index), IN(*(const f32_m *)row));
-#elif LANES * 2 == PIECES && (AVX_32 || defined(__aarch64__)) && !defined(__clang__)
+#if AVX_32
+  typedef float whole __attribute__((vector_size(PIECES * 4), aligned(4), may_alias));
+  const union { whole all; f32v start; } found = {
+      ASM(whole, "vpermps %2, %" WIDEST "1, %0", IN(index), IN(*(const whole *)row))};
+  return found.start;
+#elif LANES == 4 && defined(__aarch64__) && !defined(__clang__)
   return __builtin_shuffle(*(const f32_m *)row, *(const f32_m *)(row + LANES), index);
 #else
   index &= PIECES - 1;

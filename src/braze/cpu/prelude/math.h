@@ -93,6 +93,51 @@ INLINE f32v log1p_f32(f32v x) {
   return (f32v)((i32v)MAD(f32, l.k, 0.693147181f, l.f + tail) | sign_f32(x));
 }
 
+// 2^(y log2 |x|). The exponent needs float64 until its integer part is taken out.
+INLINE f32v pow_f32(f32v x, f32v y) {
+  const Logarithm l = logarithm(abs_f32(x));
+  const f64v f = AS(f64, l.f), s = f / (2 + f), z = s * s;
+  const f64v series = POW[0] + z * (POW[1] + z * (POW[2] + z * (POW[3] + z * POW[4])));
+  const f64v exponent = AS(f64, y) * (AS(f64, l.k) + s * series);
+  const f32v rounded = clamp_f32(AS(f32, exponent), -160, 130) + ROUNDER;
+  const f32v r = clamp_f32(AS(f32, exponent - AS(f64, rounded - ROUNDER)), -1, 1);
+  const f32v size = scale_f32(MAD(f32, POLYNOMIAL(f32, r, EXP2), r, 1.0f), rounded);
+
+  const boolv whole = rint_f32(y) == y, odd = whole & (rint_f32(y * 0.5f) != y * 0.5f);
+  const boolv undefined = ~whole & (x < 0) & (x > -INFINITY);
+  const boolv one = (y == 0) | (x == 1) | ((x == -1) & (abs_f32(y) == INFINITY));
+  return where_f32(one, splat_f32(1), (f32v)((i32v)size | (sign_f32(x) & odd) | undefined));
+}
+
+#define LOG_2_HIGH 0x1.62e42feep-1  // short enough to multiply by an exponent exactly
+#define LOG_2_LOW 0x1.a39ef35793c76p-33
+
+static inline f64v exp_f64(f64v x) {
+  const double rounder = 0x1.8p52 + 2 * 1023;
+  x = lower_f64(raise_f64(x, splat_f64(-750)), splat_f64(710));
+  const f64v rounded = MAD(f64, x, 1.4426950408889634, rounder), n = rounded - rounder;
+  const f64v r = MAD(f64, n, -LOG_2_LOW, MAD(f64, n, -LOG_2_HIGH, x));
+  const f64v y = MAD(f64, MAD(f64, POLYNOMIAL(f64, r, EXP_F64), r, 1.0), r, 1.0);
+  const u64v half = (u64v)rounded << 51 & 0x7FF0000000000000;
+  return y * (f64v)half * (f64v)(((u64v)rounded << 52) - half);
+}
+
+// As `logarithm`, with log(1 + f) = 2 atanh(s) and 2 s = f - s f.
+static inline f64v log_f64(f64v x) {
+  const u64 root_half = 0x3FE6A09E667F3BCD, bias = 1023ULL << 52;
+  f64v normal = x, offset = splat_f64(0);
+  if (RARELY(any(~AS(bool, (x >= 0x1p-1022) & (x < INFINITY))))) {
+    normal = choose_f64(x < 0x1p-1022, x * 0x1p52, x);
+    offset = choose_f64(x < 0x1p-1022, splat_f64(-52), choose_f64(x < INFINITY, offset, x));
+    offset = choose_f64(x == 0, splat_f64(-INFINITY), (f64v)((i64v)offset | (x < 0)));
+  }
+  const u64v bits = (u64v)normal + (bias - root_half);
+  const f64v k = (f64v)(bits >> 52 | (u64v)splat_f64(0x1p52)) - (0x1p52 + 1023) + offset;
+  const f64v f = (f64v)((bits << 12 >> 12) + root_half) - 1, s = f / (2 + f), z = s * s;
+  const f64v tail = s * MAD(f64, z, POLYNOMIAL(f64, z, LOG_F64), -f);
+  return MAD(f64, k, LOG_2_HIGH, f + MAD(f64, k, LOG_2_LOW, tail));
+}
+
 // An odd function that rounds to 1 from `limit` on, with a polynomial for each of PIECES ranges.
 // The first row of the table has their centres, and each other row one coefficient. A `steep`
 // function has a slope at 0 that rounds badly, so its first piece adds x itself, not a constant.
@@ -148,9 +193,9 @@ INLINE f32v cos_f32(f32v x) {
 #define UNARY(name) LIBRARY_1(f32, name, f) DOUBLE(name)
 #define BINARY(name) LIBRARY_2(f32, name, f) LIBRARY_2(f64, name, )
 
-DOUBLE(exp) DOUBLE(log)
 DOUBLE(exp2) DOUBLE(expm1) DOUBLE(log2) DOUBLE(log10) DOUBLE(log1p) DOUBLE(sin) DOUBLE(cos)
-DOUBLE(tanh) DOUBLE(erf)
+LIBRARY_1(f32, erfc, )  // in float64, because erfcf can be 2.5 ulp off
+DOUBLE(erfc) DOUBLE(tanh) DOUBLE(erf) LIBRARY_2(f64, pow, )
 UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh)
-UNARY(atanh) UNARY(erfc) UNARY(lgamma)
-BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(fmod)
+UNARY(atanh) UNARY(lgamma)
+BINARY(atan2) BINARY(hypot) BINARY(fmod)

@@ -4,6 +4,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
+#ifndef __has_builtin
+#define __has_builtin(name) 0
+#endif
 
 typedef long long i64;
 typedef unsigned long long u64;
@@ -17,13 +20,14 @@ FORMAT(bool, unsigned char) FORMAT(u8, unsigned char) FORMAT(i8, signed char) FO
 FORMAT(f16, unsigned short) FORMAT(bf16, unsigned short)
 FORMAT(i32, int) FORMAT(i64, long long) FORMAT(f32, float) FORMAT(f64, double)
 
-#define VECTOR(name, element) typedef element name##v __attribute__((vector_size(LANES * sizeof(element))));
+#define VECTOR(name, element) \
+  typedef element name##_lane; \
+  typedef element name##v __attribute__((vector_size(LANES * sizeof(element))));
 VECTOR(bool, int) VECTOR(i32, int) VECTOR(i64, i64) VECTOR(u32, u32) VECTOR(u64, u64)
 VECTOR(f32, float) VECTOR(f64, double)
 
-#define AS(type, vector) __builtin_convertvector(vector, type##v)
 #define EACH_LANE _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
-#define BY_LANE(type, element) ({ type##v made_ = {0}; EACH_LANE made_[lane] = (element); made_; })
+#define BY_LANE(type, element) ({ type##_lane made_[LANES]; EACH_LANE made_[lane] = (element); (type##v)LIST(MADE_); })
 
 #if LANES == 4
 #define LIST(f) {f(0), f(1), f(2), f(3)}
@@ -35,6 +39,7 @@ VECTOR(f32, float) VECTOR(f64, double)
 #endif
 #define SAME_(lane) x
 #define OWN_(lane) lane
+#define MADE_(lane) made_[lane]
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
