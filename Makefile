@@ -12,8 +12,9 @@ export PYTHONPATH := $(CURDIR)/src
 
 .PHONY: test demo bench lint format build clean
 
+# OpenMP threads that spin while they wait make processes that share cores many times slower.
 test: build
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
 
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
