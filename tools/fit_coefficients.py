@@ -71,6 +71,13 @@ def polynomials():
     tail = series(-z, lambda k: -1 / math.factorial(2 * k + 2))
     yield "cos(r) = 1 + r^2 P(r^2)", "COS", fit(z, tail, z, 4)
 
+    z = nodes(0, 1.5**2)
+    tail = series(z, lambda k: 1 / math.factorial(2 * k + 3))
+    yield "sinh(x) = x + x^3 P(x^2)", "SINH", fit(z, tail, z, 5)
+
+    x = nodes(0, 1)
+    yield "atan(x) = x + x^3 P(x^2)", "ATAN", fit(x * x, (np.arctan(x) - x) / x**3, x * x, 9)
+
 
 def pieces(function, limit, binades, steep, count, degree):
     """Rows of a table for `sigmoidal`: the centres, then the coefficients from the lowest.

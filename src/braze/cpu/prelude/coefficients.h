@@ -41,6 +41,15 @@ static const float SIN[] =
 static const float COS[] =
   {-0.5f, 0.041666646f, -0.0013887291f, 2.4428646e-05f};
 
+// sinh(x) = x + x^3 P(x^2)
+static const float SINH[] =
+  {0.16666667f, 0.008333311f, 0.0001984432f, 2.738474e-06f, 2.8798299e-08f};
+
+// atan(x) = x + x^3 P(x^2)
+static const float ATAN[] =
+  {-0.33333302f, 0.1999863f, -0.14265151f, 0.109571025f, -0.08418121f, 0.058212325f, -0.03143414f,
+   0.011053138f, -0.0018247393f};
+
 #if PIECES == 16
 #define ERF_LAYOUT 4.0f, 0.49995f, 19, 1
 static const float ERF[][PIECES] = {

@@ -15,6 +15,9 @@ INLINE f32v clamp_f32(f32v x, float low, float high) {
   return lower_f32(raise_f32(x, splat_f32(low)), splat_f32(high));
 }
 
+// `copysign`, for a `size` whose sign is clear or already right.
+INLINE f32v with_sign(f32v size, f32v x) { return (f32v)((i32v)size | sign_f32(x)); }
+
 // Adding this rounds to an integer n, and leaves n plus two exponent biases in the low bits.
 #define ROUNDER (0x1.8p23f + 2 * 127)
 
@@ -33,10 +36,24 @@ INLINE f32v minus_octaves(f32v x, f32v n) {
   return MAD(f32, n, -1.42860677e-6f, MAD(f32, n, -0x1.62e4p-1f, x));
 }
 
-INLINE f32v exp_f32(f32v x) {
-  x = clamp_f32(x, -110, 89);
+// e^x 2^octaves
+INLINE f32v exponential(f32v x, int octaves) {
+  x = clamp_f32(x, -110, 90);
   const f32v rounded = MAD(f32, x, 1.44269504f, ROUNDER), r = minus_octaves(x, rounded - ROUNDER);
-  return scale_f32(MAD(f32, MAD(f32, POLYNOMIAL(f32, r, EXP), r, 1.0f), r, 1.0f), rounded);
+  const f32v y = MAD(f32, MAD(f32, POLYNOMIAL(f32, r, EXP), r, 1.0f), r, 1.0f);
+  return scale_f32(y, octaves ? rounded + (float)octaves : rounded);
+}
+INLINE f32v exp_f32(f32v x) { return exponential(x, 0); }
+
+INLINE f32v cosh_f32(f32v x) {
+  const f32v half = exponential(abs_f32(x), -1);
+  return half + 0.25f / half;
+}
+
+INLINE f32v sinh_f32(f32v x) {
+  const f32v size = abs_f32(x), half = exponential(size, -1), z = x * x;
+  const f32v small = MAD(f32, size * z, POLYNOMIAL(f32, z, SINH), size);
+  return with_sign(where_f32(size < 1.5f, small, half - 0.25f / half), x);
 }
 
 INLINE f32v exp2_f32(f32v x) {
@@ -51,7 +68,7 @@ INLINE f32v expm1_f32(f32v x) {
   const f32v n = rounded - ROUNDER, r = minus_octaves(y, n);
   const f32v inverse = (f32v)((381 - (u32v)lower_f32(rounded, splat_f32(ROUNDER + 64))) << 23);
   const f32v sum = MAD(f32, r * r, POLYNOMIAL(f32, r, EXPM1), (1 - inverse) + r);
-  return (f32v)((i32v)scale_f32(sum, rounded) | sign_f32(x));
+  return with_sign(scale_f32(sum, rounded), x);
 }
 
 // x = 2^k (1 + f), and log(1 + f) = f + tail. Where log(x) is not finite, k is that value.
@@ -90,7 +107,7 @@ INLINE f32v log1p_f32(f32v x) {
   const f32v sum = 1 + x, lost = (x - (sum - 1)) / sum;
   const Logarithm l = logarithm(sum);
   const f32v tail = l.tail + (f32v)((i32v)lost & (lost == lost));
-  return (f32v)((i32v)MAD(f32, l.k, 0.693147181f, l.f + tail) | sign_f32(x));
+  return with_sign(MAD(f32, l.k, 0.693147181f, l.f + tail), x);
 }
 
 // 2^(y log2 |x|). The exponent needs float64 until its integer part is taken out.
@@ -147,7 +164,7 @@ INLINE f32v sigmoidal(
   const i32v piece = (i32v)MAD(f32, size, scale, 2.0f) >> shift;
   const f32v r = size - look_up(table[0], piece), base = look_up(table[1], piece);
   const f32v slope = HORNER(f32, r, rows - 2, look_up(table[k + 2], piece));
-  return (f32v)((i32v)MAD(f32, slope, r, steep ? raise_f32(r, base) : base) | sign_f32(x));
+  return with_sign(MAD(f32, slope, r, steep ? raise_f32(r, base) : base), x);
 }
 INLINE f32v erf_f32(f32v x) { return sigmoidal(x, ERF, COUNT(ERF), ERF_LAYOUT); }
 INLINE f32v tanh_f32(f32v x) { return sigmoidal(x, TANH, COUNT(TANH), TANH_LAYOUT); }
@@ -185,17 +202,54 @@ INLINE f32v cos_f32(f32v x) {
   return RARELY(any(abs_f32(x) > LARGEST_ANGLE)) ? with_large_angles(y, x, cosf) : y;
 }
 
+// The angle in the first octant, reflected into the one that (x, y) is in.
+INLINE f32v atan2_f32(f32v y, f32v x) {
+  const f32v rise = abs_f32(y), run = abs_f32(x);
+  const boolv steep = rise > run, left = (i32v)x >> 31;
+  const f32v ratio = where_f32(steep, run, rise) / where_f32(steep, rise, run);
+  const f32v t = where_f32(rise == run, (f32v)((i32v)splat_f32(1) & (rise != 0)), ratio), z = t * t;
+  const i32v flip = sign_f32((f32v)(steep ^ left));
+  const f32v signed_t = (f32v)((i32v)t ^ flip);
+  const f32v quarters = where_f32(steep, splat_f32(1), (f32v)((i32v)splat_f32(2) & left));
+  const f32v tail = MAD(f32, signed_t * z, POLYNOMIAL(f32, z, ATAN), quarters * -0x1.777a5cp-25f);
+  return with_sign(MAD(f32, quarters, 0x1.921fb6p0f, signed_t + tail), y);
+}
+INLINE f32v atan_f32(f32v x) { return atan2_f32(x, splat_f32(1)); }
+
+// Scaled by a power of two, so that the larger square neither overflows nor underflows.
+INLINE f32v hypot_f32(f32v x, f32v y) {
+  x = abs_f32(x), y = abs_f32(y);
+  const i32v unit = (i32v)clamp_f32(raise_f32(x, y), 0x1p-126f, 0x1p126f) & 0x7F800000;
+  const f32v inverse = (f32v)(0x7F000000 - unit), a = x * inverse, b = y * inverse;
+  const f32v length = sqrt_f32(MAD(f32, a, a, b * b)) * (f32v)unit;
+  return where_f32((x == INFINITY) | (y == INFINITY), splat_f32(INFINITY), length);
+}
+
+static __attribute__((noinline, cold)) f32v with_library_fmod(f32v rest, f32v x, f32v y, boolv m) {
+  for (int lane = 0; lane < LANES; lane++)
+    if (m[lane]) rest[lane] = __builtin_fmodf(x[lane], y[lane]);
+  return rest;
+}
+
+// A small quotient is at most one too large, and what either one leaves is a float.
+INLINE f32v fmod_f32(f32v x, f32v y) {
+  const f32v divisor = abs_f32(y), quotient = trunc_f32(abs_f32(x) / divisor);
+  const f32v near = fma_f32(-quotient, divisor, abs_f32(x));
+  const f32v rest = with_sign(where_f32(near < 0, near + divisor, near), x);
+  const boolv large = (quotient > 0x1p23f) | (divisor == INFINITY);
+  return RARELY(any(large)) ? with_library_fmod(rest, x, y, large) : rest;
+}
+
 // The rest call the C library once per lane.
 #define LIBRARY_1(T, name, f) static T##v name##_##T(T##v x) { return BY_LANE(T, __builtin_##name##f(x[lane])); }
 #define LIBRARY_2(T, name, f) \
   static T##v name##_##T(T##v x, T##v y) { return BY_LANE(T, __builtin_##name##f(x[lane], y[lane])); }
 #define DOUBLE(name) LIBRARY_1(f64, name, )
 #define UNARY(name) LIBRARY_1(f32, name, f) DOUBLE(name)
-#define BINARY(name) LIBRARY_2(f32, name, f) LIBRARY_2(f64, name, )
+#define DOUBLE_2(name) LIBRARY_2(f64, name, )
 
-DOUBLE(exp2) DOUBLE(expm1) DOUBLE(log2) DOUBLE(log10) DOUBLE(log1p) DOUBLE(sin) DOUBLE(cos)
+UNARY(tan) UNARY(asin) UNARY(acos) UNARY(asinh) UNARY(acosh) UNARY(atanh) UNARY(lgamma)
 LIBRARY_1(f32, erfc, )  // in float64, because erfcf can be 2.5 ulp off
-DOUBLE(erfc) DOUBLE(tanh) DOUBLE(erf) LIBRARY_2(f64, pow, )
-UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh)
-UNARY(atanh) UNARY(lgamma)
-BINARY(atan2) BINARY(hypot) BINARY(fmod)
+DOUBLE(exp2) DOUBLE(expm1) DOUBLE(log2) DOUBLE(log10) DOUBLE(log1p) DOUBLE(sin) DOUBLE(cos)
+DOUBLE(atan) DOUBLE(sinh) DOUBLE(cosh) DOUBLE(tanh) DOUBLE(erf) DOUBLE(erfc)
+DOUBLE_2(atan2) DOUBLE_2(pow) DOUBLE_2(hypot) DOUBLE_2(fmod)
