@@ -259,3 +259,13 @@ def test_the_whole_prelude_builds_for_other_processors(cpu, tmp_path):
     command = [*ZIG_CC, *target, *toolchain.FLAGS, source, "-o", tmp_path / "kernel.so"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+@needs_zig
+def test_zig_uses_no_instructions_beyond_those_it_is_given(monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    command = [*toolchain.find_compiler(), "-dM", "-E", "-x", "c", "-"]
+    macros = subprocess.run(command, input="", capture_output=True, text=True, check=True).stdout
+    assert "__clang__" in macros
+    assert "__AVX" not in macros

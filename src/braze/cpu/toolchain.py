@@ -73,7 +73,8 @@ def find_compiler() -> tuple[str, ...]:
         if (path := shutil.which(name)) is not None:
             return (path,)
     if (zig := importlib.util.find_spec("ziglang")) is not None and zig.origin is not None:
-        return (str(Path(zig.origin).with_name("zig")), "cc")
+        # By default zig uses all that this processor has, which the cache key would not record.
+        return (str(Path(zig.origin).with_name("zig")), "cc", "-mcpu=baseline")
     raise MissingTool(
         "braze needs a C compiler for CPU kernels, and found none. Install gcc or clang, "
         "or run: pip install 'torch-braze[cc]'"
