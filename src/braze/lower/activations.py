@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply, where
+from braze.lower.builder import Builder, Coords, Formula, Result, View, replaced
 from braze.lower.elementwise import ElementwiseRules
 from braze.lower.pointwise import clamp, multiply_add
 
+aten = torch.ops.aten
 RULES = ElementwiseRules()
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -79,6 +86,69 @@ def mish_backward(grad: Expr, x: Expr) -> Expr:
     return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
+def log_sigmoid(x: Expr) -> Expr:
+    return apply("min", x, 0) - _softplus(-apply("abs", x))
+
+
+@RULES.lowers(aten.log_sigmoid_forward.default)
+def log_sigmoid_forward(b: Builder, x: View) -> Sequence[Result]:
+    """The second result is for eager's gradient on the CPU. On a GPU it is empty."""
+    empty = b.likes[1] is not None and 0 in b.likes[1].shape
+    return (
+        lambda i: log_sigmoid(x.at(i)),
+        lambda i: ex.const(0, x.type) if empty else apply("exp", -apply("abs", x.at(i))),
+    )
+
+
+@RULES.lowers(aten.log_sigmoid_backward.default)
+def log_sigmoid_backward(b: Builder, grad: View, x: View, buffer: View) -> Formula:
+    return lambda i: grad.at(i) * sigmoid(-x.at(i))
+
+
+@RULES.formula("logit")
+def logit(x: Expr, eps: float | None) -> Expr:
+    p = x if eps is None or eps < 0 else where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    return apply("log", p / (1 - p))
+
+
+@RULES.formula("logit_backward")
+def logit_backward(grad: Expr, x: Expr, eps: float | None) -> Expr:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)))
+
+
+@RULES.lowers(aten.glu.default)
+def glu(b: Builder, x: View, dim: int = -1) -> Formula:
+    dim %= x.ndim
+    return lambda i: x.at(i) * sigmoid(x.at(replaced(i, dim, i[dim] + b.like.shape[dim])))
+
+
+@RULES.lowers(aten.glu_backward.default)
+def glu_backward(b: Builder, grad: View, x: View, dim: int) -> Formula:
+    dim %= x.ndim
+    half = grad.shape[dim]
+
+    def gradient(i: Coords) -> Expr:
+        j = replaced(i, dim, sizes.mod(i[dim], half))
+        gate = sigmoid(x.at(replaced(j, dim, j[dim] + half)))
+        return grad.at(j) * gate * where(ex.within(i[dim], half), 1, (1 - gate) * x.at(j))
+
+    return gradient
+
+
+@RULES.lowers(aten._prelu_kernel_backward.default)
+def prelu_backward(b: Builder, grad: View, x: View, slope: View) -> Sequence[Result]:
+    return (
+        lambda i: where(x.at(i) > 0, grad.at(i), slope.at(i) * grad.at(i)),
+        lambda i: where(x.at(i) > 0, 0, x.at(i) * grad.at(i)),
+    )
+
+
+@RULES.formula("hardshrink_backward softshrink_backward", exact=True)
+def _outside(kept: Expr, x: Expr, width: Expr) -> Expr:
+    return where(apply("abs", x) <= width, 0, kept)
+
+
 def _ramp(x: Expr) -> Expr:
     return apply("min", apply("max", x + 3, 0), 6)
 
@@ -91,6 +161,8 @@ RULES.row("leaky_relu", lambda x, slope: where(x > 0, x, x * slope))
 RULES.row("_prelu_kernel", lambda x, slope: where(x > 0, x, x * slope))
 RULES.row("threshold", lambda x, limit, fill: where(x <= limit, fill, x))
 RULES.row("hardtanh", clamp, exact=True)
+RULES.row("hardshrink", lambda x, width: _outside(x, x, width), exact=True)
+RULES.row("softshrink", lambda x, width: _outside(x - apply("copysign", width, x), x, width))
 RULES.row("hardsigmoid", lambda x: _ramp(x) / 6)
 RULES.row("hardswish", lambda x: x * _ramp(x) / 6)
 

@@ -14,7 +14,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number
 from braze.ir.types import BOOL, I32, type_of
-from braze.lower.builder import Builder, Coords, Formula, Rule, Rules, Scalar, View, number
+from braze.lower.builder import Builder, Coords, Formula, Rules, Scalar, View, number
 
 F = TypeVar("F", bound=Callable[..., Expr])
 
@@ -45,6 +45,12 @@ def _kind(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
 
 
+def broadcast_shape(operands: Sequence[View]) -> Coords:
+    rank = max(x.ndim for x in operands)
+    padded = [(1,) * (rank - x.ndim) + x.shape for x in operands]
+    return tuple(next((n for n in extents if n != 1), 1) for extents in zip(*padded, strict=True))
+
+
 def element(x: View | Scalar, i: Coords, dtype: torch.dtype, *, exact: bool = True) -> Expr:
     """An operand converted to `dtype`. Unless `exact`, a scalar keeps float32's precision."""
     if isinstance(x, View) and x.dtype is dtype:
@@ -55,7 +61,9 @@ def element(x: View | Scalar, i: Coords, dtype: torch.dtype, *, exact: bool = Tr
     return ex.cast(found, type_of(dtype))
 
 
-def elementwise(op: Any, formula: Callable[..., Expr], *, exact: bool, compares: bool) -> Rule:
+def elementwise(
+    op: Any, formula: Callable[..., Expr], *, exact: bool = False, compares: bool = False
+) -> Callable[..., Formula]:
     """`formula` gets every argument of `op` by position, tensors and scalars as expressions.
 
     They have the result's dtype, or their own common one if the op `compares`.

@@ -6,9 +6,21 @@ from typing import Any
 
 import torch
 
+from braze import sizes
 from braze.ir import expr as ex
+from braze.ir.expr import Expr
 from braze.ir.types import F32, F64, I64, type_of
-from braze.lower.builder import Builder, Formula, Rule, Rules, Scalar, Unsupported, View, number
+from braze.lower.builder import (
+    Builder,
+    Coords,
+    Formula,
+    Rule,
+    Rules,
+    Scalar,
+    Unsupported,
+    View,
+    number,
+)
 from braze.lower.elementwise import element, overload
 from braze.lower.pointwise import multiply_add
 from braze.sizes import Size
@@ -17,14 +29,14 @@ aten, prims = torch.ops.aten, torch.ops.prims
 RULES = Rules()
 
 
-def _refuse_pinned(kwargs: dict[str, Any]) -> None:
+def refuse_pinned(kwargs: dict[str, Any]) -> None:
     if kwargs.get("pin_memory"):
         raise Unsupported("it allocates pinned memory")
 
 
 def _constant(fill: float) -> Rule:
     def rule(b: Builder, *args: Any, **kwargs: Any) -> Formula:
-        _refuse_pinned(kwargs)
+        refuse_pinned(kwargs)
         return lambda i: ex.const(fill, type_of(b.like.dtype))
 
     return rule
@@ -34,7 +46,7 @@ def _copy_of(position: int) -> Rule:
     """The rule of an op that gives one of its arguments the result's shape and dtype."""
 
     def rule(b: Builder, *args: Any, **kwargs: Any) -> Formula:
-        _refuse_pinned(kwargs)
+        refuse_pinned(kwargs)
         return lambda i: element(args[position], i, b.like.dtype)
 
     return rule
@@ -60,7 +72,7 @@ def arange(b: Builder, end: Scalar, **kwargs: Any) -> Formula:
 
 @RULES.lowers(aten.arange.start, aten.arange.start_step)
 def arange_from(b: Builder, start: Scalar, end: Scalar, step: Scalar = 1, **kwargs: Any) -> Formula:
-    _refuse_pinned(kwargs)
+    refuse_pinned(kwargs)
     dtype = b.like.dtype
     if isinstance(start, Size) and isinstance(step, Size):
         return lambda i: ex.rounded(ex.index(start + step * i[0], type_of(dtype)), dtype)
@@ -70,6 +82,24 @@ def arange_from(b: Builder, start: Scalar, end: Scalar, step: Scalar = 1, **kwar
     return lambda i: ex.rounded(
         multiply_add(ex.index(i[0], wide), number(step, wide), number(start, wide)), dtype
     )
+
+
+@RULES.lowers(aten.linspace.default)
+def linspace(b: Builder, start: Scalar, end: Scalar, steps: Size, **kwargs: Any) -> Formula:
+    """Each half is measured from its own end, so that both ends are exact."""
+    refuse_pinned(kwargs)
+    dtype = b.like.dtype
+    if not dtype.is_floating_point:
+        raise Unsupported("eager rounds its integers differently on each device")
+    first, last = element(start, (), dtype), element(end, (), dtype)
+    step = (last - first) / ex.index(sizes.maximum(steps - 1, 1), first.type)
+
+    def point(i: Coords) -> Expr:
+        rising = multiply_add(step, ex.index(i[0], step.type), first)
+        falling = multiply_add(step, ex.index(i[0] + 1 - steps, step.type), last)
+        return ex.where(ex.at_least(sizes.maximum(steps, 2), 2 * i[0] + 2), rising, falling)
+
+    return point
 
 
 @RULES.lowers(prims.iota.default)

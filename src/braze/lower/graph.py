@@ -39,7 +39,11 @@ from braze.lower.layouts import VIEWS, TracedLayouts
 aten = torch.ops.aten
 
 DEVICES = ("cpu", "cuda")
-TAKE_EMPTY = (aten.cat.default, aten.native_batch_norm_backward.default)
+TAKE_EMPTY = (
+    aten.cat.default,
+    aten.log_sigmoid_backward.default,
+    aten.native_batch_norm_backward.default,
+)
 
 
 class Lowering:

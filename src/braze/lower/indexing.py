@@ -19,6 +19,7 @@ from braze.lower.builder import (
     checked,
     replaced,
 )
+from braze.lower.elementwise import broadcast_shape
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -64,9 +65,8 @@ def advanced_index(
     given = {dim: ids for dim, ids in enumerate(indices) if ids is not None}
     if any(ids.dtype in (torch.bool, torch.uint8) for ids in given.values()):
         raise Unsupported("it is indexed by a mask")
-    rank = max(ids.ndim for ids in given.values())
-    padded = [(1,) * (rank - ids.ndim) + ids.shape for ids in given.values()]
-    picked = [next((n for n in extents if n != 1), 1) for extents in zip(*padded, strict=True)]
+    picked = broadcast_shape(list(given.values()))
+    rank = len(picked)
     # The indexed dimensions stay in place if they are adjacent, and otherwise go first.
     first = min(given) if max(given) - min(given) < len(given) else 0
     others = [n for dim, n in enumerate(x.shape) if dim not in given]

@@ -1,4 +1,4 @@
-"""Ops that move elements without computing: joining, padding, flipping and the slice updates."""
+"""Ops that move elements without computing: joining, shuffling, flipping and slice updates."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Store, coordinates, only_axes
+from braze.ir.ops import SUM
 from braze.lower.builder import (
     Builder,
     Coords,
     Formula,
     Result,
     Rules,
-    Scalar,
     Shape,
     Unsupported,
     View,
@@ -77,19 +77,6 @@ def stack(b: Builder, tensors: Sequence[View], dim: int = 0) -> Result:
     return cat(b, [x.reshaped((*x.shape[:dim], 1, *x.shape[dim:])) for x in tensors], dim)
 
 
-@RULES.lowers(aten.constant_pad_nd.default)
-def pad(b: Builder, x: View, widths: Shape, fill: Scalar = 0) -> Formula:
-    def padded(i: Coords) -> Expr:
-        inside: Expr = ex.TRUE
-        for k, before in enumerate(widths[::2]):
-            dim = x.ndim - 1 - k
-            i = replaced(i, dim, i[dim] - before)
-            inside &= ex.within(i[dim], x.shape[dim])
-        return ex.where(inside, x.at(i, inside), element(fill, i, x.dtype))
-
-    return padded
-
-
 @RULES.lowers(aten.flip.default)
 def flip(b: Builder, x: View, dims: Sequence[int]) -> Formula:
     flipped = {dim % max(x.ndim, 1) for dim in dims}
@@ -97,11 +84,9 @@ def flip(b: Builder, x: View, dims: Sequence[int]) -> Formula:
 
 
 @RULES.lowers(aten.roll.default)
-def roll(b: Builder, x: View, shifts: Shape, dims: Sequence[int] = ()) -> Result:
+def roll(b: Builder, x: View, shifts: Shape, dims: Sequence[int] = ()) -> View:
     if not dims:
-        rolled = roll(b, x.reshaped([x.numel]), shifts, [0])
-        assert isinstance(rolled, View)
-        return rolled.reshaped(x.shape)
+        return roll(b, x.reshaped([x.numel]), shifts, [0]).reshaped(x.shape)
 
     def shifted(i: Coords) -> Expr:
         for shift, dim in zip(shifts, dims, strict=True):
@@ -114,6 +99,35 @@ def roll(b: Builder, x: View, shifts: Shape, dims: Sequence[int] = ()) -> Result
 @RULES.lowers(aten.repeat.default)
 def repeat(b: Builder, x: View, repeats: Shape) -> Formula:
     return lambda i: x.at(list(map(sizes.mod, i[len(i) - x.ndim :], x.shape)))
+
+
+def _permuted(x: View, order: Sequence[int]) -> View:
+    shape = tuple(x.shape[dim] for dim in order)
+    i = coordinates(shape)
+    return View(shape, x.dtype, x.at([i[order.index(dim)] for dim in range(x.ndim)]))
+
+
+def _shuffled(b: Builder, x: View, split: Shape, order: Sequence[int]) -> View:
+    return _permuted(x.reshaped(split), order).reshaped(b.like.shape)
+
+
+@RULES.lowers(aten.pixel_shuffle.default)
+def pixel_shuffle(b: Builder, x: View, factor: int) -> View:
+    planes = sizes.product(b.like.shape[:-2])
+    return _shuffled(b, x, (planes, factor, factor, *x.shape[-2:]), (0, 3, 1, 4, 2))
+
+
+@RULES.lowers(aten.pixel_unshuffle.default)
+def pixel_unshuffle(b: Builder, x: View, factor: int) -> View:
+    planes, (height, width) = sizes.product(x.shape[:-2]), b.like.shape[-2:]
+    return _shuffled(b, x, (planes, height, factor, width, factor), (0, 2, 4, 1, 3))
+
+
+@RULES.lowers(aten.channel_shuffle.default)
+def channel_shuffle(b: Builder, x: View, groups: Size) -> View:
+    batch, channels, *plane = x.shape
+    split = (batch, groups, sizes.floordiv(channels, groups), sizes.product(plane))
+    return _shuffled(b, x, split, (0, 2, 1, 3))
 
 
 def _from_start(position: Size, extent: Size) -> Size:
@@ -168,3 +182,42 @@ def slice_backward(b: Builder, grad: View, shape: Shape, dim: int, *bounds: Size
 @RULES.lowers(aten.select_backward.default)
 def select_backward(b: Builder, grad: View, shape: Shape, dim: int, position: Size) -> Formula:
     return select_scatter(b, _zeros(b), grad, dim, position)
+
+
+@RULES.lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(
+    b: Builder, base: View, x: View, offset: int = 0, rows: int = 0, columns: int = 1
+) -> Formula:
+    rank = len(b.like.shape)
+
+    def updated(i: Coords) -> Expr:
+        others = [c for dim, c in enumerate(i) if dim not in (rows % rank, columns % rank)]
+        along = i[rows if offset >= 0 else columns]
+        on_it = ex.same(i[rows] + offset, i[columns]) & ex.within(along, x.shape[-1])
+        return ex.where(on_it, _converted(x, base.dtype).at([*others, along], on_it), base.at(i))
+
+    return updated
+
+
+@RULES.lowers(aten.diagonal_backward.default)
+def diagonal_backward(b: Builder, grad: View, shape: Shape, *placement: int) -> Formula:
+    return diagonal_scatter(b, _zeros(b), grad, *placement)
+
+
+@RULES.lowers(aten.diag_embed.default)
+def diag_embed(b: Builder, x: View, offset: int = 0, rows: int = -2, columns: int = -1) -> Formula:
+    return diagonal_scatter(b, _zeros(b), x, offset, rows, columns)
+
+
+@RULES.lowers(aten.unfold_backward.default)
+def unfold_backward(b: Builder, grad: View, shape: Shape, dim: int, size: int, step: int) -> View:
+    if not shape:
+        return grad.reshaped([])
+    dim %= len(shape)
+
+    def share(i: Coords, r: Coords) -> Expr:
+        window, offset = sizes.floordiv(i[dim], step) - r[0], sizes.mod(i[dim], step) + r[0] * step
+        covers = ex.within(window, grad.shape[dim]) & ex.within(offset, size)
+        return ex.where(covers, grad.at((*replaced(i, dim, window), offset), covers), 0)
+
+    return b.fold(SUM, b.like.shape, [sizes.ceildiv(size, step)], share)

@@ -131,8 +131,12 @@ def _parameter_gradients(b: Builder, grad: View, unit: View, dims: Sequence[int]
 
 
 def _as_traced(b: Builder, results: Sequence[View]) -> list[Result]:
-    pairs = zip(results, b.likes, strict=False)
-    return [None if like is None else view.reshaped(like.shape) for view, like in pairs]
+    """An empty result, such as a statistic that the CPU does not keep, has no elements to give."""
+
+    def shaped(view: View, shape: Shape) -> View:
+        return View((), view.dtype, ex.const(0, view.type)) if 0 in shape else view.reshaped(shape)
+
+    return [like and shaped(view, like.shape) for view, like in zip(results, b.likes, strict=False)]
 
 
 def _split_dims(x: View, normalized: Shape) -> tuple[range, range]:
@@ -185,6 +189,36 @@ def rms_norm_backward(
     return _as_traced(b, [dx, *_parameter_gradients(b, grad, unit, outer)])
 
 
+def _other_dims(x: View, dim: int) -> list[int]:
+    return [other for other in range(x.ndim) if other != dim % x.ndim]
+
+
+@RULES.lowers(aten._weight_norm_interface.default)
+def weight_norm(b: Builder, direction: View, length: View, dim: int = 0) -> Sequence[Result]:
+    dims = _other_dims(direction, dim)
+    power = b.reduce(SUM, direction.shape, dims, lambda i: direction.at(i) * direction.at(i))
+    norm = b.compute(power.shape, lambda i: apply("sqrt", power.at(i)))
+    length = length.reshaped(norm.shape)
+    scale = lazy(norm.shape, lambda i: length.at(i) / norm.at(i))
+    return _as_traced(b, [_affine(direction, scale), norm])
+
+
+@RULES.lowers(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    b: Builder, grad: View, direction: View, length: View, norm: View, dim: int
+) -> Sequence[Result]:
+    dims = _other_dims(direction, dim)
+    along = b.reduce(SUM, grad.shape, dims, lambda i: grad.at(i) * direction.at(i))
+    length, norm = length.reshaped(along.shape), norm.reshaped(along.shape)
+    dlength = lazy(along.shape, lambda i: along.at(i) / norm.at(i))
+
+    def across(i: Coords) -> Expr:
+        rest = grad.at(i) - direction.at(i) * (dlength.at(i) / norm.at(i))
+        return rest * (length.at(i) / norm.at(i))
+
+    return _as_traced(b, [lazy(grad.shape, across), dlength])
+
+
 def _reshaped(x: View | None, shape: Shape) -> View | None:
     return None if x is None else x.reshaped(shape)
 
@@ -223,10 +257,6 @@ def _by_channel(x: View, *parameters: View | None) -> list[Any]:
     return [_reshaped(p, (x.shape[1], *[1] * (x.ndim - 2))) for p in parameters]
 
 
-def _across_batch(x: View) -> list[int]:
-    return [0, *range(2, x.ndim)]
-
-
 @RULES.lowers(aten._native_batch_norm_legit_functional.default)
 def batch_norm(
     b: Builder,
@@ -240,7 +270,7 @@ def batch_norm(
     eps: Scalar,
 ) -> Sequence[Result]:
     weight, bias, old_mean, old_var = _by_channel(x, weight, bias, running_mean, running_var)
-    dims = _across_batch(x)
+    dims = _other_dims(x, 1)
     if training:
         mean, variance = moments(b, x, dims)
     else:
@@ -260,21 +290,13 @@ def batch_norm(
             blended(old_mean, mean.at),
             blended(old_var, lambda i: variance.at(i) * (n / (n - 1))),
         )
-    # In evaluation, the CPU returns empty statistics.
-    return [
-        (lambda i: ex.const(0, x.type))
-        if like and 0 in like.shape
-        else view.reshaped(like.shape)
-        if like
-        else None
-        for view, like in zip(results, b.likes, strict=True)
-    ]
+    return _as_traced(b, results)
 
 
 @RULES.lowers(aten._native_batch_norm_legit_no_training.default)
 def batch_norm_in_evaluation(b: Builder, x: View, *args: Any) -> Sequence[Result]:
-    *parameters, momentum, eps = args
-    return batch_norm(b, x, *parameters, False, momentum, eps)  # type: ignore[call-arg, arg-type]
+    weight, bias, mean, variance, momentum, eps = args
+    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @RULES.lowers(aten._native_batch_norm_legit.no_stats)
@@ -304,7 +326,7 @@ def batch_norm_backward(
     weight, mean, spread = _by_channel(x, weight, *statistics)
     wide = lazy(spread.shape, lambda i: ex.cast(spread.at(i), x.type))
     rstd = wide if training else _inverse_deviation(b, wide, eps)
-    unit, dims = _standardised(x, mean, rstd), _across_batch(x)
+    unit, dims = _standardised(x, mean, rstd), _other_dims(x, 1)
     dweight, dbias = _parameter_gradients(b, grad, unit, dims)
     share = 1 / ex.index(count(x, dims), x.type)
 

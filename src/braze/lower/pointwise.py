@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import torch
 
@@ -52,6 +53,7 @@ RULES.row("reciprocal", lambda x: 1 / x)
 RULES.row("mul.Tensor mul.Scalar", operator.mul)
 RULES.row("copysign.Tensor copysign.Scalar", functools.partial(apply, "copysign"))
 RULES.row("sign sgn", lambda x: ex.cast(x > 0, x.type) - ex.cast(x < 0, x.type))
+RULES.row("heaviside", lambda x, at_0: where(apply("eq", x, 0), at_0, ex.cast(x > 0, x.type)))
 RULES.row("deg2rad", lambda x: x * (math.pi / 180))
 RULES.row("rad2deg", lambda x: x * (180 / math.pi))
 RULES.row("maximum clamp_min clamp_min.Tensor", functools.partial(apply, "max"), exact=True)
@@ -196,7 +198,7 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
     return where(apply("eq", b, 0), a / b, signed)
 
 
-_POWERS = {
+_POWERS: dict[float, Callable[[Expr], Expr]] = {
     0: lambda x: ex.const(1, x.type),
     1: lambda x: x,
     2: lambda x: x * x,
@@ -211,7 +213,7 @@ _POWERS = {
 @RULES.formula("pow.Tensor_Scalar")
 def power_of_constant(x: Expr, exponent: Expr) -> Expr:
     if x.type.is_float and isinstance(exponent, Const) and exponent.number in _POWERS:
-        return _POWERS[exponent.number](x)  # type: ignore[no-untyped-call, no-any-return]
+        return _POWERS[exponent.number](x)
     return power(x, exponent)
 
 
@@ -233,6 +235,35 @@ def power(x: Expr, exponent: Expr) -> Expr:
 @RULES.formula("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
 def xlogy(x: Expr, y: Expr) -> Expr:
     return where(apply("eq", x, 0) & ~is_nan(y), 0, x * apply("log", y))
+
+
+@RULES.formula("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar")
+def xlog1py(x: Expr, y: Expr) -> Expr:
+    return where(apply("eq", x, 0) & ~is_nan(y), 0, x * apply("log1p", y))
+
+
+@RULES.formula("special_entr")
+def entropy(x: Expr) -> Expr:
+    return where(x < 0, -math.inf, where(apply("eq", x, 0), 0, -x * apply("log", x)))
+
+
+@RULES.formula("sinc")
+def sinc(x: Expr) -> Expr:
+    return where(apply("eq", x, 0), 1, apply("sin", x * math.pi) / (x * math.pi))
+
+
+@RULES.formula("round.decimals")
+def round_to(x: Expr, decimals: int) -> Expr:
+    if not x.type.is_float:
+        raise Unsupported("it rounds integers")
+    scale = 10.0 ** abs(decimals)
+    return apply("rint", x * scale) / scale if decimals >= 0 else apply("rint", x / scale) * scale
+
+
+@RULES.formula("logaddexp2")
+def logaddexp2(a: Expr, b: Expr) -> Expr:
+    rest = apply("log1p", apply("exp2", -apply("abs", a - b))) * math.log2(math.e)
+    return where(is_inf(a) & apply("eq", a, b), a, apply("max", a, b) + rest)
 
 
 @RULES.formula("logaddexp")
@@ -257,11 +288,8 @@ def nan_to_num(
 
     def finite(i: Coords) -> Expr:
         y = ex.rounded(x.at(i), x.dtype)
-        return where(
-            is_nan(y),
-            static(nan) or 0,
-            where(is_inf(y), where(y > 0, ex.const(high, y.type), low), y),
-        )
+        bounded = where(is_inf(y), where(y > 0, ex.const(high, y.type), low), y)
+        return where(is_nan(y), static(nan) or 0, bounded)
 
     return finite
 

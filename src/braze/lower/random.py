@@ -15,7 +15,8 @@ import torch
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
-from braze.ir.types import F32, F64, I32, I64, Type, type_of
+from braze.ir.ops import Fault
+from braze.ir.types import DTYPES, F32, F64, I32, I64, Type, type_of
 from braze.lower.builder import (
     Builder,
     Coords,
@@ -23,15 +24,23 @@ from braze.lower.builder import (
     Result,
     Rules,
     Scalar,
+    Shape,
     Unsupported,
     View,
     number,
     static,
 )
 from braze.lower.calls import add_call, new_window
+from braze.lower.elementwise import element
+from braze.lower.factories import refuse_pinned
+from braze.lower.pointwise import fmod
+from braze.sizes import Size
 
 aten = torch.ops.aten
 RULES = Rules()
+
+BAD_CHANCE = Fault(RuntimeError, "a probability is not between 0 and 1")
+BAD_DEVIATION = Fault(RuntimeError, "normal expects all elements of std >= 0.0")
 
 _KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: odd, so keys never repeat
 
@@ -62,42 +71,144 @@ def _random_words(b: Builder, generator: object = None) -> Formula:
     return words
 
 
+def _random_bits(b: Builder, bits: int, generator: object = None) -> Formula:
+    """An integer in `range(2**bits)` for each element of the result."""
+    low = _random_words(b, generator)
+    if bits < 32:
+        return lambda i: low(i) & (2**bits - 1)
+    high = _random_words(b)
+    return lambda i: (
+        (apply("shl", ex.cast(high(i), I64), 32) ^ ex.cast(low(i), I64)) & (2**bits - 1)
+    )
+
+
 def _uniform(b: Builder, dtype: torch.dtype, generator: object = None) -> Formula:
     """Uniform on [0, 1), with as many random bits as `dtype` holds, so that 1 is never drawn."""
+    if not dtype.is_floating_point:
+        raise Unsupported("its result is not a floating-point number")
     bits = 1 - round(math.log2(torch.finfo(dtype).eps))
-    low = _random_words(b, generator)
-    if bits <= 24:
-        return lambda i: ex.cast(low(i) & (2**bits - 1), F32) * 2.0**-bits
-    high = _random_words(b)
+    draw = _random_bits(b, bits, generator)
+    return lambda i: ex.cast(draw(i), type_of(dtype)) * 2.0**-bits
 
-    def double(i: Coords) -> Expr:
-        joined = apply("shl", ex.cast(high(i), I64), 32) ^ ex.cast(low(i), I64)
-        return ex.cast(joined & (2**bits - 1), F64) * 2.0**-bits
 
-    return double
+def _fine_uniform(b: Builder, generator: object = None) -> Formula:
+    """Uniform on [0, 1), in the type that the result is computed in."""
+    return _uniform(b, DTYPES[type_of(b.like.dtype)], generator)
+
+
+def _require(valid: bool) -> None:
+    if not valid:
+        raise Unsupported("a parameter is out of range")
 
 
 @RULES.lowers(aten.rand.default, aten.rand_like.default)
 def rand(b: Builder, *args: Any, **kwargs: Any) -> Formula:
+    refuse_pinned(kwargs)
     return _uniform(b, b.like.dtype)
 
 
-@RULES.lowers(aten.randn.default, aten.randn_like.default)
-def randn(b: Builder, *args: Any, **kwargs: Any) -> Formula:
+@RULES.lowers(aten.uniform.default)
+def uniform(
+    b: Builder, x: View, low: float = 0, high: float = 1, generator: object = None
+) -> Formula:
+    draw = _fine_uniform(b, generator)
+    limit = torch.finfo(x.dtype).max
+    _require(-limit <= static(low) <= static(high) <= limit and high - low <= limit)
+
+    def scaled(i: Coords) -> Expr:
+        y = ex.rounded(draw(i) * (high - low) + low, x.dtype)
+        return ex.where(y < element(high, i, x.dtype), y, low)  # rounding may reach the open end
+
+    return scaled
+
+
+@RULES.lowers(aten.randint.default)
+def randint(b: Builder, high: Size, shape: Shape, **kwargs: Any) -> Formula:
+    return randint_from(b, 0, high, shape, **kwargs)
+
+
+@RULES.lowers(aten.randint_like.default, aten.randint_like.low_dtype)
+def randint_like(b: Builder, x: View, *bounds: Size, **kwargs: Any) -> Formula:
+    low, high = (0, *bounds)[-2:]
+    return randint_from(b, low, high, x.shape, **kwargs)
+
+
+@RULES.lowers(aten.randint.low)
+def randint_from(b: Builder, low: Size, high: Size, shape: Shape, **kwargs: Any) -> Formula:
+    """63 bits modulo the span, which is uniform to within 2**-23 of each probability."""
+    refuse_pinned(kwargs)
+    if b.like.dtype is not torch.int64 or sizes.hint(high - low) > 2**40:
+        raise Unsupported("its dtype is not int64, or its span is vast")
+    _require(sizes.proves_le(low + 1, high))
+    draw = _random_bits(b, 63)
+    return lambda i: fmod(draw(i), ex.index(high - low)) + ex.index(low)
+
+
+def _normal(b: Builder, generator: object = None) -> Formula:
     """The Box-Muller transform."""
-    dtype = torch.promote_types(b.like.dtype, torch.float32)
-    radius, angle = _uniform(b, dtype), _uniform(b, dtype)
+    radius, angle = _fine_uniform(b, generator), _fine_uniform(b)
     return lambda i: (
         apply("sqrt", apply("log", 1 - radius(i)) * -2) * apply("cos", angle(i) * (2 * math.pi))
     )
 
 
-@RULES.lowers(aten.bernoulli.p)
-def bernoulli(b: Builder, x: View, p: Scalar = 0.5, *, generator: object = None) -> Formula:
-    if not 0 <= static(p) <= 1:
-        raise Unsupported("the probability is out of range")
+@RULES.lowers(aten.randn.default, aten.randn_like.default)
+def randn(b: Builder, *args: Any, **kwargs: Any) -> Formula:
+    refuse_pinned(kwargs)
+    return _normal(b)
+
+
+@RULES.lowers(
+    aten.normal.float_float,
+    aten.normal.float_Tensor,
+    aten.normal.Tensor_float,
+    aten.normal.Tensor_Tensor,
+)
+def normal(
+    b: Builder, mean: View | float, std: View | float, *shape: Shape, **kwargs: Any
+) -> Formula:
+    refuse_pinned(kwargs)
+    _require(isinstance(std, View) or static(std) >= 0)
+    draw = _normal(b, kwargs.get("generator"))
+
+    def scaled(i: Coords) -> Expr:
+        center, spread = (element(x, i, b.like.dtype, exact=False) for x in (mean, std))
+        if isinstance(std, View):
+            spread = ex.check(spread, ~(spread >= 0), BAD_DEVIATION)
+        return draw(i) * spread + center
+
+    return scaled
+
+
+@RULES.lowers(aten.normal_functional.default)
+def normal_like(b: Builder, x: View, mean: float = 0, std: float = 1, **kwargs: Any) -> Formula:
+    return normal(b, mean, std, **kwargs)
+
+
+@RULES.lowers(aten.exponential.default)
+def exponential(b: Builder, x: View, rate: float = 1, generator: object = None) -> Formula:
+    """Never zero, since sampling divides by it and takes its logarithm."""
+    _require(static(rate) > 0)
+    draw = _fine_uniform(b, generator)
+    least = torch.finfo(DTYPES[x.type]).eps / 2
+    return lambda i: apply("log1p", -apply("max", draw(i), least)) / -rate
+
+
+@RULES.lowers(aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(b: Builder, x: View, p: View | Scalar = 0.5, generator: object = None) -> Formula:
+    _require(isinstance(p, View) or 0 <= static(p) <= 1)
     draw = _uniform(b, torch.float32, generator)
-    return lambda i: draw(i) < number(p, F32)
+
+    def hit(i: Coords) -> Expr:
+        chance = element(p, i, torch.float32)
+        if isinstance(p, View):
+            chance = ex.check(chance, ~((chance >= 0) & (chance <= 1)), BAD_CHANCE)
+        return draw(i) < chance
+
+    return hit
+
+
+RULES[aten.bernoulli.default] = lambda b, p, generator=None: bernoulli(b, p, p, generator)
 
 
 @RULES.lowers(aten.native_dropout.default)

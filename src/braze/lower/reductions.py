@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ from braze.lower.builder import (
     static,
 )
 from braze.lower.elementwise import element, overload
-from braze.lower.pointwise import is_inf, is_nan, truth
+from braze.lower.pointwise import is_inf, is_nan, power_of_constant, truth
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -173,28 +174,31 @@ def vector_norm(
 ) -> View:
     dims, order = dims_of(x, dim), static(ord)
 
+    extreme = {math.inf: MAX, -math.inf: MIN}.get(order)
+
     def term(i: Coords) -> Expr:
         size = apply("abs", element(x, i, b.like.dtype))
         if order == 0:
             return ex.cast(truth(size), size.type)
-        return (
-            size * size
-            if order == 2
-            else size
-            if abs(order) in (1, math.inf) and order != -1
-            else apply("pow", size, order)
-        )
+        return size if extreme else power_of_constant(size, ex.const(order, size.type))
 
-    total = b.reduce({math.inf: MAX, -math.inf: MIN}.get(order, SUM), x.shape, dims, term)
-    if order in (0, 1, math.inf, -math.inf):
+    total = b.reduce(extreme or SUM, x.shape, dims, term)
+    if extreme or order in (0, 1):
         return _shaped(b, total, dims)
-    root = b.compute(
-        total.shape,
-        lambda i: (
-            apply("sqrt", total.at(i)) if order == 2 else apply("pow", total.at(i), 1 / order)
-        ),
+    inverse = ex.const(1 / order, total.type)
+    return _shaped(
+        b, b.compute(total.shape, lambda i: power_of_constant(total.at(i), inverse)), dims
     )
-    return _shaped(b, root, dims)
+
+
+@RULES.lowers(aten.nansum.default)
+def nansum(b: Builder, x: View, *args: Any, **kwargs: Any) -> View:
+    return _plain(SUM, b, View(x.shape, x.dtype, ex.where(is_nan(x.element), 0, x.element)), *args)
+
+
+@RULES.lowers(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def count_nonzero(b: Builder, x: View, dim: Dims = None) -> View:
+    return _plain(SUM, b, View(x.shape, torch.bool, truth(x.element)), dim)
 
 
 @RULES.lowers(aten.logsumexp.default)

@@ -11,7 +11,7 @@ import torch
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
-from braze.ir.ops import MAX, MIN, SUM
+from braze.ir.ops import MAX, MIN, SUM, Monoid
 from braze.ir.types import DTYPES, F32, F64, I32, I64, type_of
 from braze.lower.builder import (
     Builder,
@@ -30,6 +30,7 @@ from braze.lower.builder import (
 )
 from braze.lower.elementwise import element
 from braze.lower.indexing import BAD_INDEX, BAD_POSITION, BAD_ROW, advanced_index, at_least_1d
+from braze.lower.pointwise import floor_divide, is_nan
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -132,6 +133,63 @@ def scatter_add(b: Builder, x: View, dim: int, ids: View, source: View) -> View:
     return accumulated(b, x, ids.shape, _along(x, dim, ids, source), repeatable=False)
 
 
+def _flip_negatives(bits: Expr) -> Expr:
+    """Between a float's bits and an integer that sorts as the float does, in either direction."""
+    return bits ^ (apply("shr", bits, bits.type.bits - 1) & MIN.identity(bits.type))
+
+
+def _extremes(b: Builder, monoid: Monoid, base: View, shape: Shape, update: Update) -> View:
+    """Floats are compared as integers, because atomic float extrema do not propagate NaN."""
+    type = base.type
+
+    def key(x: Expr) -> Expr:
+        if not type.is_float:
+            return x
+        bits = apply(f"bits_i{type.bits}", x)
+        winner = (MIN if monoid is MAX else MAX).identity(bits.type)
+        return ex.where(is_nan(x), winner, _flip_negatives(bits))
+
+    def keyed(i: Coords) -> tuple[Shape, Expr, Expr]:
+        place, x, mask = update(i)
+        return place, key(x), mask
+
+    keys = b.scatter(b.compute(base.shape, lambda i: key(base.at(i))), shape, keyed, monoid)
+    if not type.is_float:
+        return keys
+    return lazy(base.shape, lambda i: apply(f"bits_{type.value}", _flip_negatives(keys.at(i))))
+
+
+_REDUCTIONS = {"sum": SUM, "mean": SUM, "amax": MAX, "amin": MIN}
+
+
+@RULES.lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    b: Builder, x: View, dim: int, ids: View, source: View, reduce: str, include_self: bool = True
+) -> Result:
+    if reduce not in _REDUCTIONS or x.dtype is torch.bool:
+        raise Unsupported("there is no atomic op for its reduction")
+    x, ids, monoid = at_least_1d(x), at_least_1d(ids), _REDUCTIONS[reduce]
+    update = _along(x, dim, ids, source)
+    none = b.compute(x.shape, lambda i: ex.const(0, I64))
+    hits = b.scatter(none, ids.shape, lambda i: (update(i)[0], ex.const(1, I64), ex.TRUE), SUM)
+
+    def start(i: Coords) -> Expr:
+        return ex.where(hits.at(i) > 0, monoid.identity(x.type), x.at(i))
+
+    base = x if include_self else lazy(x.shape, start)
+    if monoid is not SUM:
+        return _extremes(b, monoid, base, ids.shape, update)
+    total = accumulated(b, base, ids.shape, update, repeatable=False)
+
+    def mean(i: Coords) -> Expr:
+        count = ex.cast(apply("max", hits.at(i) + int(include_self), 1), x.type)
+        if x.type.is_float:
+            return total.at(i) / count
+        return floor_divide(ex.rounded(total.at(i), x.dtype), count)
+
+    return mean if reduce == "mean" else total
+
+
 def _by_rows(x: View, dim: int, ids: View, source: Formula) -> tuple[Shape, Update]:
     """The shape and update of the `index_add` family."""
     dim %= x.ndim
@@ -156,6 +214,18 @@ def index_add(b: Builder, x: View, dim: int, ids: View, source: View, *, alpha: 
 def index_copy(b: Builder, x: View, dim: int, ids: View, source: View) -> View:
     x = at_least_1d(x)
     return _overwritten(b, x, *_by_rows(x, dim, ids, source.at))
+
+
+@RULES.lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(b: Builder, x: View, dim: int, ids: View, fill: View | Scalar) -> Formula:
+    """Marks the rows first, so that the fill is pointwise and repeated indices cannot race."""
+    extent = at_least_1d(x).shape[dim]
+
+    def mark(i: Coords) -> tuple[Shape, Expr, Expr]:
+        return [checked(ids.at(i), extent, BAD_INDEX, wraps=True)], ex.TRUE, ex.TRUE
+
+    marked = b.scatter(b.compute([extent], lambda i: ex.FALSE), ids.shape, mark)
+    return lambda i: ex.where(marked.at([i[dim]] if i else []), element(fill, i, x.dtype), x.at(i))
 
 
 @RULES.lowers(aten.embedding_dense_backward.default)

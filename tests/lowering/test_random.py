@@ -1,0 +1,133 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import FLOATS, each_dtype, raises_like_eager
+from torch.special import ndtr
+
+from braze.explain.report import Report
+
+N = 4099
+
+
+def drawn(engine, fn, *args, **settings):
+    """`fn` compiled, once it has been seen to leave nothing to ATen."""
+    graphs = []
+    compiled = engine.compile(fn, graphs, **settings)
+    compiled(*args)
+    assert graphs and not Report.of(graphs).fallbacks
+    return compiled
+
+
+def assert_uniform(u):
+    """Kolmogorov and Smirnov's test, which a right sample fails once in 10**7 times."""
+    ranks = (torch.arange(len(u)) + 0.5) / len(u)
+    assert (u.double().cpu().sort().values - ranks).abs().max() < 2.9 / math.sqrt(len(u))
+
+
+def assert_share(hits, p):
+    assert abs(hits.double().mean() - p) < 5.5 * math.sqrt(p * (1 - p) / hits.numel())
+
+
+def continuous(x):
+    """Samples of each distribution, passed through its distribution function."""
+    kind = {"dtype": x.dtype, "device": x.device}
+    return [
+        torch.rand(x.shape, **kind),
+        torch.rand_like(x),
+        (x.clone().uniform_(-2, 6) + 2) / 8,
+        ndtr(torch.randn(x.shape, **kind)),
+        ndtr(torch.randn_like(x)),
+        ndtr((x.clone().normal_(1, 2) - 1) / 2),
+        ndtr((torch.normal(1.0, 2.0, x.shape, **kind) - 1) / 2),
+        ndtr((torch.normal(x, 2.0) - 1) / 2),
+        ndtr(torch.normal(0.0, x * 2) / 2),
+        ndtr((torch.normal(x, x * 2) - 1) / 2),
+        torch.exp(x.clone().exponential_(4) * -4),
+    ]
+
+
+@each_dtype(*FLOATS)
+def test_continuous_distributions_are_right_and_independent(engine, dtype):
+    x = torch.ones(N, dtype=dtype, device=engine.device)
+    samples = drawn(engine, continuous, x)(x)
+    for u in samples:
+        assert u.dtype is dtype
+        assert_uniform(u)
+    assert all(u.min() >= 0 and u.max() < 1 for u in samples[:2])
+    rows = torch.stack([*samples, samples[0].roll(1)]).double().cpu()
+    assert (rows.corrcoef() - torch.eye(len(rows))).abs().max() < 5.5 / math.sqrt(N)
+
+
+def test_discrete_distributions(engine):
+    def discrete(p):
+        n = p.long()
+        coins = p.bernoulli(), p.clone().bernoulli_(0.25), n.clone().bernoulli_(p)
+        dice = (
+            torch.randint(5, p.shape, device=p.device),
+            torch.randint(-7, -2, p.shape, device=p.device) + 7,
+            torch.randint_like(n, 5),
+            torch.randint_like(n, 1, 6) - 1,
+        )
+        return coins, dice
+
+    p = torch.full([N], 0.25, device=engine.device)
+    coins, dice = drawn(engine, discrete, p)(p)
+    for coin in coins:
+        assert coin.unique().tolist() == [0, 1]
+        assert_share(coin, 0.25)
+    for die in dice:
+        assert die.unique().tolist() == list(range(5))
+        for face in range(5):
+            assert_share(die == face, 0.2)
+
+
+def test_the_seed_decides_the_stream(engine):
+    x = torch.ones(67, device=engine.device)
+    compiled = drawn(engine, lambda x: torch.rand_like(x), x)
+
+    def two_draws(seed):
+        torch.manual_seed(seed)
+        return torch.stack([compiled(x), compiled(x)])
+
+    first = two_draws(1)
+    assert torch.equal(first, two_draws(1))
+    assert (first[0] != first[1]).all() and (first != two_draws(2)).all()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@each_dtype(torch.bfloat16, torch.float32)
+def test_dropout_uses_one_mask_in_both_passes(engine, dtype, dynamic):
+    x = torch.ones(3, N, dtype=dtype, device=engine.device, requires_grad=True)
+    y = drawn(engine, lambda x: F.dropout(x, 0.75), x, dynamic=dynamic)(x)
+    assert y.unique().tolist() == [0, 4]
+    assert_share(y == 0, 0.75)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_dropout_of_nothing_and_of_everything(engine):
+    def extremes(x):
+        return [
+            torch.native_dropout(x, *how)[0] for how in ((0.0, True), (1.0, True), (0.5, False))
+        ]
+
+    engine.matches_eager(extremes, torch.randn(37))
+
+
+def test_eager_random_gives_eagers_stream(engine):
+    def draws(x):
+        return torch.rand_like(x), F.dropout(x, 0.5) + torch.randn_like(x), x.clone().uniform_()
+
+    x = torch.ones(67, device=engine.device)
+    compiled = engine.compile(draws, options={"eager_random": True})
+    results = []
+    for fn in (draws, compiled):
+        torch.manual_seed(3)
+        results.append(fn(x))
+    torch.testing.assert_close(*results)
+
+
+def test_bad_parameters_raise(cpu):
+    raises_like_eager(cpu, lambda p: p.bernoulli(), torch.tensor([0.5, 1.5]))
+    raises_like_eager(cpu, lambda std: torch.normal(0.0, std), torch.tensor([0.5, -1.5]))

@@ -1,0 +1,102 @@
+import math
+
+import pytest
+import torch
+from cases import REAL, channels_last, check, each_dtype, supported
+from harness import randn, sample
+from torch.linalg import vector_norm
+
+EXACT = [
+    torch.max, torch.min, torch.argmax, torch.argmin, torch.any, torch.all, torch.count_nonzero,
+    lambda x: x.amax(-1),
+    lambda x: x.amin((0, -1), keepdim=True),
+    lambda x: tuple(x.max(-1)),
+    lambda x: tuple(x.min(0, keepdim=True)),
+    lambda x: x.argmax(-1, keepdim=True),
+    lambda x: x.argmin(0),
+    lambda x: tuple(x.aminmax(dim=-1)),
+    lambda x: (x.any(-1), x.all(-1)),
+    lambda x: (x.any((0, -1)), x.all((0, -1), keepdim=True)),
+    lambda x: x.count_nonzero((0, -1)),
+]  # fmt: skip
+SUMS = [
+    torch.sum, torch.mean, torch.nansum,
+    lambda x: x.sum(-1),
+    lambda x: x.sum((0, -1), keepdim=True),
+    lambda x: x.sum(0, dtype=torch.float64),
+    lambda x: x.mean(-1, keepdim=True),
+    lambda x: x.prod(0),
+    lambda x: x[0, 0, :3].prod(),
+    lambda x: x.logsumexp(-1),
+]  # fmt: skip
+STATISTICS = [
+    torch.var,
+    lambda x: x.std(-1),
+    lambda x: torch.var_mean(x, (0, 1), correction=0, keepdim=True),
+    lambda x: torch.std_mean(x, -1, correction=2),
+    *(lambda x, p=p: vector_norm(x, p, -1) for p in (2, 1, 0, 3, -1, math.inf, -math.inf)),
+]
+SCANS = [lambda x: x.cumsum(-1), lambda x: x.cumsum(0), lambda x: x.cumprod(1)]
+
+
+@each_dtype(*REAL)
+def test_every_dtype(engine, dtype):
+    x = sample(dtype, 3, 2, 19)
+    if dtype.is_floating_point:  # sums of these are exact in any order and precision
+        x = x.round()
+    # Eager rounds the intermediates of a half-precision `logsumexp`.
+    ops = EXACT + (SUMS[:-1] if dtype.itemsize == 2 else SUMS) + SCANS
+    check(engine, supported(engine, ops, x), x)
+
+
+def test_nans_infinities_and_ties(engine):
+    x = torch.randint(0, 3, (3, 2, 37)).float()
+    x[0, 0, [5, 20]] = math.nan
+    x[0, 1] = -math.inf
+    x[1, 0, [3, 33]] = math.inf
+    check(engine, EXACT + SUMS + SCANS[:1] + STATISTICS[-2:], x)
+
+
+def test_gradients(engine):
+    ops = [torch.max, *EXACT[7:11], *SUMS[:7], SUMS[-1], *STATISTICS, *SCANS[:2]]
+    check(engine, ops, randn(3, 2, 19, grad=True))
+
+
+@each_dtype(torch.bfloat16, torch.float64)
+def test_statistics(engine, dtype):
+    check(engine, STATISTICS, sample(dtype, 3, 2, 19))
+
+
+def test_variance_is_accurate_far_from_zero(engine):
+    x = randn(3, 300) + 1000
+    got = engine.compile(lambda x: x.var(1))(x.to(engine.device))
+    torch.testing.assert_close(got.cpu(), x.double().var(1).float())
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
+def test_a_single_element(engine, shape):
+    ops = [*EXACT[:8], torch.sum, torch.mean, lambda x: x.cumsum(0), lambda x: tuple(x.max(0))]
+    check(engine, ops, randn(*shape))
+
+
+def test_strided_inputs(engine):
+    ops = [torch.argmax, lambda x: x.sum(1), lambda x: x.mean((2, 3)), lambda x: x.amax((0, 2))]
+    check(engine, ops, channels_last(randn(2, 19, 3, 5))[:, 1:])
+
+
+def test_symbolic_sizes(engine):
+    ops = [torch.argmax, *EXACT[7:11], *SUMS[:7], *STATISTICS[:5], *SCANS]
+    check(engine, ops, randn(3, 4, 19), then=[(randn(2, 5, 70),)], dynamic=True)
+
+
+def test_long_rows_and_columns(native):
+    ops = [
+        torch.sum,
+        torch.argmax,
+        lambda x: x.sum(0),
+        lambda x: x.argmin(1),
+        lambda x: x.cumsum(1),
+    ]
+    x = torch.randint(-9, 9, (5, 70001)).float()
+    check(native, ops, x)
+    check(native, ops, x.t().contiguous())
