@@ -1,5 +1,6 @@
 """Compares compiled functions with eager on one engine: C, Triton's interpreter, or a real GPU."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -49,6 +50,7 @@ class Engine:
         """`args` on this engine's device, with their strides, offsets and shared storage."""
         storages = {}
 
+        @functools.cache
         def copy(x):
             old = x.untyped_storage()
             if old._cdata not in storages:

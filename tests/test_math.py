@@ -128,6 +128,7 @@ def assert_accurate(engine, names, dtype, count):
     results = zip(
         names, run(engine, every, x, y), every(x.double(), y.double()), eager, strict=True
     )
+    misses = []
     for name, got, want, theirs in results:
         if name in ("maximum", "minimum"):  # either zero will do
             got, want = got + 0, want + 0
@@ -135,10 +136,12 @@ def assert_accurate(engine, names, dtype, count):
         if name not in EXACT and (engine.device != "cpu" or name not in VECTOR[dtype]):
             bound = max(bound, ulps(theirs, want).nan_to_num(posinf=0).max().item())
         k = error.argmax()
-        assert error[k] <= bound, f"{name}({x[k]}, {y[k]}) is {got[k]}, not {want[k]}"
+        if not error[k] <= bound:
+            misses.append(f"{name}({x[k]}, {y[k]}) is {error[k]:.2f} ulp off; {bound:.2f} may be")
         if name in ("erf", "tanh"):  # GELU multiplies one plus these by its input, however large
             assert not (got.abs() > 1).any()
             assert (got[x.abs() > 10].abs() == 1).all()
+    assert not misses
 
 
 def assert_same(got, want):

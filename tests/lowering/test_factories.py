@@ -1,3 +1,5 @@
+import math
+
 import torch
 from cases import FLOATS, REAL, check, each_dtype, supported
 from harness import randn, sample
@@ -43,7 +45,7 @@ def test_symbolic_sizes(engine):
         *FILLS,
         lambda x: torch.full_like(x, x.shape[0]),
         lambda x: torch.linspace(0, 1, x.shape[1], **like(x)),
-        lambda x: x * x.shape[0] / x.shape[1] ** 0.5,
+        lambda x: x * x.shape[0] / math.sqrt(x.shape[1]),
     ]
     check(engine, ops, randn(3, 19), then=[(randn(6, 40),)], dynamic=True)
 

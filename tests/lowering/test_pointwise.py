@@ -123,7 +123,7 @@ def test_integers_wrap_and_shift(engine, dtype):
 def test_python_numbers_on_either_side(engine):
     arithmetic = "add sub mul div rsub copysign fmod remainder floor_divide eq ne lt le gt ge"
     ops = [
-        *(lambda x, n, op=getattr(aten, name).Scalar: op(x, 1.5) for name in arithmetic.split()),
+        *(lambda x, n, op=op: getattr(aten, op).Scalar(x, 1.5) for op in arithmetic.split()),
         *(lambda x, n, op=op: (op(n, 3), op(3, n)) for op in (*BITS, *SHIFTS)),
         *(lambda x, n, p=p: x**p for p in (0, 1, 0.5, -0.5, -1, -2, 1.7, 5)),
         lambda x, n: (n << 2, n >> 1, n / 4, n * 0.5, n > 2.5, n // -3, n % -3),

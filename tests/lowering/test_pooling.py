@@ -33,10 +33,19 @@ def test_pools_and_their_gradients(engine, pools):
 
 def test_channels_last(engine):
     def pools(x):
-        return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, 3)
+        return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2), F.adaptive_avg_pool2d(x, 3)
 
     x = randn(2, 19, 7, 8).contiguous(memory_format=torch.channels_last)
     engine.matches_eager(pools, x.requires_grad_())
+
+
+def test_a_padded_average_has_the_same_gradient_in_either_layout(engine):
+    """The reference is the CPU's: eager's CUDA kernel for channels last ignores the padding."""
+    x, upstream = randn(2, 19, 7, 8, grad=True), randn(2, 19, 4, 4)
+    (want,) = torch.autograd.grad(F.avg_pool2d(x, 3, 2, 1), x, upstream)
+    x, upstream = engine.copies((x.contiguous(memory_format=torch.channels_last), upstream))
+    y = engine.compile(lambda x: F.avg_pool2d(x, 3, 2, 1))(x)
+    torch.testing.assert_close(torch.autograd.grad(y, x, upstream)[0].cpu(), want)
 
 
 def test_one_and_three_dimensions(engine):

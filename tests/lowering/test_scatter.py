@@ -48,7 +48,9 @@ def test_every_dtype(engine, dtype):
     if dtype in HALVES:  # eager rounds after each update, so keep the sums exact
         x, y = x.round(), y.round()
     sums = [] if dtype is torch.bool else [SUMS[0], SUMS[3], REDUCTIONS[1]]
-    check(engine, [WRITES[0], WRITES[5], *sums], x, y, *places(5, 19))
+    # A GPU cannot add float64 in any order and get the same bits, as eager's index_put does.
+    ordered = ["aten.index_put.default"] if dtype is torch.float64 and engine.name != "c" else []
+    check(engine, [WRITES[0], WRITES[5], *sums], x, y, *places(5, 19), fallbacks=ordered)
 
 
 @each_dtype(torch.int32, torch.float32)

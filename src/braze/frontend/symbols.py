@@ -15,7 +15,10 @@ from torch.utils._sympy import functions as fn
 
 from braze import sizes
 from braze.errors import InternalError
+from braze.ir import expr as ex
+from braze.ir.expr import Expr
 from braze.ir.graph import Number
+from braze.ir.types import F64
 from braze.sizes import Size, Symbol
 
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -35,6 +38,16 @@ _FUNCTIONS: dict[type, Callable[[Size, Size], Size]] = {
     fn.CleanDiv: sizes.floordiv,
     fn.Mod: sizes.mod,
     fn.PythonMod: sizes.mod,
+}
+
+# Only ops that are correctly rounded, so that a kernel gets Python's very number.
+_FLOAT_OPS: dict[type, str] = {
+    sympy.Add: "add",
+    sympy.Mul: "mul",
+    fn.FloatTrueDiv: "div",
+    fn.IntTrueDiv: "div",
+    fn.OpaqueUnaryFn_sqrt: "sqrt",
+    fn.ToFloat: "",
 }
 
 
@@ -93,12 +106,29 @@ class Symbols:
         padded = [part for part in expr.atoms(fn.Max) if len(part.args) == 2 and 1 in part.args]
         return self._convert(expr.xreplace({m: next(a for a in m.args if a != 1) for m in padded}))
 
-    def number(self, value: Symbolic) -> Size | Number | float:
+    def number(self, value: Symbolic, *, for_kernels: bool = False) -> Size | Number | float:
         """An integer as a size; a float or a bool as a constant, or else as a `Number`."""
         if isinstance(value, torch.SymInt):
             return self.size(value)
         expr, kind = self._expr(value), _kind(value)
-        return self._computed(expr, kind) if expr.free_symbols else kind(expr)
+        if not expr.free_symbols:
+            return kind(expr)  # type: ignore[no-any-return]
+        if for_kernels and kind is float:
+            return Number(0, float, self._formula(expr))
+        return self._computed(expr, kind)
+
+    def _formula(self, expr: Any) -> Expr:
+        """`expr` in float64, as Python computes it."""
+        if expr.is_Number:
+            return ex.const(float(expr), F64)
+        if expr.is_integer:
+            return ex.index(self._convert(expr), F64)
+        if type(expr) not in _FLOAT_OPS or expr in self._known:
+            return ex.as_float(self._computed(expr, float).size)
+        name, operands = _FLOAT_OPS[type(expr)], list(map(self._formula, expr.args))
+        if len(operands) == 1:
+            return ex.apply(name, *operands) if name else operands[0]
+        return functools.reduce(functools.partial(ex.apply, name), operands)
 
     def _expr(self, value: Symbolic) -> Any:
         self._env = value.node.shape_env or self._env
@@ -116,6 +146,8 @@ class Symbols:
                 size = functools.reduce(_FUNCTIONS[type(expr)], map(self._convert, expr.args))
             elif expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
                 size = sizes.product([self._convert(expr.base)] * int(expr.exp))
+            elif (ratio := _rounded_ratio(expr)) is not None:
+                size = sizes.floordiv(*map(self._convert, ratio))
             else:
                 return self._computed(expr, int).size
             self._known[expr] = Number(size)
@@ -150,6 +182,22 @@ class Symbols:
 
 def _kind(value: Symbolic) -> type:
     return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
+
+
+def _rounded_ratio(expr: Any) -> tuple[Any, Any] | None:
+    """`n` and `d` if `expr` rounds a float in a way that equals `n // d` for any real size."""
+    if not isinstance(expr, fn.CeilToInt | fn.FloorToInt | fn.TruncToInt):
+        return None
+    scale, rest = expr.args[0].as_coeff_Mul()
+    if isinstance(rest, fn.IntTrueDiv) and scale == 1:
+        n, d = rest.args
+    elif isinstance(rest, fn.ToFloat) and (exact := sympy.Rational(scale)).q <= 1 << 10:
+        n, d = rest.args[0] * exact.p, sympy.Integer(exact.q)
+    else:
+        return None
+    if not (n.is_nonnegative and d.is_positive):
+        return None
+    return (n + d - 1 if isinstance(expr, fn.CeilToInt) else n), d
 
 
 def _follow(path: Sequence[Any], result: Any) -> Any:

@@ -122,10 +122,14 @@ class Window:
 
 @dataclass(frozen=True)
 class Number:
-    """A Python number known only at run time. A float is held as its bits."""
+    """A Python number known only at run time. A float is held as its bits.
+
+    One with a `formula` is held nowhere: the kernels that need it compute it.
+    """
 
     size: Size
     kind: type = int
+    formula: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,10 +148,11 @@ class Call:
     """An op that runs outside braze's kernels.
 
     `run` takes the `operands` and returns the `results`, both flat. `native` is set for a
-    library call that the executor can make without Python.
+    library call that the executor can make without Python. With no `run`, the executor reads
+    the bits of the one operand into the one result.
     """
 
-    run: Callable[..., Sequence[Any]]
+    run: Callable[..., Sequence[Any]] | None
     operands: tuple[Port, ...]
     results: tuple[Port | None, ...]  # None: dropped
     origins: tuple[Origin, ...]

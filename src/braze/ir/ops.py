@@ -52,7 +52,7 @@ def _reinterpretation(to: Type, spelled: str) -> Op:
 
 _PROPAGATE = "propagate_nan=tl.PropagateNan.ALL"
 _LIBRARY = (
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh "
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan acos atan atan2 sinh cosh tanh "
     "asinh acosh atanh erf erfc lgamma pow hypot fmod"
 )
 
@@ -86,6 +86,8 @@ OPS: Mapping[str, Op] = {
         *(Op(name, CHEAP) for name in ("floor", "ceil", "trunc", "copysign")),
         Op("rint", CHEAP, "libdevice.nearbyint({0})"),
         *(Op(name, TRANSCENDENTAL) for name in _LIBRARY.split()),
+        # Without contraction, libdevice's float32 form is 2.2 ulp off.
+        Op("asin", TRANSCENDENTAL, "libdevice.asin({0}.to(tl.float64)).to({0}.dtype)"),
         # The first word of Philox-4x32-10, from a 64-bit key and the two halves of a counter.
         Op("philox", 4 * TRANSCENDENTAL, "philox({args})", "philox({args})"),
         _conversion(I32, "int32"),

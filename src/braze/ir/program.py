@@ -31,6 +31,7 @@ class Step(enum.IntEnum):
     LAUNCH = 17
     NATIVE = 18
     HOST = 19
+    READ = 20
 
 
 class Cell(enum.IntEnum):

@@ -87,6 +87,8 @@ def lazy(shape: Shape, formula: Formula) -> View:
 
 
 def number(x: Scalar, type: Type) -> Expr:
+    if isinstance(x, Number) and x.formula is not None:
+        return ex.cast(x.formula, type)
     if isinstance(x, Number):
         return ex.cast(ex.as_float(x.size) if x.kind is float else ex.index(x.size), type)
     if isinstance(x, complex):

@@ -122,6 +122,11 @@ def add_call(
     )
 
 
+def read_bits(b: Builder, element: Window, bits: Number) -> None:
+    """Add the step that reads one element in the CPU's memory as an unsigned integer."""
+    b.steps.append(Call(None, (element,), (bits,), (b.origin,), barrier=True))
+
+
 def _as_port(leaf: Any) -> Any:
     return Number(leaf) if isinstance(leaf, sizes.Poly) else leaf
 

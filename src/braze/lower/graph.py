@@ -31,9 +31,9 @@ from braze.ir.graph import (
     coordinates,
     only_axes,
 )
-from braze.ir.types import FORMATS, type_of
-from braze.lower.builder import Builder, Like, Result, Rule, Unsupported, View, number
-from braze.lower.calls import LIBRARY, add_call, map_leaves
+from braze.ir.types import F64, FORMATS, I32
+from braze.lower.builder import Builder, Like, Result, Rule, Unsupported, View
+from braze.lower.calls import LIBRARY, add_call, map_leaves, read_bits
 from braze.lower.layouts import VIEWS, TracedLayouts
 
 aten = torch.ops.aten
@@ -133,11 +133,11 @@ class Lowering:
         strides = tuple(map(self._symbols.stride, example.stride()))
         return Like(shape, strides, example.dtype, example.device)
 
-    def _argument(self, item: Any) -> Any:
+    def _argument(self, item: Any, for_kernels: bool = False) -> Any:
         """Numbers are converted only when used, since some cost a step to compute."""
         example = item.meta.get("val") if isinstance(item, Node) else item
         if isinstance(example, Symbolic):
-            return self._symbols.number(example)
+            return self._symbols.number(example, for_kernels=for_kernels)
         return self._env[item] if isinstance(item, Node) else item
 
     def _evaluate(
@@ -154,15 +154,17 @@ class Lowering:
         if isinstance(example, Symbolic | int | float) and not learns and _is_arithmetic(node):
             return example
         self._b.origin = nodes.origin(node)
-        args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
+        arguments = (node.args, node.kwargs)
         if node.target is operator.getitem:
-            return args[0][args[1]]
+            return operator.getitem(*map(self._argument, node.args))
         try:
             if learns:
                 raise Unsupported("its result decides a size")
-            return self._lower(node, args, kwargs)
+            return self._lower(node, *map_leaves(lambda x: self._argument(x, True), arguments))
         except Unsupported as refusal:
-            return self._call(node, args, kwargs, None if node.target in LIBRARY else str(refusal))
+            reason = None if node.target in LIBRARY else str(refusal)
+            args, kwargs = map_leaves(self._argument, arguments)
+            return self._call(node, args, kwargs, reason)
 
     def _lower(self, node: Node, args: Any, kwargs: Any) -> Any:
         target = node.target
@@ -175,6 +177,9 @@ class Lowering:
         _require_lowerable([x for x in (*results, *operands) if isinstance(x, Tensor)])
         if target in VIEWS:
             return self._views(node, args[0])
+        first = next(x for x in results if isinstance(x, Tensor))
+        if any(nodes.is_constant(n, 0) for n in first.shape):
+            raise Unsupported("its result is empty")
         if target is aten.copy_.default:
             return self._write_back(node, *args[:2])
         return self._apply_rule(node, args, kwargs, results)
@@ -242,20 +247,22 @@ class Lowering:
             return self._layouts.view(item)
         if item.shape or item.value.device.type != "cpu":
             raise Unsupported("it moves data between devices")
-        dtype = item.value.dtype
-        scalar = self._symbols.fresh(float if dtype.is_floating_point else int)
-        operands = [self._layouts.in_memory(item)]
-        reason = "a GPU kernel takes this CPU scalar by value"
-        add_call(
-            self._b,
-            aten.item.default,
-            operands,
-            {},
-            [],
-            reason=reason,
-            learned=[(scalar, scalar.kind)],
-        )
-        return View((), dtype, number(scalar, type_of(dtype)))
+        return self._by_value(item)
+
+    def _by_value(self, scalar: Window) -> View:
+        """A CPU scalar as a parameter of GPU kernels. The executor reads its bits."""
+        b, dtype = self._b, scalar.value.dtype
+        b.device = scalar.value.device
+        view = self._layouts.view(scalar)
+        if dtype.is_floating_point and FORMATS[dtype].is_narrow:
+            view = b.compute((), view.at, torch.float32)
+        bits = self._symbols.fresh()
+        read_bits(b, b.strided(view, ()), bits)
+        whole = ex.index(bits.size)
+        if not dtype.is_floating_point:
+            return View((), dtype, ex.rounded(whole, dtype))
+        whole = whole if view.type is F64 else ex.cast(whole, I32)
+        return View((), dtype, ex.apply(f"bits_{view.type.value}", whole))
 
     def _result(
         self, node: Node, result: Result, like: Like | None, unclaimed: set[Value]
@@ -328,8 +335,6 @@ def _require_lowerable(tensors: Sequence[Tensor]) -> None:
             raise Unsupported("a tensor is not a plain strided one on the CPU or a GPU")
         if tensor.dtype not in FORMATS:
             raise Unsupported(f"{tensor.dtype} is not lowered")
-    if any(nodes.is_constant(n, 0) for n in tensors[0].shape):
-        raise Unsupported("its result is empty")
 
 
 def _is_arithmetic(node: Node) -> bool:

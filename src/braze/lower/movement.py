@@ -62,11 +62,12 @@ def cat(b: Builder, tensors: Sequence[View], dim: int = 0) -> Result:
 
 
 def _copied_in_turn(b: Builder, pieces: Sequence[tuple[Size, View]], dim: int) -> View:
-    joined = None
+    joined: View | None = None
     for start, x in pieces:
         i = coordinates(x.shape)
         out, place = b.value(b.like.shape, b.like.dtype), replaced(i, dim, i[dim] + start)
-        joined = b.add(Store(out, only_axes(i), place, x.element, over=joined and joined.whole))
+        over = None if joined is None else joined.whole
+        joined = b.add(Store(out, only_axes(i), place, x.element, over=over))
     assert joined is not None
     return joined
 

@@ -136,7 +136,8 @@ def _as_traced(b: Builder, results: Sequence[View]) -> list[Result]:
     def shaped(view: View, shape: Shape) -> View:
         return View((), view.dtype, ex.const(0, view.type)) if 0 in shape else view.reshaped(shape)
 
-    return [like and shaped(view, like.shape) for view, like in zip(results, b.likes, strict=False)]
+    pairs = zip(results, b.likes, strict=False)
+    return [None if like is None else shaped(view, like.shape) for view, like in pairs]
 
 
 def _split_dims(x: View, normalized: Shape) -> tuple[range, range]:

@@ -21,10 +21,11 @@ RULES = ElementwiseRules()
 
 ZERO_DIVISION = Fault(RuntimeError, "ZeroDivisionError", on_gpu=False)
 
-for _name in (
+_PRIMITIVES = (
     "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh "
     "tanh asinh acosh atanh erf erfc lgamma hypot abs neg"
-).split():
+)
+for _name in _PRIMITIVES.split():
     RULES.row(_name, functools.partial(apply, _name))
 
 

@@ -20,6 +20,7 @@ from braze.lower.builder import (
     Coords,
     Formula,
     Result,
+    Rule,
     Rules,
     Scalar,
     View,
@@ -223,7 +224,7 @@ def _running(
     return b.scan(monoid, x.shape, dim % max(x.ndim, 1), term)
 
 
-for _names, _rule, _setting in (
+_FAMILIES: Sequence[tuple[str, Rule, object]] = (
     ("sum sum.dim_IntList", _plain, SUM),
     ("prod prod.dim_int", _plain, PRODUCT),
     ("max amax", _plain, MAX),
@@ -236,5 +237,6 @@ for _names, _rule, _setting in (
     ("std.correction std_mean.correction", _spread, True),
     ("cumsum", _running, SUM),
     ("cumprod", _running, PRODUCT),
-):
+)
+for _names, _rule, _setting in _FAMILIES:
     RULES.update(dict.fromkeys(map(overload, _names.split()), functools.partial(_rule, _setting)))

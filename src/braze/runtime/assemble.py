@@ -113,6 +113,12 @@ class Assembler:
 
     def _call(self, call: Call) -> None:
         out, tensors = self._out, self._tensors
+        if call.run is None:
+            (element,), (bits,) = call.operands, call.results
+            assert isinstance(element, Window) and isinstance(bits, Number)
+            width = element.value.dtype.itemsize
+            out.emit(Step.READ, out.define(bits.size), tensors.start(element), width)
+            return
         for window in call.given:
             tensors.allocate(window.value, window)
         temporary: list[int] = []

@@ -228,6 +228,7 @@ enum braze_status braze_execute(braze_run *run) {
       case BRAZE_OR: r[x[0]] = r[x[1]] | r[x[2]]; break;
       case BRAZE_LESS: r[x[0]] = r[x[1]] < r[x[2]]; break;
       case BRAZE_DATA: failed = torch.data(s[x[1]].tensor, (void **)&r[x[0]]); break;
+      case BRAZE_READ: memcpy(&r[x[0]], (void *)r[x[1]], x[2]); break;
       case BRAZE_SIZE:
       case BRAZE_STRIDE:
         failed = (opcode == BRAZE_SIZE ? torch.sizes : torch.strides)(s[x[1]].tensor, &extents);

@@ -33,6 +33,7 @@ enum braze_step {
   BRAZE_LAUNCH,  // kernel r(added to kernel) r(programs) r(grain) r...
   BRAZE_NATIVE,  // function (argument count operand...)...; tries
   BRAZE_HOST,    // callback, the number of operands, then operands and results as ports
+  BRAZE_READ,    // r r(address) bytes
 };
 
 enum braze_argument {

@@ -78,6 +78,11 @@ class Tensors:
             self._out.emit(Step.DATA, self._addresses[home], self.slot_of(home))
         return self._addresses[home]
 
+    def start(self, window: Window) -> int:
+        """A register with the address of the first element of `window`."""
+        offset = self._out.size(window.offset * window.value.dtype.itemsize)
+        return self._out.combine(Step.ADD, [self.address(window.value), offset])
+
     def tensor(self, window: Window) -> tuple[int, bool]:
         """A slot that holds `window`, and whether it was made for this use."""
         out, home = self._out, self._plan.home(window.value)
@@ -87,8 +92,7 @@ class Tensors:
         if home in self._held:
             out.emit(Step.VIEW, slot, self.slot_of(home), out.size(window.offset), *layout)
         else:
-            start = [self.address(home), out.size(window.offset * home.dtype.itemsize)]
-            out.emit(Step.WRAP, slot, out.combine(Step.ADD, start), *shim.kind(home), *layout)
+            out.emit(Step.WRAP, slot, self.start(window), *shim.kind(home), *layout)
         return slot, True
 
     def expect(self, window: Window, origin: Origin) -> None:
