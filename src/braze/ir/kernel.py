@@ -161,6 +161,10 @@ class Launch:
     def writes(self) -> list[Value]:
         return [store.out for store in self.kernel.stores]
 
+    @property
+    def device(self) -> torch.device:
+        return self.kernel.device
+
     def running(self, kernel: Kernel) -> Launch:
         return replace(self, kernel=kernel)
 

@@ -151,6 +151,7 @@ def clamp(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
 
 
 @RULES.lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@RULES.lowers(aten.true_divide.Tensor, aten.true_divide.Scalar)
 def div(
     b: Builder, x: View | Scalar, y: View | Scalar, rounding_mode: str | None = None
 ) -> Formula:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from braze import sizes
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Number, Opaque, Port, Window
 from braze.ir.kernel import Launch, Plan
@@ -14,9 +13,8 @@ from braze.ir.program import Cell, Program, Step
 from braze.runtime import shim
 from braze.runtime.catalogue import Catalogue, Listing
 from braze.runtime.emitter import Emitter, Place
+from braze.runtime.launches import emit_launch
 from braze.runtime.tensors import Tensors
-from braze.sizes import Leaf, Size
-from braze.tile.anonymise import anonymise
 
 _CELLS = {int: Cell.INT, float: Cell.FLOAT, bool: Cell.BOOL}
 
@@ -46,7 +44,10 @@ class Assembler:
             out.emit(step, out.define(fact.symbol), self._tensors.slot_of(fact.tensor), fact.dim)
         for k, planned in enumerate(plan.steps):
             if isinstance(planned, Launch):
-                self._launch(planned)
+                self._select(planned.device)
+                self.listings[planned] = emit_launch(
+                    planned, plan, self._catalogue, self._tensors, out
+                )
             else:
                 self._call(planned)
             for freed in plan.frees.get(k, ()):
@@ -88,28 +89,6 @@ class Assembler:
         if device.type == "cuda" and device != self._device:
             self._out.emit(Step.DEVICE, device.index or 0)
             self._device = device
-
-    def _launch(self, launch: Launch) -> None:
-        out, tensors = self._out, self._tensors
-        binding = anonymise(launch.kernel, self._plan.home)
-        listing = self.listings[launch] = self._catalogue.listing(binding, launch.origins)
-        self._select(launch.kernel.device)
-        for value in launch.writes:
-            tensors.allocate(value)
-        homes = binding.buffers.values()
-        mapping: dict[Leaf, Size] = dict(binding.symbols.items())
-        variant = out.size(0)
-        if listing.conditions is not None:
-            unknown = [tensors.address(home) for home in homes if tensors.is_foreign(home)]
-            variant = listing.conditions.select(out, mapping, unknown)
-        schedule = listing.code.schedule
-        # A grid may be rounded up to one block, but a kernel with no rows must not run.
-        exists = [sizes.minimum(axis.extent, 1) for axis in schedule.kernel.rows]
-        programs = sizes.substitute(schedule.programs * sizes.product(exists), mapping)
-        numbers = (*binding.symbols.values(), *binding.scalars.values())
-        operands = [out.size(programs), out.size(sizes.substitute(schedule.grain, mapping))]
-        operands += [*map(tensors.address, homes), *map(out.size, numbers)]
-        out.emit(Step.LAUNCH, listing.first, variant, *operands)
 
     def _call(self, call: Call) -> None:
         out, tensors = self._out, self._tensors
