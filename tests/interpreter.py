@@ -8,7 +8,7 @@ import ctypes
 import functools
 import linecache
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -113,18 +113,20 @@ class InterpreterToolchain(TritonToolchain):
 
     target: Gpu = SMALL_GPU
 
-    def schedule(self, kernel):
-        schedule = super().schedule(kernel)
-        return type(schedule)(**{**vars(schedule), "grain": 1 << 62})
+    def schedules(self, binding):
+        return (replace(each, grain=1 << 62) for each in super().schedules(binding))
 
     def build(self, code, variant):
         function = _function(self.source(code, variant), code.name)
         index = (np.int32, tl.int32) if variant.narrow else (np.int64, tl.int64)
         kinds = [index] * len(code.symbols) + [(np.int64, tl.int64)] * len(code.scalars)
+        dtypes = [value.dtype for value in code.buffers]
+        if code.packed:
+            dtypes, kinds = [torch.int64], [(np.int32, tl.int32)]
 
         def launch(args, first, last):
             try:
-                pointers = [_pointer(args[k], v.dtype, variant) for k, v in enumerate(code.buffers)]
+                pointers = [_pointer(args[k], dtype, variant) for k, dtype in enumerate(dtypes)]
                 numbers = [
                     _tensor(numpy_type(args[k]), triton_type)
                     for k, (numpy_type, triton_type) in enumerate(kinds, len(pointers))

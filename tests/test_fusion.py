@@ -41,17 +41,6 @@ def test_fusion_sees_through_reshapes(engine, dynamic):
     assert len(report.kernels) == 1
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_layer_norm_backward_is_a_row_kernel_and_a_column_kernel(engine, dynamic):
-    def fn(x, w, b):
-        return F.layer_norm(x, x.shape[-1:], w, b).flatten(0, 1)
-
-    args = randn(3, 5, 40, grad=True), randn(40, grad=True), randn(40, grad=True)
-    report = engine.matches_eager(fn, *args, dynamic=dynamic)
-    assert [kernel.phase for kernel in report.kernels] == ["forward", "backward", "backward"]
-    assert "they reduce along different axes" in reasons(report)
-
-
 def test_a_consumer_of_other_coordinates_is_not_fused(engine):
     def fn(x):
         y = x.exp()

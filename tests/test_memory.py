@@ -1,5 +1,6 @@
 """In-place reuse, the arena, and the checker that guards them."""
 
+import resource
 from dataclasses import replace
 
 import pytest
@@ -47,7 +48,7 @@ def test_the_checker_catches_two_live_values_in_one_lane(plan):
 
 
 def test_the_checker_catches_an_early_free(plan):
-    with pytest.raises(InternalError, match="its storage holds None"):
+    with pytest.raises(InternalError, match="its storage holds nothing"):
         check_storage(replace(plan, frees={0: plan.arenas}))
 
 
@@ -82,3 +83,13 @@ def test_a_backward_pass_frees_activations_as_it_goes():
         return torch.cuda.max_memory_allocated()
 
     assert peak(torch.compile(chain, backend="braze")) <= peak(chain) * 1.02
+
+
+def test_temporaries_on_the_cpu_cause_no_page_faults(cpu):
+    compiled = cpu.compile(lambda x, w: ((x @ w).tanh() @ w.t()).sum())
+    args = randn(3000, 2), randn(2, 3000)  # 36 MB between them, which malloc always maps afresh
+    compiled(*args)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(10):
+        compiled(*args)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100

@@ -1,11 +1,14 @@
 """Fits the polynomials of the CPU math functions, and prints `prelude/coefficients.h`.
 
+With the argument `tail`, it prints the polynomial of the GPU's half-precision GELU instead.
+
 Each fit minimises the largest weighted error. Coefficients are rounded one at a time from the
 lowest, and the rest are fitted again, so that they make up for the rounding.
 """
 
 import itertools
 import math
+import sys
 import textwrap
 
 import numpy as np
@@ -79,6 +82,12 @@ def polynomials():
     yield "atan(x) = x + x^3 P(x^2)", "ATAN", fit(x * x, (np.arctan(x) - x) / x**3, x * x, 9)
 
 
+def normal_tail():
+    """log(erfc(x / sqrt(2)) / 2). Its error is the tail's relative error."""
+    x = nodes(0, 6)
+    return fit(x, np.log(np.vectorize(math.erfc)(x / ROOT2) / 2), np.ones_like(x), 8)
+
+
 def pieces(function, limit, binades, steep, count, degree):
     """Rows of a table for `sigmoidal`: the centres, then the coefficients from the lowest.
 
@@ -130,4 +139,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print(*normal_tail(), sep=", ") if sys.argv[1:] == ["tail"] else main()

@@ -23,6 +23,9 @@ class Options:
     build_ahead: bool = False
     """Build every variant of every kernel while compiling, so that no later call waits."""
 
+    autotune: bool = False
+    """Time several schedules of each kernel and keep the fastest. The choice is cached on disk."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value, kind = getattr(self, field.name), type(field.default)
@@ -34,8 +37,8 @@ MODES: Mapping[str, Mapping[str, object]] = {
     "default": {},
     "lite": {},
     "reduce-overhead": {},
-    "max-autotune": {},
-    "max-autotune-no-cudagraphs": {},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
 }
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}

@@ -20,6 +20,7 @@ from braze.cpu.toolchain import CToolchain
 from braze.frontend.autograd import Phase
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts
+from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
 from braze.gpu.toolchain import TritonToolchain
@@ -31,6 +32,7 @@ from braze.memory.placement import place
 from braze.options import Options
 from braze.runtime.assemble import Assembler
 from braze.runtime.catalogue import Catalogue, Listing
+from braze.tile.packing import pack
 
 log = logging.getLogger("braze")
 
@@ -84,14 +86,18 @@ def compile_graph(
         "lower": functools.partial(
             lower, options=options, targets=targets, inference=phase is Phase.INFERENCE
         ),
+        # Graph -> Graph: which concatenations their producers write in place
+        "pieces": write_pieces_in_place,
         # Graph -> Graph: drop what is dead, inline what is not worth storing
         "simplify": simplify,
         # Graph -> Plan: which stages share a loop nest
         "fuse": functools.partial(fuse, targets=targets),
         # Plan -> Plan: loop orders, and strides for the values that reach memory
         "layouts": choose_layouts,
-        # Plan -> Plan: partial results where rows are too few
+        # Plan -> Plan: partial results where rows are too few, or a reduction crosses them
         "split": functools.partial(split_reductions, targets=targets),
+        # Plan -> Plan: independent kernels of one form share a launch
+        "pack": pack,
         # Plan -> Plan: in-place writes, arenas and frees
         "place": place,
         "check": check_storage,
@@ -100,7 +106,7 @@ def compile_graph(
     for name, run in passes.items():
         plan = timed(name, run, plan)
 
-    catalogue = Catalogue(toolchains, options.build_ahead)
+    catalogue = Catalogue(toolchains, options)
     assembler = Assembler(plan, catalogue, owns_inputs=phase is Phase.BACKWARD)
     program = timed("generate", assembler.run)
     timed("build", catalogue.wait)

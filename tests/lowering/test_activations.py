@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from cases import FLOATS, SPECIAL, check, each_dtype
@@ -47,4 +48,17 @@ def test_gates_and_learned_slopes(engine):
     check(engine, ops, *args)
     check(
         engine, ops, *args, then=[(randn(2, 6, 14, grad=True), randn(6, grad=True))], dynamic=True
+    )
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gelu_of_every_half_precision_number(engine, dtype, approximate):
+    x = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype).to(engine.device)
+    got = engine.compile(F.gelu)(x, approximate=approximate)
+    want = F.gelu(x.double(), approximate=approximate)
+    # Far below zero, eager's own error is that of `1 + erf`: about 2e-7 times the operand.
+    last_place = torch.finfo(dtype).eps
+    torch.testing.assert_close(
+        got.double(), want, rtol=last_place * 0.53, atol=1e-6, equal_nan=True
     )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from braze.hardware import Target
-from braze.ir.kernel import Kernel
 from braze.ir.program import Entry
 from braze.ir.tile import Schedule, TileCode
+from braze.tile.anonymise import Binding
 
 ALIGNMENT = 16  # bytes for pointers, elements for sizes
 MOST_BUILDS = 12  # at once; each Triton process takes some hundred megabytes
@@ -24,7 +24,7 @@ class Variant:
 
     aligned: bool = True  # every pointer is a multiple of ALIGNMENT
     narrow: bool = True  # every index fits 32 bits
-    divisible: bool = True  # every symbol whose hint is a multiple of ALIGNMENT is one too
+    divisible: bool = True  # the schedule's `multiples` are multiples of ALIGNMENT
 
     @staticmethod
     def numbered(failures: int) -> Variant:
@@ -43,7 +43,8 @@ class Toolchain(Protocol):
     def specialises(self) -> bool:
         """Whether variants differ. If not, only the default one is asked for."""
 
-    def schedule(self, kernel: Kernel) -> Schedule: ...
+    def schedules(self, binding: Binding) -> Iterator[Schedule]:
+        """The preferred one, and then others that are worth timing."""
 
     def source(self, code: TileCode, variant: Variant) -> str: ...
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
 from braze import sizes
 from braze.hardware import Cpu
-from braze.ir.expr import Fold, Reduce, lookups_in
-from braze.ir.kernel import Kernel, volume
+from braze.ir.expr import Fold, Load, Reduce, axes_of, lookups_in
+from braze.ir.kernel import Kernel, step_along, volume
 from braze.ir.tile import Schedule, Span
 from braze.ir.walk import cost
 from braze.sizes import Axis, Size
@@ -14,16 +17,47 @@ BLOCK = 4096  # elements per program: long enough to hide finding them, short en
 THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
 LONGEST_KEPT_ROW = 1 << 16  # elements; scratch rows are on the stack
 FEWEST_LANES = 4
+TURNED_BLOCKS = ((32, 128), (16, 256), (64, 64), (32, 512), (64, 256), (128, 128))  # height, width
+MOST_TURNED = 8  # loads; their blocks are on the stack
 
 
-def schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
+def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[Schedule]:
+    """The preferred one, and then others near it."""
     kernel = _arranged(kernel)
     lane = _lane_axis(kernel)
     lanes = _lanes(kernel, lane, cpu)
-    work = cost(kernel.nodes) + 2 * len(kernel.accesses)
-    unroll = _unroll(kernel, lane, lanes, work)
+    if (outer := _transposed_axis(kernel)) is not None:
+        for height, width in TURNED_BLOCKS:
+            spans = [Span(axis, 1, 1) for axis in kernel.rows[:-1] if axis is not outer]
+            spans += Span(outer, 1, height), Span(kernel.rows[-1], lanes, width)
+            yield Schedule(kernel, tuple(spans), transposed=outer, grain=_grain(kernel, spans))
+        return
+    unrolls = [
+        _unroll(kernel, lane, lanes),
+        *((1, 2, 4) if lane is not None and not kernel.scans else ()),
+    ]
+    for unroll in dict.fromkeys(unrolls):
+        schedule = _blocked(kernel, lane, lanes, unroll)
+        yield schedule
+        if schedule.keeps and kernel.revisits:
+            yield replace(schedule, keeps=False)
 
+
+def turned_loads(kernel: Kernel, outer: Axis | None) -> list[Load]:
+    """The loads that are contiguous along `outer`, and evenly strided along the innermost axis."""
+    return [
+        node
+        for node in kernel.loads
+        if outer is not None and node.mask is None and not lookups_in(at := node.coords[0])
+        if step_along(at, outer) == 1 and step_along(at, kernel.rows[-1]) not in (None, 0, 1)
+        if outer not in axes_of(sizes.coefficient(at, kernel.rows[-1]))
+    ]
+
+
+def _blocked(kernel: Kernel, lane: Axis | None, lanes: int, unroll: int) -> Schedule:
     blocks: dict[Axis, Size] = {axis: axis.extent for axis in (*kernel.folded, *_serial(kernel))}
+    if kernel.crossing:
+        blocks[kernel.rows[0]] = kernel.rows[0].extent
     if kernel.split is not None:
         blocks[kernel.split.axis] = kernel.split.chunk
     room = BLOCK // max(1, volume(kernel.folded))
@@ -38,16 +72,24 @@ def schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
     spans = tuple(
         Span(axis, lanes if axis is lane else 1, blocks[axis]) for axis in (*order, *kernel.folded)
     )
+    keeps = kernel.folded == (lane,) and sizes.bounds(spans[-1].axis.extent)[1] <= LONGEST_KEPT_ROW
+    return Schedule(kernel, spans, unroll=unroll, keeps=keeps, grain=_grain(kernel, spans))
 
+
+def _work(kernel: Kernel) -> int:
+    return cost(kernel.nodes) + 2 * len(kernel.accesses)
+
+
+def _grain(kernel: Kernel, spans: Sequence[Span]) -> Size:
     elements = sizes.product(sizes.minimum(span.block, span.axis.extent) for span in spans)
-    return Schedule(
-        kernel,
-        spans,
-        unroll=unroll,
-        keeps=kernel.folded == (lane,)
-        and sizes.bounds(kernel.folded[0].extent)[1] <= LONGEST_KEPT_ROW,
-        grain=sizes.ceildiv(THREAD_WORK // work + 1, sizes.maximum(elements, 1)),
-    )
+    return sizes.ceildiv(THREAD_WORK // _work(kernel) + 1, sizes.maximum(elements, 1))
+
+
+def _transposed_axis(kernel: Kernel) -> Axis | None:
+    outer = None if kernel.folded or _serial(kernel) else kernel.transposed_axis
+    if outer is None or sizes.bounds(outer.extent)[1] < FEWEST_LANES:
+        return None
+    return outer if len(turned_loads(kernel, outer)) <= MOST_TURNED else None
 
 
 def _arranged(kernel: Kernel) -> Kernel:
@@ -60,7 +102,7 @@ def _arranged(kernel: Kernel) -> Kernel:
 
 
 def _lane_axis(kernel: Kernel) -> Axis | None:
-    if kernel.folded and not kernel.across_rows:
+    if kernel.crossing or (kernel.folded and not kernel.across_rows):
         return kernel.folded[-1]
     if kernel.folded:
         return max(reversed(kernel.rows), key=kernel.contiguous_bytes)
@@ -74,10 +116,11 @@ def _lanes(kernel: Kernel, lane: Axis | None, cpu: Cpu) -> int:
     return max(FEWEST_LANES, cpu.vector_bytes * 8 // bits)
 
 
-def _unroll(kernel: Kernel, lane: Axis | None, lanes: int, work: int) -> int:
+def _unroll(kernel: Kernel, lane: Axis | None, lanes: int) -> int:
     """Several accumulators hide the latency of a reduction's chain. Nothing else needs them."""
     if lane is None or kernel.scans or not kernel.folded:
         return 1
+    work = _work(kernel)
     chains = sum(isinstance(node, Reduce) for node in kernel.nodes) // max(kernel.passes.values())
     wanted = 4 if chains <= 2 and work < 64 else 2 if chains <= 4 and work < 160 else 1
     while wanted > 1 and wanted * lanes > sizes.hint(lane.extent):

@@ -9,22 +9,23 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from braze.build import cache
 from braze.build.toolchain import Load, Variant, builders
 from braze.cpu.printer import ENTRY, lanes_of, print_c
-from braze.cpu.schedule import schedule
+from braze.cpu.schedule import schedules
 from braze.errors import InternalError, MissingTool
 from braze.hardware import Cpu
-from braze.ir.kernel import Kernel
 from braze.ir.program import Entry
 from braze.ir.tile import Schedule, TileCode
+from braze.tile.anonymise import Binding
 
 PRELUDE = (
-    "vectors.h", "instructions.h", "folds.h", "memory.h", "random.h", "coefficients.h", "math.h",
+    "vectors.h", "instructions.h", "folds.h", "memory.h", "transpose.h", "packs.h", "random.h",
+    "coefficients.h", "math.h",
 )  # fmt: skip
 
 # The process already has the C library, so nothing is linked. Contraction is off because braze
@@ -40,8 +41,8 @@ class CToolchain:
     target: Cpu
     specialises = False
 
-    def schedule(self, kernel: Kernel) -> Schedule:
-        return schedule(kernel, self.target)
+    def schedules(self, binding: Binding) -> Iterator[Schedule]:
+        return schedules(binding.kernel, self.target)
 
     def source(self, code: TileCode, variant: Variant) -> str:
         return print_c(code)
@@ -88,7 +89,7 @@ def _compile(command: Sequence[str], text: str, library: Path) -> None:
         [*command, source, "-o", library], capture_output=True, text=True, check=False
     )
     if done.returncode:
-        kernel = text[text.rindex(f"int {ENTRY}(") :]
+        kernel = text.partition(prelude())[2]
         raise InternalError(f"{command[0]} could not build this kernel:\n{kernel}\n{done.stderr}")
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from braze.ir.graph import Origin
+from braze.ir.graph import Join, Origin
 from braze.ir.kernel import Launch, Refusal
 from braze.pipeline import Compiled
 
@@ -54,7 +54,7 @@ class Report:
                     kernels.append(
                         KernelReport(listing.code.name, listing.source, step.origins, phase)
                     )
-                else:
+                elif not isinstance(step, Join):
                     calls.append(CallReport(step.origins[-1], phase, step.reason))
             for name, seconds in graph.timings.items():
                 timings[name] += seconds

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 
 import torch
 
 
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Within this, tensors are real and no mode sees them."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
 def holds_its_handle_first() -> bool:
     """Whether a tensor's C handle lies right after its Python header, as the executor assumes."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with outside_tracing():
         probe = torch.empty(1, device="cpu")
         first_word = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__)
         return first_word.value == probe._cdata

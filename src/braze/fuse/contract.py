@@ -7,14 +7,23 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from braze.fuse.frames import Frame, frame_of, shared_reads, try_merge
+from braze.fuse.frames import DIFFERENT_AXES, Frame, frame_of, shared_reads, try_merge
 from braze.fuse.ordering import Ordering
-from braze.fuse.split import starves
-from braze.hardware import Targets
+from braze.fuse.split import holds_totals, starves
+from braze.hardware import Cpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
 from braze.ir.graph import Call, Graph, Stage, storage_owners
-from braze.ir.kernel import Kernel, Launch, Plan, Refusal, runs_across_rows, traffic, volume
+from braze.ir.kernel import (
+    Kernel,
+    Launch,
+    Plan,
+    Refusal,
+    planned,
+    runs_across_rows,
+    traffic,
+    volume,
+)
 from braze.ir.walk import Rewriter
 
 LARGEST_KERNEL = 600  # nodes; compilers slow down, and registers run out, beyond this
@@ -55,7 +64,14 @@ class _Contraction:
                 self._readers[value].append(k)
 
     def run(self) -> Plan:
-        queue = sorted(set(self._pairs()))
+        """Reductions cross last, since a crossing one takes no further consumers."""
+        refused = self._contract(sorted(set(self._pairs())), may_cross=False)
+        crossable = [pair for pair, reason in refused.items() if reason == DIFFERENT_AXES]
+        refused |= self._contract(sorted(crossable), may_cross=True)
+        group = self._group
+        return self._plan({p: r for p, r in refused.items() if group[p.first] != group[p.second]})
+
+    def _contract(self, queue: list[_Pair], *, may_cross: bool) -> dict[_Pair, str]:
         refused: dict[_Pair, str] = {}
         waiting: dict[int, list[_Pair]] = defaultdict(list)  # to try again once a group grows
         while queue:
@@ -64,7 +80,7 @@ class _Contraction:
             a, b = sorted(groups, key=self._order.position.__getitem__)
             if a == b:
                 continue
-            if (reason := self._merge(a, b, pair.is_sibling)) is not None:
+            if (reason := self._merge(a, b, pair.is_sibling, may_cross)) is not None:
                 refused[pair] = reason
                 waiting[a].append(pair)
                 waiting[b].append(pair)
@@ -72,7 +88,7 @@ class _Contraction:
             for again in (*waiting.pop(a, ()), *waiting.pop(b, ())):
                 if refused.pop(again, None) is not None:
                     heapq.heappush(queue, again)
-        return self._plan(refused)
+        return refused
 
     def _pairs(self) -> Iterator[_Pair]:
         writers = {frame.writes[0][0]: k for k, frame in self._frames.items()}
@@ -85,13 +101,15 @@ class _Contraction:
                     if later - k <= NEAR:
                         yield _Pair(True, -value.bytes, later, k)
 
-    def _merge(self, a: int, b: int, siblings: bool) -> str | None:
+    def _merge(self, a: int, b: int, siblings: bool, may_cross: bool) -> str | None:
         first, second = self._frames[a], self._frames[b]
         if siblings and not _share_much(first, second):
             return "they share too little"
         if (obstacles := self._order.obstacles(a, b)) is None:
             return "another step must run between them"
-        merged = try_merge(first, second, self._owners)
+        merged = try_merge(
+            *(_crossed(first, second) if may_cross else (first, second)), self._owners
+        )
         if isinstance(merged, str):
             return merged
         if (drawback := self._drawback(merged)) is not None:
@@ -106,11 +124,17 @@ class _Contraction:
         nodes = sum(len(member.stage.nodes) for member in frame.members)
         if nodes > LARGEST_KERNEL or len({value for value, _ in frame.reads}) > MOST_BUFFERS:
             return "the kernel would be too large"
-        if frame.revisits:
-            accesses = [(value, at) for value, at in frame.reads if at is not None]
-            across = runs_across_rows(frame.rows, frame.folded, accesses)
-            target = self._targets(frame.writes[0][0].device)
-            if starves(target, volume(frame.rows), volume(frame.folded), across):
+        target = self._targets(frame.writes[0][0].device)
+        if frame.crosses:
+            totals = sum(bool(member.folded) for member in frame.members if member.crossing)
+            if not holds_totals(target, frame.folded, totals):
+                return "the rows are too long to keep a total for each column"
+            if isinstance(target, Cpu) and _runs_across(frame):
+                return "the rows are strided, so each would be gathered"
+        elif frame.revisits:
+            across = _runs_across(frame)
+            rows, length = planned(frame.rows, frame.folded, across)
+            if starves(target, rows, length if across else volume(frame.folded), across):
                 return "the rows are too few to fill the device, so the reduction is split"
         return None
 
@@ -145,7 +169,20 @@ class _Contraction:
             if leaves or out in self._graph.interface.returned or not member.stage.is_dense:
                 stores.append(store)
         origins = dict.fromkeys(o for member in frame.members for o in member.stage.origins)
-        return Launch(Kernel(frame.rows, frame.folded, tuple(stores)), tuple(origins))
+        return Launch((Kernel(frame.rows, frame.folded, tuple(stores)),), tuple(origins))
+
+
+def _runs_across(frame: Frame) -> bool:
+    accesses = [(value, at) for value, at in frame.reads if at is not None]
+    return runs_across_rows(frame.rows, frame.folded, accesses)
+
+
+def _crossed(first: Frame, second: Frame) -> tuple[Frame, Frame]:
+    """The two frames, with the one that suits it best made to cross the other."""
+    a, b = first.crossed(), second.crossed()
+    if b is not None and (a is None or _runs_across(second) or not _runs_across(first)):
+        return first, b
+    return a or first, second
 
 
 def _written(frame: Frame) -> int:

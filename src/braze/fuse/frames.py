@@ -1,7 +1,8 @@
 """Frames: stages laid over common axes, and the one rule for when two frames may become one.
 
 With axes unified, a consumer must read the position that its producer wrote, and every reduction
-must run along the same axes, so that it completes within one program.
+must run along the same axes, so that it completes within one program. A reduction along all the
+other axes may cross those, if nothing in the frame waits for it but its own epilogue.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from braze.sizes import Axis, Div, Leaf, Mod, Size
 Access = tuple[Value, Size | None]
 """A value and the position in it; None where that depends on data or is not one-to-one."""
 
+DIFFERENT_AXES = "they reduce along different axes"
+
 
 @dataclass(frozen=True)
 class Member:
@@ -28,6 +31,7 @@ class Member:
     mapping: Mapping[Leaf, Size]  # from the stage's axes to the frame's
     axes: frozenset[Axis]  # that it stores along
     folded: tuple[Axis, ...]
+    crossing: bool = False  # it is, or follows, a reduction along the frame's rows
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Frame:
     @derived
     def folded(self) -> tuple[Axis, ...]:
         """In the order that a scan needs, if there is one."""
-        folding = sorted(self.members, key=lambda m: (not m.folded, not _scans(m)))
+        folding = sorted(self.members, key=lambda m: (m.crossing, not m.folded, not _scans(m)))
         return folding[0].folded
 
     @derived
@@ -52,13 +56,30 @@ class Frame:
     def revisits(self) -> bool:
         """Whether it sweeps its folded axes again after a reduction has finished."""
         settled: set[Value] = set()
-        for member in self.members:
+        for member in (member for member in self.members if not member.crossing):
             waits = not settled.isdisjoint(member.stage.reads)
             if waits and (member.folded or not member.axes.isdisjoint(self.folded)):
                 return True
             if waits or member.folded:
                 settled.add(member.stage.store.out)
         return False
+
+    @property
+    def crosses(self) -> bool:
+        return any(member.crossing for member in self.members)
+
+    def crossed(self) -> Frame | None:
+        """Ready to join a frame whose rows are its folded axes, if it needs only one sweep."""
+        if not (self.rows and self.folded) or self.crosses or self.revisits:
+            return None
+        settled: set[Value] = set()
+        for member in self.members:
+            if member.folded or not settled.isdisjoint(member.stage.reads):
+                if _scans(member) or not member.stage.is_dense:
+                    return None
+                settled.add(member.stage.store.out)
+        members = (replace(m, crossing=m.stage.store.out in settled) for m in self.members)
+        return replace(self, members=tuple(members))
 
     def renamed(self, mapping: Mapping[Leaf, Size]) -> Frame:
         if not any(axis in mapping for axis in self.axes):
@@ -248,9 +269,16 @@ def _joined(first: Frame, second: Frame) -> Frame:
 
 def _misfit(frame: Frame) -> str | None:
     everything, rows = set(frame.axes), set(frame.rows)
+    late = {member.stage.store.out for member in frame.members if member.crossing}
     for member in frame.members:
+        if member.crossing:
+            if member.axes != set(frame.folded) or set(member.folded) not in (set(), rows):
+                return DIFFERENT_AXES
+            continue
+        if not late.isdisjoint(member.stage.reads):
+            return "one needs a total over all rows of the other"
         if member.folded and set(member.folded) != set(frame.folded):
-            return "they reduce along different axes"
+            return DIFFERENT_AXES
         if member.folded != frame.folded and _scans(member):
             return "they scan in different orders"
         if member.axes not in (everything, rows):

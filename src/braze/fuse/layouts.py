@@ -9,7 +9,7 @@ from dataclasses import replace
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
-from braze.ir.graph import Call, Store
+from braze.ir.graph import Call, Join, Store
 from braze.ir.kernel import Kernel, Launch, Plan, traffic
 from braze.sizes import Axis, Size
 
@@ -20,6 +20,10 @@ def choose_layouts(plan: Plan) -> Plan:
     """A value whose strides nothing fixes follows the layouts that its kernel already touches."""
     strides: Strides = dict(plan.strides)
     for step in reversed(plan.steps):
+        if isinstance(step, Join):
+            (whole,) = step.writes
+            shared = strides.setdefault(whole, sizes.dense_strides(whole.shape))
+            strides.update(dict.fromkeys(step.reads, shared))
         for store in step.kernel.stores if isinstance(step, Launch) else ():
             if store.over is not None and store.out in strides:
                 strides.setdefault(store.over, strides[store.out])

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Stage
+from braze.ir.kernel import Launch
 
 VISIT_BUDGET = 400  # steps that one search may look at, which keeps fusion linear
 
@@ -15,7 +16,7 @@ class Ordering:
     """A topological order of steps, named by their first positions."""
 
     def __init__(
-        self, steps: Sequence[Stage | Call], owners: Mapping[Value, frozenset[Value]]
+        self, steps: Sequence[Stage | Launch | Call], owners: Mapping[Value, frozenset[Value]]
     ) -> None:
         self.position = {k: k for k in range(len(steps))}
         self.before = dict(enumerate(_predecessors(steps, owners)))
@@ -64,7 +65,7 @@ class Ordering:
 
 
 def _predecessors(
-    steps: Sequence[Stage | Call], owners: Mapping[Value, frozenset[Value]]
+    steps: Sequence[Stage | Launch | Call], owners: Mapping[Value, frozenset[Value]]
 ) -> list[set[int]]:
     """Data, overwrites after the reads of the old value, effects in turn, and barriers."""
     writer: dict[Value, int] = {}

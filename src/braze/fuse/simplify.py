@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, Load, Value
+from braze.ir.expr import Expr, Load, Reduce, Test, Value
 from braze.ir.graph import Call, Graph, Stage, storage_owners
-from braze.ir.kernel import volume
-from braze.ir.walk import Rewriter, cost, masked
+from braze.ir.kernel import step_along, volume
+from braze.ir.ops import SUM
+from braze.ir.walk import Rewriter, cost, masked, walk
 from braze.sizes import Axis, Leaf, Size
 
 LARGEST_INLINED = 160  # nodes; bounds both the cost of this pass and the size of a stage
@@ -103,6 +105,8 @@ def _expanded(stage: Stage, inlined: dict[Value, Stage]) -> Stage:
         return stage
 
     def expand(node: Expr) -> Expr:
+        if isinstance(node, Reduce):
+            return _collapsed(node)
         if not isinstance(node, Load) or node.value not in inlined:
             return node
         producer = inlined[node.value]
@@ -118,6 +122,21 @@ def _expanded(stage: Stage, inlined: dict[Value, Stage]) -> Stage:
 
     origins = dict.fromkeys(o for source in (*producers, stage) for o in source.origins)
     return Stage(stage.store.rewritten(Rewriter(visit=expand)), tuple(origins), stage.rounds)
+
+
+def _collapsed(total: Reduce) -> Expr:
+    """A sum that is zero at all positions but one, as over a one-hot row, is that one term."""
+    if total.monoid is not SUM or len(total.over) != 1:
+        return total
+    (axis,), zero = total.over, ex.const(0, total.type)
+    for test in (node for node in walk([total.arg]) if isinstance(node, Test) and node.exact):
+        if step_along(test.size, axis) not in (1, -1):
+            continue
+        position = axis - test.size * sizes.coefficient(test.size, axis)
+        elsewhere = Rewriter(visit=lambda node, test=test: ex.FALSE if node is test else node)  # type: ignore[misc]
+        if sizes.proves_within(position, axis.extent) and elsewhere(total.arg) is zero:
+            return Rewriter({axis: position})(total.arg) + 0
+    return total
 
 
 def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:

@@ -1,8 +1,11 @@
-"""Reductions with too few rows to fill the device: partial results, and a kernel that finishes."""
+"""Partial results for each program, and a kernel that finishes them.
+
+That serves reductions with too few rows to fill the device, and those that cross the rows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from braze import sizes
@@ -11,7 +14,7 @@ from braze.hardware import Cpu, Target, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Reduce, Value
 from braze.ir.graph import Call, Store
-from braze.ir.kernel import Kernel, Launch, Plan, Split, volume
+from braze.ir.kernel import Kernel, Launch, Plan, Split, planned, volume
 from braze.ir.types import DTYPES
 from braze.ir.walk import Rewriter
 from braze.sizes import Axis, Size
@@ -20,6 +23,15 @@ COLUMNS = 64  # rows that one program takes when they are neighbours in memory
 GPU_SHARE = 16384  # elements that one GPU program folds in about the time of a launch
 CPU_SHARE = 32768  # and that are worth waking a thread for
 CPU_STREAMS = 32  # strided runs that the prefetcher follows at once
+CPU_ROWS = 64  # that one program adds up across, one after another
+
+
+def holds_totals(target: Target, columns: Sequence[Axis], totals: int) -> bool:
+    """Whether a program has room for a row and that many totals for each of its columns."""
+    width = sizes.bounds(sizes.product(axis.extent for axis in columns))[1]
+    if isinstance(target, Cpu):
+        return width * totals <= 1 << 17  # on the stack
+    return width <= 16384 and (1 << int(width - 1).bit_length()) * (totals + 2) <= 3 * 16384
 
 
 def starves(target: Target, rows: int, length: int, across: bool) -> bool:
@@ -46,26 +58,33 @@ def split_reductions(plan: Plan, targets: Targets) -> Plan:
 
 
 def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
-    if not isinstance(target, Cpu):
+    if kernel.crossing or not isinstance(target, Cpu):
         kernel = kernel.flattened(kernel.folded)
-    if not _has_one_sweep(kernel) or (chunk := _chunk(kernel, target)) is None:
+    if kernel.crossing:
+        kernel = kernel.flattened(kernel.rows)
+        chunk = _rows_per_program(kernel, target)
+    else:
+        chunk = _chunk(kernel, target) if _has_one_sweep(kernel) else None
+    if chunk is None:
         yield kernel
         return
     partial, finish = _divided(kernel, chunk)
     yield partial
-    yield from _in_rounds(coalesced(finish), target)
+    if isinstance(finish.folded[0].extent, int):  # a symbolic length would always seem long
+        yield from _in_rounds(coalesced(finish), target)
+    else:
+        yield coalesced(finish)
 
 
 def _has_one_sweep(kernel: Kernel) -> bool:
-    depths = [kernel.passes[root] for s in kernel.stores if kernel.is_wide(s) for root in s.roots]
-    return max(kernel.passes.values()) == 1 and not any(depths) and not kernel.scans
+    return any(kernel.passes.values()) and not kernel.revisits and not kernel.scans
 
 
 def _chunk(kernel: Kernel, target: Target) -> Size | None:
     """How much of the outermost folded axis a program takes, if not all."""
-    rows, length, across = volume(kernel.rows), volume(kernel.folded), kernel.across_rows
-    axis = kernel.folded[0]
-    extent, inner = sizes.hint(axis.extent), volume(kernel.folded[1:])
+    axis, across = kernel.folded[0], kernel.across_rows
+    rows, length = planned(kernel.rows, kernel.folded, across)
+    inner = max(1, volume(kernel.folded[1:]))
     width = min(rows, COLUMNS) if across else 1
     if isinstance(target, Cpu):
         if across and length >= 8 * CPU_STREAMS and rows > COLUMNS:
@@ -74,7 +93,7 @@ def _chunk(kernel: Kernel, target: Target) -> Size | None:
             chunk = max(1, CPU_SHARE // (1 << (inner * width).bit_length() - 1))
         else:
             return None
-        return chunk if chunk < extent else None
+        return chunk if chunk * inner < length else None
     if not starves(target, rows, length, across):
         return None
     parts = min(-(-8 * target.cores * width // rows), length * width // (GPU_SHARE // 2))
@@ -82,23 +101,45 @@ def _chunk(kernel: Kernel, target: Target) -> Size | None:
     return sizes.maximum(sizes.ceildiv(axis.extent, parts * step), 1) * step
 
 
+def _rows_per_program(kernel: Kernel, target: Target) -> Size | None:
+    """A polynomial of the row count, so each call fills the device whatever the first one had."""
+    rows = kernel.rows[0].extent
+    if isinstance(target, Cpu):
+        share = sizes.maximum(sizes.ceildiv(rows, 2 * target.cores), CPU_ROWS // 4)
+        chunk = sizes.minimum(share, CPU_ROWS)
+    else:
+        width = 1 << (volume(kernel.folded) - 1).bit_length()
+        step = max(16 if kernel.across_rows else 4, 2048 // width)
+        programs = target.cores * resident_programs(width)
+        chunk = sizes.maximum(sizes.ceildiv(rows, programs * step), 1) * step
+    return None if sizes.proves_le(rows, chunk) else chunk
+
+
+def resident_programs(width: int) -> int:
+    """How many programs that each keep totals of this width one multiprocessor runs at once."""
+    return 1 if width > 4096 else 2 if width > 512 else 4
+
+
 def _divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
-    axis, extents = kernel.folded[0], [axis.extent for axis in kernel.rows]
+    crosses = bool(kernel.crossing)
+    axis, kept = (kernel.rows[0], kernel.folded) if crosses else (kernel.folded[0], kernel.rows)
     part = Axis(max(a.number for a in kernel.axes) + 1, sizes.ceildiv(axis.extent, chunk))
-    row, rows = sizes.flatten(kernel.rows, extents), sizes.product(extents)
-    offset = part * rows + row if kernel.across_rows else row * part.extent + part
+    extents = [a.extent for a in kept]
+    row, rows = sizes.flatten(kept, extents), sizes.product(extents)
+    offset = part * rows + row if crosses or kernel.across_rows else row * part.extent + part
+    late = [s for s in kernel.stores if axis not in s.axes]
     partials: list[Store] = []
 
     def from_partials(node: Expr) -> Expr:
-        if not isinstance(node, Reduce):
+        if not isinstance(node, Reduce) or axis not in node.over:
             return node
-        name = f"{kernel.stores[0].out.name}.partial{part.number}.{len(partials)}"
+        name = f"{late[0].out.name}.partial{part.number}.{len(partials)}"
         value = Value(name, (rows * part.extent,), DTYPES[node.type], kernel.device)
-        partials.append(Store(value, kernel.rows, (offset,), node))
+        partials.append(Store(value, kept, (offset,), node))
         return Reduce(node.monoid, (part,), ex.load(value, (offset,)))
 
     rewrite = Rewriter(visit=from_partials)
-    finals = tuple(s.rewritten(rewrite) for s in kernel.stores if not kernel.is_wide(s))
-    wide = tuple(filter(kernel.is_wide, kernel.stores))
-    first = replace(kernel, stores=(*wide, *partials), split=Split(axis, part, chunk))
-    return first, Kernel(kernel.rows, (part,), finals)
+    finals = tuple(store.rewritten(rewrite) for store in late)
+    early = (store for store in kernel.stores if axis in store.axes)
+    first = replace(kernel, stores=(*early, *partials), split=Split(axis, part, chunk))
+    return first, Kernel(kept, (part,), finals)

@@ -1,24 +1,131 @@
-"""Chooses tiles and warps. A tile has at most two dimensions; other axes are flattened."""
+"""Chooses tiles and warps. A tile has at most two dimensions; other axes are flattened.
+
+The constants were chosen by timing all `schedules` on an H100, over the sweep in `benchmarks/`.
+"""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
 from braze import sizes
+from braze.build.toolchain import ALIGNMENT
+from braze.gpu.folds import PER_THREAD
+from braze.gpu.online import with_fewer_sweeps
 from braze.hardware import Gpu
-from braze.ir.expr import axes_of
-from braze.ir.kernel import Kernel, step_along, traffic, volume
+from braze.ir.expr import lookups_in
+from braze.ir.kernel import Kernel, planned, step_along, traffic, volume
 from braze.ir.tile import Schedule, Span
-from braze.sizes import Axis, Size
+from braze.sizes import Axis, Size, Symbol
+from braze.tile.anonymise import Binding
 
 POINTWISE_TILE = 1024
 ROW_TILE = 2048
-LONGEST_HELD_ROW = 8192  # elements that stay in registers across passes
+LONGEST_HELD_ROW = 16384  # elements that stay in registers across passes
 TRANSPOSE_TILE = 64
 COLUMN_TILE = 64
-PER_THREAD = 8  # elements: 16 bytes of the narrowest floats
+SHORTEST_PEELED = 256  # elements of an unaligned run that are worth aligning tiles to
+MOST_THREADS = 512
 
 
-def schedule(kernel: Kernel, gpu: Gpu) -> Schedule:
-    return _folding(kernel, gpu) if kernel.folded else _pointwise(kernel, gpu)
+@dataclass(frozen=True)
+class _Plane:
+    """A kernel with the axes that a tile's height and width lie along."""
+
+    kernel: Kernel
+    outer: Axis | None
+    inner: Axis | None
+    multiples: tuple[Symbol, ...]
+    group: int = 1  # and `origin`: as in the inner `Span`
+    origin: Size = 0
+
+    @property
+    def is_skewed(self) -> bool:
+        return sizes.known_factor(self.origin) % self.group != 0
+
+    @property
+    def length(self) -> Size:
+        """What one program covers of the folded axis."""
+        assert self.inner is not None
+        split = self.kernel.split
+        if split is not None and split.axis is self.inner:
+            return split.chunk
+        return Span(self.inner, 1, 1, self.group, self.origin).reach
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    height: int
+    width: int
+    warps: int
+    stages: int = 1
+
+
+def schedules(binding: Binding, gpu: Gpu) -> Iterator[Schedule]:
+    """The preferred one, and then others near it."""
+    plane, first = _preferred(binding.kernel, gpu, _multiples(binding))
+    yield _scheduled(plane, first)
+    if plane.inner is None:
+        return
+    kernel, tilings = plane.kernel, {first}
+    fixed = bool(kernel.crossing)  # its rows must be held
+    longest = _power_of_two(sizes.hint(plane.length if kernel.folded else plane.inner.extent))
+    for taller, wider, share in itertools.product((0.5, 1, 2), (0.25, 0.5, 1, 2), (1, 2, 4)):
+        height, width = int(first.height * taller), int(first.width * wider)
+        warps = height * width // (share * PER_THREAD * gpu.warp)
+        if not (height >= 1 and 2 <= width <= longest and 1 <= warps <= 1024 // gpu.warp):
+            continue
+        if (height > 1 and (plane.outer is None or plane.is_skewed)) or (fixed and wider != 1):
+            continue
+        if kernel.folded and not kernel.across_rows and width < min(longest, 512):
+            continue
+        for stages in (1, 3) if fixed or (kernel.folded and width < longest) else (1,):
+            if (tiling := _Tiling(height, width, warps, stages)) not in tilings:
+                tilings.add(tiling)
+                yield _scheduled(plane, tiling)
+
+
+def _multiples(binding: Binding) -> tuple[Symbol, ...]:
+    """The symbols that alignment hangs on, if they are likely to be multiples of 16."""
+    kernel = binding.kernel
+    deciding = [*kernel.indices, *(a.extent for a in kernel.axes if kernel.contiguous_bytes(a))]
+    uneven = (atoms for size in deciding for atoms, n in sizes.terms(size) if n % ALIGNMENT)
+    found = {leaf for atoms in uneven for atom in atoms for leaf in sizes.leaves(atom)}
+    likely = (s for s in binding.symbols if s in found and s.hint % ALIGNMENT == 0)
+    return () if binding.packed else tuple(likely)
+
+
+def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[_Plane, _Tiling]:
+    if not kernel.folded:
+        return _pointwise(kernel, gpu, multiples)
+    across = kernel.across_rows
+    kernel = kernel.flattened(kernel.rows)
+    plane = _Plane(kernel, next(iter(kernel.rows), None), kernel.folded[0], multiples)
+    if kernel.crossing:
+        return plane, _crossing(plane, gpu)
+    if across:
+        return plane, _columns(plane, gpu)
+    peeled = _peeled(plane)
+    longest, most = (sizes.bounds(p.length)[1] for p in (peeled, plane))
+    doubles = longest <= LONGEST_HELD_ROW and _power_of_two(int(longest)) >= 2 * most
+    plane = plane if doubles or (kernel.split and peeled.is_skewed) else peeled
+    return plane, _rows(plane, gpu)
+
+
+def _scheduled(plane: _Plane, tiling: _Tiling) -> Schedule:
+    kernel, spans = plane.kernel, []
+    for axis in kernel.axes:
+        if axis is plane.inner:
+            block = plane.length if kernel.folded else tiling.width
+            spans.append(Span(axis, tiling.width, block, plane.group, plane.origin))
+        else:
+            tile = tiling.height if axis is plane.outer else 1
+            rows = axis.extent if kernel.split is None else kernel.split.chunk
+            spans.append(Span(axis, tile, rows if kernel.crossing else tile))
+    if kernel.folded and spans[-1].loops and not kernel.across_rows:
+        kernel = with_fewer_sweeps(kernel)
+    return Schedule(kernel, tuple(spans), tiling.warps, tiling.stages, plane.multiples)
 
 
 def _power_of_two(n: int) -> int:
@@ -26,84 +133,119 @@ def _power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def _fitted(tile: int, axis: Axis) -> int:
-    """`tile`, or less if the axis is likely to be shorter."""
-    return max(1, min(tile, _power_of_two(sizes.hint(axis.extent))))
+def _fitted(tile: int, extent: int) -> int:
+    return max(1, min(tile, _power_of_two(extent)))
 
 
 def _warps(elements: int, per_thread: int, gpu: Gpu) -> int:
-    return max(1, min(elements // (per_thread * gpu.warp), 512 // gpu.warp))
+    return max(1, min(elements // (per_thread * gpu.warp), MOST_THREADS // gpu.warp))
 
 
-def _pointwise(kernel: Kernel, gpu: Gpu) -> Schedule:
-    points = volume(kernel.rows)
-    size = POINTWISE_TILE
+def _peeled(plane: _Plane) -> _Plane:
+    """With tiles aligned to the largest contiguous access, if vectors would be lost otherwise."""
+    axis, kernel = plane.inner, plane.kernel
+    if axis is None or sizes.hint(axis.extent) < SHORTEST_PEELED:
+        return plane
+    runs = [(value, at) for value, at in kernel.accesses if step_along(at, axis) == 1]
+    if not runs:
+        return plane
+    group = ALIGNMENT // min(value.dtype.itemsize for value, _ in runs)
+    origin = max(runs, key=lambda run: traffic(*run))[1] - axis
+    scaled = {symbol: symbol * ALIGNMENT for symbol in plane.multiples}
+
+    def is_even(size: Size) -> bool:
+        return sizes.known_factor(sizes.substitute(size, scaled)) % group == 0  # type: ignore[arg-type]
+
+    if is_even(origin):
+        return plane if is_even(axis.extent) else replace(plane, group=group)
+    plain = sizes.proves_le(0, origin) and not lookups_in(origin)
+    if plain and sizes.proves_le(1, axis.extent):
+        return replace(plane, group=group, origin=origin)
+    return plane
+
+
+def _pointwise(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[_Plane, _Tiling]:
+    points, size = planned(kernel.rows, (), False)[0], POINTWISE_TILE
     while size > 128 and points < size * gpu.cores:
         size //= 2
-    if (crossing := _transposed_axis(kernel)) is not None:
+    if (outer := kernel.transposed_axis) is not None:
         inner = kernel.rows[-1]
-        kernel = kernel.flattened([axis for axis in kernel.rows if axis not in (crossing, inner)])
-        tiles = {axis: _fitted(TRANSPOSE_TILE, axis) for axis in (crossing, inner)}
-    elif len(kernel.rows) > 1 and (width := _even_width(kernel.rows[-1], size)) is not None:
+        kernel = kernel.flattened([axis for axis in kernel.rows if axis not in (outer, inner)])
+        plane = _Plane(kernel, outer, inner, multiples)
+        height, width = (_fitted(TRANSPOSE_TILE, sizes.hint(a.extent)) for a in (outer, inner))
+    elif len(kernel.rows) > 1 and (even := _even_width(kernel.rows[-1], size)) is not None:
         kernel = kernel.flattened(kernel.rows[:-1])
-        tiles = {kernel.rows[0]: _fitted(size // width, kernel.rows[0]), kernel.rows[1]: width}
+        plane, width = _peeled(_Plane(kernel, kernel.rows[0], kernel.rows[1], multiples)), even
+        rows = planned(kernel.rows[:1], kernel.rows[1:], False)[0]
+        height = 1 if plane.is_skewed else _fitted(size // width, rows)
     else:
         kernel = kernel.flattened(kernel.rows)
-        tiles = {axis: _fitted(size, axis) for axis in kernel.rows}
-    spans = tuple(Span(axis, tiles.get(axis, 1), tiles.get(axis, 1)) for axis in kernel.rows)
-    elements = sizes.hint(sizes.product(tiles.values()))
-    return Schedule(
-        kernel,
-        spans,
-        warps=max(_warps(elements, 2 * PER_THREAD, gpu), min(4, _warps(elements, 2, gpu))),
-    )
+        plane = _peeled(_Plane(kernel, None, next(iter(kernel.rows), None), multiples))
+        height, width = 1, _fitted(size, points)
+    warps = max(_warps(height * width, 2 * PER_THREAD, gpu), min(4, _warps(height * width, 2, gpu)))
+    return plane, _Tiling(height, width, warps)
 
 
 def _even_width(axis: Axis, size: int) -> int | None:
-    """A tile width that wastes no lanes on `axis` and keeps accesses long, if there is one."""
+    """A tile width that wastes few lanes on `axis` and keeps accesses long, if there is one."""
     if not isinstance(axis.extent, int):
-        return _fitted(size, axis)
+        return _fitted(size, sizes.hint(axis.extent))
     width = min(axis.extent & -axis.extent, size)
-    return width if width >= 64 or width == axis.extent >= PER_THREAD else None
+    if width >= 64 or width == axis.extent >= PER_THREAD:
+        return width
+    return size if axis.extent >= 4 * size else None
 
 
-def _transposed_axis(kernel: Kernel) -> Axis | None:
-    """An outer axis along which a good part of the traffic is contiguous."""
-    total = sum(traffic(*access) for access in kernel.accesses)
-
-    def crossing_bytes(axis: Axis) -> int:
-        return sum(
-            traffic(value, offset)
-            for value, offset in kernel.accesses
-            if step_along(offset, axis) == 1 and kernel.rows[-1] in axes_of(offset)
-        )
-
-    best = max(kernel.rows[:-1], key=crossing_bytes, default=None)
-    return best if best is not None and crossing_bytes(best) * 8 > total else None
+def _parts(kernel: Kernel, gpu: Gpu) -> int:
+    if kernel.split is None:
+        return 1
+    count = kernel.split.part.extent
+    return count if isinstance(count, int) else max(sizes.hint(count), gpu.cores)
 
 
-def _folding(kernel: Kernel, gpu: Gpu) -> Schedule:
-    across = kernel.across_rows
-    kernel = kernel.flattened(kernel.rows)
-    (axis,) = kernel.folded
-    block: Size = axis.extent if kernel.split is None else kernel.split.chunk
-    parts = 1 if kernel.split is None else sizes.hint(kernel.split.part.extent)
-    rows, longest = volume(kernel.rows), sizes.bounds(block)[1]
+def _likely_length(plane: _Plane) -> int:
+    """Chunks are sized for long rows, and so are the partial results of a symbolic length."""
+    kernel = plane.kernel
+    if kernel.split is None and not kernel.across_rows:
+        return sizes.hint(plane.length)
+    return max(sizes.hint(plane.length), int(min(sizes.bounds(plane.length)[1], ROW_TILE)))
 
-    if across:
-        height = _fitted(COLUMN_TILE, kernel.rows[0])
-        while height > 16 and rows * parts < height * gpu.cores:
-            height //= 2
-        length = min(ROW_TILE // height, _power_of_two(sizes.hint(block)))
+
+def _columns(plane: _Plane, gpu: Gpu) -> _Tiling:
+    rows = volume(plane.kernel.rows)
+    height = _fitted(COLUMN_TILE, rows)
+    while height > 16 and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
+        height //= 2
+    width = max(2, _fitted(ROW_TILE // height, _likely_length(plane)))
+    return _Tiling(height, width, _folding_warps(plane, rows, height, width, gpu))
+
+
+def _rows(plane: _Plane, gpu: Gpu) -> _Tiling:
+    kernel = plane.kernel
+    rows, longest = planned(kernel.rows, kernel.folded, False)[0], sizes.bounds(plane.length)[1]
+    if longest <= (LONGEST_HELD_ROW if kernel.revisits else ROW_TILE):
+        width = _power_of_two(int(longest))
     else:
-        held = longest <= (LONGEST_HELD_ROW if max(kernel.passes.values()) else ROW_TILE)
-        length = (
-            _power_of_two(int(longest)) if held else min(ROW_TILE, _power_of_two(sizes.hint(block)))
-        )
-        height = _fitted(ROW_TILE // length, kernel.rows[0]) if kernel.rows else 1
-        while height > 1 and rows * parts < 2 * height * gpu.cores:
-            height //= 2
-    length = max(length, 2)
-    spans = (*(Span(row, height, height) for row in kernel.rows), Span(axis, length, block))
-    per_thread = 2 * PER_THREAD if rows * parts >= 2 * height * gpu.cores else PER_THREAD
-    return Schedule(kernel, spans, warps=_warps(height * length, per_thread, gpu))
+        width = _fitted(LONGEST_HELD_ROW if kernel.revisits else ROW_TILE, _likely_length(plane))
+    height = 1 if plane.is_skewed else _fitted(ROW_TILE // width, rows)
+    while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
+        height //= 2
+    width = max(width, 2)
+    return _Tiling(height, width, _folding_warps(plane, rows, height, width, gpu))
+
+
+def _folding_warps(plane: _Plane, rows: int, height: int, width: int, gpu: Gpu) -> int:
+    busy = rows * _parts(plane.kernel, gpu) >= 2 * height * gpu.cores
+    return _warps(height * width, 2 * PER_THREAD if busy else PER_THREAD, gpu)
+
+
+def _crossing(plane: _Plane, gpu: Gpu) -> _Tiling:
+    """Few programs are resident, so each loads its next rows while it works on these."""
+    kernel = plane.kernel
+    width = max(2, _power_of_two(int(sizes.bounds(plane.length)[1])))
+    if kernel.transposed_axis is not None:
+        height = max(1, min(16, LONGEST_HELD_ROW // width))
+    else:
+        height = max(1, 2 * ROW_TILE // width)
+    height = _fitted(height, planned(kernel.rows, kernel.folded, False)[0])
+    return _Tiling(height, width, _warps(height * width, 4 * PER_THREAD, gpu), 3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,12 @@ from braze.build.workers import Workers
 from braze.errors import InternalError, MissingTool
 from braze.gpu import driver
 from braze.gpu.printer import print_triton
-from braze.gpu.schedule import schedule
+from braze.gpu.schedule import schedules
 from braze.hardware import Gpu
-from braze.ir.kernel import Kernel
 from braze.ir.program import Entry
 from braze.ir.tile import Schedule, TileCode
 from braze.ir.types import FORMATS
+from braze.tile.anonymise import Binding
 
 _POINTEES = {"bool": "u8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
 _WORKERS = Workers(Path(__file__).with_name("worker.py"))
@@ -33,11 +34,11 @@ class TritonToolchain:
     device: int = 0
     specialises = True
 
-    def schedule(self, kernel: Kernel) -> Schedule:
-        return schedule(kernel, self.target)
+    def schedules(self, binding: Binding) -> Iterator[Schedule]:
+        return schedules(binding, self.target)
 
     def source(self, code: TileCode, variant: Variant) -> str:
-        return print_triton(code, variant)
+        return print_triton(code, variant, self.target.warp)
 
     def build(self, code: TileCode, variant: Variant) -> Load:
         if self.target.backend != "cuda":
@@ -48,14 +49,7 @@ class TritonToolchain:
     def compile(self, code: TileCode, variant: Variant, form: str) -> Future[Path]:
         """Needs no GPU. `form` is one of Triton's outputs, such as "ptx", "cubin" or "hsaco"."""
         gpu = self.target
-        formats = [FORMATS[value.dtype].name for value in code.buffers]
-        types = [f"*{_POINTEES.get(name, name)}" for name in formats]
-        types += ["i32" if variant.narrow else "i64"] * len(code.symbols) + ["i64"] * len(
-            code.scalars
-        )
-        marked = [variant.aligned] * len(code.buffers)
-        marked += [variant.divisible and s.hint % ALIGNMENT == 0 for s in code.symbols]
-        names = map(str, (*code.buffers, *code.symbols, *code.scalars))
+        signature = _signature(code, variant)
         options = {
             "num_warps": code.schedule.warps,
             "enable_fp_fusion": False,  # braze places every FMA itself
@@ -67,14 +61,31 @@ class TritonToolchain:
         request = {
             "name": code.name,
             "source": self.source(code, variant),
-            "signature": dict(zip(names, types, strict=True)),
-            "divisible": [(k, ALIGNMENT) for k, holds in enumerate(marked) if holds],
+            "signature": {name: type for name, type, _ in signature},
+            "divisible": [(k, ALIGNMENT) for k, (*_, even) in enumerate(signature) if even],
             "target": (gpu.backend, gpu.arch, gpu.warp),
             "options": options,
             "form": form,
         }
         key, compile_to = (_triton_version(), request), functools.partial(_compile, request)
         return builders().submit(cache.cached, cache.folder(), key, f".{form}", compile_to)
+
+
+def _signature(code: TileCode, variant: Variant) -> list[tuple[str, str, bool]]:
+    """The name and type of each parameter, and whether it is a multiple of `ALIGNMENT`."""
+    if code.packed:
+        return [("table", "*i64", True), ("rows", "i32", False)]
+    formats = {value: FORMATS[value.dtype].name for value in code.buffers}
+    index = "i32" if variant.narrow else "i64"
+    multiples = code.schedule.multiples if variant.divisible else ()
+    return [
+        *(
+            (str(v), f"*{_POINTEES.get(name, name)}", variant.aligned)
+            for v, name in formats.items()
+        ),
+        *((str(symbol), index, symbol in multiples) for symbol in code.symbols),
+        *((str(symbol), "i64", False) for symbol in code.scalars),
+    ]
 
 
 def _triton_version() -> str:

@@ -75,6 +75,7 @@ class Stage:
     store: Store
     origins: tuple[Origin, ...]
     rounds: bool = False  # readers see it rounded to its dtype even if it is never stored
+    pieces: tuple[Store, ...] = ()  # stores to disjoint parts, which together do the same
 
     @derived
     def nodes(self) -> list[Expr]:
@@ -171,6 +172,10 @@ class Call:
     @property
     def writes(self) -> list[Value]:
         return [port.value for port in (*self.given, *self.results) if isinstance(port, Window)]
+
+
+class Join(Call):
+    """Its operands are the pieces of its given value, written in its storage. Nothing runs."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from braze.ir.graph import Call, Interface, Origin, Store, span
 from braze.ir.walk import Rewriter, sizes_in, walk
 from braze.sizes import Axis, Leaf, Size
 
+LARGE_TENSOR = 1 << 26  # elements
+
 
 @dataclass(frozen=True)
 class Split:
@@ -28,6 +30,9 @@ class Split:
 @dataclass(frozen=True)
 class Kernel:
     """Independent `rows`, and the `folded` axes that every reduction or scan in it runs along.
+
+    The exception is a crossing reduction, which runs along the rows instead, and which only stores
+    without a row axis may read.
 
     Both are ordered outermost first. Once addressed, loads and stores have a single coordinate:
     the offset in elements.
@@ -80,9 +85,23 @@ class Kernel:
     def scans(self) -> bool:
         return any(isinstance(node, Scan) for node in self.nodes)
 
+    @property
+    def revisits(self) -> bool:
+        """Whether it sweeps a row again after a reduction has finished."""
+        wide = [root for store in self.stores if self.is_wide(store) for root in store.roots]
+        return max(self.passes.values()) > 1 or any(self.passes[root] for root in wide)
+
+    @derived
+    def crossing(self) -> list[Reduce]:
+        return [n for n in self.nodes if isinstance(n, Reduce) and set(n.over) & set(self.rows)]
+
     def is_wide(self, store: Store) -> bool:
         """Whether `store` writes along the folded axes, rather than once per row."""
         return any(axis in store.axes for axis in self.folded)
+
+    def is_crossing(self, store: Store) -> bool:
+        """Whether `store` writes once for all rows."""
+        return bool(self.crossing) and not any(axis in store.axes for axis in self.rows)
 
     def rewritten(
         self, mapping: Mapping[Leaf, Size], visit: Callable[[Expr], Expr] | None = None
@@ -108,6 +127,21 @@ class Kernel:
     def across_rows(self) -> bool:
         """Whether neighbours in memory belong to different rows, as in a column sum."""
         return runs_across_rows(self.rows, self.folded, self.accesses)
+
+    @derived
+    def transposed_axis(self) -> Axis | None:
+        """An outer axis along which much of what is strided along the innermost is contiguous."""
+
+        def share(axis: Axis) -> int:
+            return sum(
+                traffic(value, offset)
+                for value, offset in self.accesses
+                if step_along(offset, axis) == 1 and self.axes[-1] in axes_of(offset)
+            )
+
+        best = max(self.axes[:-1], key=share, default=None)
+        total = sum(traffic(*access) for access in self.accesses)
+        return best if best is not None and share(best) * 8 > total else None
 
     def contiguous_bytes(self, axis: Axis) -> int:
         """The traffic of the accesses that are contiguous along `axis`."""
@@ -141,6 +175,23 @@ def volume(axes: Iterable[Axis]) -> int:
     return math.prod(sizes.hint(axis.extent) for axis in axes)
 
 
+def planned(rows: Sequence[Axis], folded: Sequence[Axis], across: bool) -> tuple[int, int]:
+    """The row count and row length to schedule for.
+
+    A symbolic count, such as a batch's, is taken to be large whatever its hint. A schedule for
+    many loses microseconds on few, while one for few can lose a large factor on many.
+    """
+    count, length = volume(rows), volume(folded)
+
+    def grown(axes: Sequence[Axis], beside: int) -> int:
+        most = sizes.bounds(sizes.product(axis.extent for axis in axes))[1]
+        return max(volume(axes), int(min(most, LARGE_TENSOR // max(beside, 1))))
+
+    if across or all(isinstance(axis.extent, int) for axis in rows):
+        return count, grown(folded, count)
+    return grown(rows, length), length
+
+
 def step_along(offset: Size, axis: Axis) -> Size | None:
     """The constant stride of an access along `axis`; None if it has none."""
     step = sizes.stride_along(offset, axis)
@@ -149,24 +200,39 @@ def step_along(offset: Size, axis: Axis) -> Size | None:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    kernel: Kernel
+    """One kernel, or a pack: independent kernels that differ only in operands and sizes."""
+
+    kernels: tuple[Kernel, ...]
     origins: tuple[Origin, ...]
 
-    @derived
-    def reads(self) -> list[Value]:
-        over = [store.over for store in self.kernel.stores if store.over is not None]
-        return list(dict.fromkeys([node.value for node in self.kernel.loads] + over))
-
     @property
-    def writes(self) -> list[Value]:
-        return [store.out for store in self.kernel.stores]
+    def kernel(self) -> Kernel:
+        (only,) = self.kernels
+        return only
 
     @property
     def device(self) -> torch.device:
-        return self.kernel.device
+        return self.kernels[0].device
+
+    @derived
+    def stores(self) -> list[Store]:
+        return [store for kernel in self.kernels for store in kernel.stores]
+
+    @derived
+    def reads(self) -> list[Value]:
+        loaded = [node.value for kernel in self.kernels for node in kernel.loads]
+        return list(dict.fromkeys(loaded + self.overwrites))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [store.out for store in self.stores]
+
+    @property
+    def overwrites(self) -> list[Value]:
+        return [store.over for store in self.stores if store.over is not None]
 
     def running(self, kernel: Kernel) -> Launch:
-        return replace(self, kernel=kernel)
+        return replace(self, kernels=(kernel,))
 
 
 @dataclass(frozen=True)

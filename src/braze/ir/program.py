@@ -32,6 +32,9 @@ class Step(enum.IntEnum):
     NATIVE = 18
     HOST = 19
     READ = 20
+    TABLE = 21
+    REUSE = 22
+    SPARE = 23
 
 
 class Cell(enum.IntEnum):

@@ -22,20 +22,35 @@ PROGRAM = Symbol("program", 0, math.inf, 0)
 
 @dataclass(frozen=True)
 class Span:
-    """A program covers `block` positions of `axis`, in steps of `tile`, a power of two."""
+    """A program covers `block` positions of `axis`, in steps of `tile`, a power of two.
+
+    With a `group`, tiles keep to groups of that many elements of an array in which the axis
+    starts at the element `origin`. Every block then starts `skew` positions early.
+    """
 
     axis: Axis
     tile: int
     block: Size
+    group: int = 1
+    origin: Size = 0
+
+    @property
+    def skew(self) -> Size:
+        return sizes.mod(self.origin, self.group)
+
+    @property
+    def reach(self) -> Size:
+        """How many positions the blocks must cover."""
+        return self.axis.extent + int(sizes.bounds(self.skew)[1])
 
     @property
     def is_whole(self) -> bool:
         """Whether one block covers the axis."""
-        return sizes.proves_le(self.axis.extent, self.block)
+        return sizes.proves_le(self.reach, self.block)
 
     @property
     def count(self) -> Size:
-        return 1 if self.is_whole else sizes.ceildiv(self.axis.extent, self.block)
+        return 1 if self.is_whole else sizes.ceildiv(self.reach, self.block)
 
     @property
     def loops(self) -> bool:
@@ -48,7 +63,7 @@ class Span:
 
     def steps_evenly(self, step: int) -> bool:
         ends = [self.axis.extent] if self.is_whole else [self.axis.extent, self.block]
-        return all(sizes.known_factor(end) % step == 0 for end in ends)
+        return self.skew == 0 and all(sizes.known_factor(end) % step == 0 for end in ends)
 
 
 @dataclass(frozen=True)
@@ -58,8 +73,11 @@ class Schedule:
     kernel: Kernel
     spans: tuple[Span, ...]  # one per axis, outermost loop first
     warps: int = 0  # GPU: per program
+    stages: int = 1  # GPU: tiles that a loop has loaded ahead, plus one
+    multiples: tuple[Symbol, ...] = ()  # GPU: symbols that it pays to know are multiples of 16
     unroll: int = 1  # CPU: tiles in flight in the innermost loop
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
+    transposed: Axis | None = None  # CPU: loads that are contiguous along it are turned in blocks
     grain: Size = 1  # CPU: the fewest programs that are worth a thread
 
     @property
@@ -77,6 +95,18 @@ class Schedule:
         spans = sorted(self.spans, key=lambda span: span.axis is not outermost)
         numbers = sizes.unflatten(PROGRAM, [span.count for span in spans])
         return {span.axis: number for span, number in zip(spans, numbers, strict=True)}
+
+
+class Spread(Reduce):
+    """A sum that needs `leader`, yet is found in the same sweep, by correcting it as that moves.
+
+    Beside a maximum it is the sum of `exp(arg - leader)`, with 0 for an infinite leader. Beside a
+    sum it is the sum of squared distances from the mean. Its statements stand for both.
+    """
+
+    @property
+    def leader(self) -> Reduce:
+        return Reduce(self.monoid, self.over, self.arg)
 
 
 @dataclass(frozen=True)
@@ -128,8 +158,12 @@ class Recall:
 
 @dataclass(frozen=True)
 class Loop:
+    """A sweep that `returns` over a row may run backwards, to start with what is still cached."""
+
     span: Span
     body: tuple[Statement, ...]
+    returns: bool = False
+    again: frozenset[Value] = frozenset()  # the buffers that a later sweep reads too
 
 
 Statement: TypeAlias = Let | Begin | Accumulate | Finish | Advance | Keep | Recall | Store | Loop
@@ -141,6 +175,9 @@ class TileCode:
 
     The parameters are `buffers`, `symbols` and `scalars`, in that order. A kernel reports a
     fault by its position in `faults`, counted from one.
+
+    A `packed` kernel instead takes a table and its number of rows. A row is the number of its
+    first program, and then the parameters for its programs.
     """
 
     name: str
@@ -150,3 +187,8 @@ class TileCode:
     scalars: tuple[Symbol, ...]
     faults: tuple[Fault, ...]
     body: tuple[Statement, ...]
+    packed: bool = False
+
+    @property
+    def parameters(self) -> tuple[Value | Symbol, ...]:
+        return (*self.buffers, *self.symbols, *self.scalars)

@@ -18,6 +18,11 @@ aten = torch.ops.aten
 RULES = ElementwiseRules()
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# The logarithm of the normal distribution's tail, by `tools/fit_coefficients.py tail`.
+_LOG_TAIL = (
+    -0.6931439, -0.7979865, -0.31778312, -0.037402436, 0.0058972966, -0.0006450089, 4.269888e-05,
+    -1.2718988e-06,
+)  # fmt: skip
 
 
 @RULES.formula("sigmoid")
@@ -29,10 +34,28 @@ def _gelu_tanh(x: Expr) -> Expr:
     return apply("tanh", _TANH_SCALE * multiply_add(x * x * x, _TANH_CUBIC, x))
 
 
-@RULES.formula("gelu")
 def gelu(x: Expr, approximate: str) -> Expr:
     odd = _gelu_tanh(x) if approximate == "tanh" else apply("erf", x * math.sqrt(0.5))
     return x * 0.5 * (1 + odd)
+
+
+def _quick_gelu(x: Expr, approximate: str) -> Expr:
+    """Within 1e-5 of the result, which is a fiftieth of float16's last place."""
+    if approximate == "tanh":
+        exponent = multiply_add(x * x, -2 * _TANH_SCALE * _TANH_CUBIC, -2 * _TANH_SCALE) * x
+        return x / (1 + apply("quick_exp", exponent))
+    size, exponent = apply("abs", x), ex.const(_LOG_TAIL[-1], x.type)
+    for coefficient in reversed(_LOG_TAIL[:-1]):
+        exponent = multiply_add(exponent, size, coefficient)
+    tail = apply("quick_exp", exponent)
+    return x * where(x < 0, tail, 1 - tail)
+
+
+@RULES.lowers(aten.gelu.default)
+def _gelu(b: Builder, x: View, approximate: str = "none") -> Formula:
+    """At two bytes an element, a GPU's memory is faster than its `erf`."""
+    quick = b.on_gpu and x.dtype.itemsize == 2 and not b.options.exact_rounding
+    return lambda i: (_quick_gelu if quick else gelu)(x.at(i), approximate)
 
 
 @RULES.formula("gelu_backward")

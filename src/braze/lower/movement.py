@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
-from braze.ir.graph import Store, coordinates, only_axes
+from braze.ir.graph import Stage, Store, coordinates, only_axes
 from braze.ir.ops import SUM
 from braze.lower.builder import (
     Builder,
@@ -29,8 +30,6 @@ from braze.sizes import Size
 aten = torch.ops.aten
 RULES = Rules()
 
-SELECTED_PIECES = 8  # more pieces than this are copied one by one, not chosen among per element
-
 
 def _converted(x: View, dtype: torch.dtype) -> View:
     return View(x.shape, dtype, element(x, coordinates(x.shape), dtype))
@@ -46,8 +45,6 @@ def cat(b: Builder, tensors: Sequence[View], dim: int = 0) -> Result:
         if 0 not in x.shape:
             pieces.append((start, _converted(x, like.dtype)))
             start += x.shape[dim]
-    if len(pieces) > SELECTED_PIECES:
-        return _copied_in_turn(b, pieces, dim)
 
     def choose(i: Coords) -> Expr:
         chosen = None
@@ -58,17 +55,15 @@ def cat(b: Builder, tensors: Sequence[View], dim: int = 0) -> Result:
         assert chosen is not None
         return chosen
 
-    return choose
+    joined = b.compute(like.shape, choose, like.dtype)
+    stage = b.steps.pop()
+    assert isinstance(stage, Stage)
 
-
-def _copied_in_turn(b: Builder, pieces: Sequence[tuple[Size, View]], dim: int) -> View:
-    joined: View | None = None
-    for start, x in pieces:
+    def piece(start: Size, x: View) -> Store:
         i = coordinates(x.shape)
-        out, place = b.value(b.like.shape, b.like.dtype), replaced(i, dim, i[dim] + start)
-        over = None if joined is None else joined.whole
-        joined = b.add(Store(out, only_axes(i), place, x.element, over=over))
-    assert joined is not None
+        return Store(stage.store.out, only_axes(i), replaced(i, dim, i[dim] + start), x.element)
+
+    b.steps.append(replace(stage, pieces=tuple(piece(*each) for each in pieces)))
     return joined
 
 

@@ -12,7 +12,8 @@ import torch
 from braze.ir.expr import Value
 from braze.ir.kernel import Arena
 
-SLACK = 1.02  # an arena may raise the peak by this factor
+# The factor by which an arena may raise the peak. On a CPU, what it leaves out costs page faults.
+SLACK = {"cuda": 1.02, "cpu": 1.5}
 SPARE_BYTES = 1 << 20  # or by this much
 
 
@@ -52,7 +53,7 @@ def _largest_harmless(
     An arena is held from its first use to its last, while a backward pass frees as it goes.
     """
     ideal = peak(lives.values())
-    while len(values) > 1:
+    while len(values) > (device.type != "cpu"):
         lanes = _lanes(values, lives)
         inside = set(values)
         whole = Life(
@@ -61,7 +62,7 @@ def _largest_harmless(
             sum(lives[lane[0]].bytes for lane in lanes),
         )
         others = [life for value, life in lives.items() if value not in inside]
-        if peak([whole, *others]) <= max(ideal * SLACK, ideal + SPARE_BYTES):
+        if peak([whole, *others]) <= max(ideal * SLACK[device.type], ideal + SPARE_BYTES):
             return Arena(device, lanes)
         values = [value for value in values if lives[value].bytes * 2 <= lives[values[0]].bytes]
     return None

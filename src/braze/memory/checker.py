@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 from braze.errors import InternalError
 from braze.ir.expr import Value
+from braze.ir.graph import Join
 from braze.ir.kernel import Arena, Launch, Plan
 
 
@@ -21,25 +23,35 @@ def check_storage(plan: Plan) -> Plan:
     def storage(value: Value) -> Hashable:
         return lane_of.get(plan.home(value), plan.home(value))
 
-    holds: dict[Hashable, Value] = {value: value for value in plan.interface.given}
+    joins = (step for step in plan.steps if isinstance(step, Join))
+    wholes = {piece: join.writes[0] for join in joins for piece in join.reads}
+    # A storage holds one value, or pieces of one.
+    holds: dict[Hashable, set[Value]] = {value: {value} for value in plan.interface.given}
 
     def confirm(value: Value, when: str) -> None:
-        if (found := holds.get(storage(value))) is not value:
-            raise InternalError(f"{when} reads {value}, but its storage holds {found}")
+        if value not in (found := holds.get(storage(value), set())):
+            raise InternalError(f"{when} reads {value}, but its storage holds {found or 'nothing'}")
 
     for k, step in enumerate(plan.steps):
-        when = f"step {k} ({step.origins[-1]})"
+        when, reads = f"step {k} ({step.origins[-1]})", set(step.reads)
         for value in step.reads:
             confirm(value, when)
-        if len({storage(value) for value in step.writes}) != len(step.writes):
+        written = {wholes.get(value, value) for value in step.writes}
+        if len(set(map(storage, written))) != len(written):
             raise InternalError(f"{when} writes two values to one place")
+        at = _accesses(step) if isinstance(step, Launch) else None
         for value in step.writes:
-            old = holds.get(storage(value))
-            if old in step.reads and not (isinstance(step, Launch) and _in_step(step, value, old)):
-                raise InternalError(f"{when} overwrites {old} with {value} while reading it")
+            held = holds.setdefault(storage(value), set())
+            for old in () if isinstance(step, Join) else held & reads:
+                # Only the point that writes an element may read what was there.
+                same_width = old.dtype.itemsize == value.dtype.itemsize
+                if at is None or not (same_width and at[old] <= at[value]):
+                    raise InternalError(f"{when} overwrites {old} with {value} while reading it")
             if plan.home(value) in plan.interface.given and value not in plan.interface.mutated:
                 raise InternalError(f"{when} overwrites the input {plan.home(value)}")
-            holds[storage(value)] = value
+            if value not in wholes or wholes.get(next(iter(held), value)) is not wholes[value]:
+                held.clear()
+            held.add(value)
         for freed in plan.frees.get(k, ()):
             lanes = (
                 [(freed, n) for n in range(len(freed.lanes))]
@@ -55,8 +67,10 @@ def check_storage(plan: Plan) -> Plan:
     return plan
 
 
-def _in_step(launch: Launch, new: Value, old: Value | None) -> bool:
-    """Whether each point of the kernel reads `old` only where that same point writes `new`."""
-    (written,) = (store.coords for store in launch.kernel.stores if store.out is new)
-    same_width = old is not None and old.dtype.itemsize == new.dtype.itemsize
-    return same_width and all(n.coords == written for n in launch.kernel.loads if n.value is old)
+def _accesses(launch: Launch) -> dict[Value, set[Hashable]]:
+    """For each value, which of the kernels touch it, and at which offsets."""
+    found: dict[Value, set[Hashable]] = defaultdict(set)
+    for k, kernel in enumerate(launch.kernels):
+        for value, offset in kernel.accesses:
+            found[value].add((k, offset))
+    return found

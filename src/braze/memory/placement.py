@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.ir.expr import Value, lookups_in
-from braze.ir.graph import Call, Number, Store
+from braze.ir.graph import Call, Join, Number, Store
 from braze.ir.kernel import Arena, Kernel, Launch, Plan
 from braze.memory.arena import Life, pack
 
@@ -30,7 +30,7 @@ def place(plan: Plan) -> Plan:
 
 def _exposed(plan: Plan) -> set[Value]:
     """Values that code outside braze may keep a reference to."""
-    calls = [step for step in plan.steps if isinstance(step, Call)]
+    calls = [step for step in plan.steps if isinstance(step, Call) and not isinstance(step, Join)]
     found = {value for call in calls if call.aliases for value in (*call.reads, *call.writes)}
     return found.union(*(call.reads for call in calls if call.native is None))
 
@@ -38,13 +38,15 @@ def _exposed(plan: Plan) -> set[Value]:
 def _homes(plan: Plan) -> dict[Value, Value]:
     last_read = {value: k for k, step in enumerate(plan.steps) for value in step.reads}
     taken = _exposed(plan) | plan.interface.given | plan.interface.returned | plan.interface.mutated
-    homes: dict[Value, Value] = {}
+    joins = (step for step in plan.steps if isinstance(step, Join))
+    homes = {piece: join.writes[0] for join in joins for piece in join.reads}
     for k, step in enumerate(plan.steps):
         if not isinstance(step, Launch):
             continue
-        taken.update(store.over for store in step.kernel.stores if store.over is not None)
-        dying = [value for value in step.reads if last_read[value] == k and value not in taken]
-        for store in step.kernel.stores:
+        taken.update(step.overwrites)
+        reads = step.reads if len(step.kernels) == 1 else ()  # a pack's parameters are settled
+        dying = [value for value in reads if last_read[value] == k and value not in taken]
+        for store in (store for store in step.stores if store.out not in homes):
             old = store.over or next((v for v in dying if _fits(plan, step.kernel, store, v)), None)
             if old is not None:
                 homes[store.out] = homes.get(old, old)

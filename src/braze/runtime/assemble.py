@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from braze.ir.expr import Value
-from braze.ir.graph import Call, Number, Opaque, Port, Window
+from braze.ir.graph import Call, Join, Number, Opaque, Port, Window
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Cell, Program, Step
 from braze.runtime import shim
@@ -48,7 +48,7 @@ class Assembler:
                 self.listings[planned] = emit_launch(
                     planned, plan, self._catalogue, self._tensors, out
                 )
-            else:
+            elif not isinstance(planned, Join):
                 self._call(planned)
             for freed in plan.frees.get(k, ()):
                 if self._owns_inputs or freed not in interface.given:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 import torch
 
 from braze.build.toolchain import Load, Toolchain, Variant
+from braze.gpu import table
 from braze.interning import derived
 from braze.ir.graph import Origin
 from braze.ir.kernel import Kernel
 from braze.ir.program import Entry, KernelSlot
 from braze.ir.tile import TileCode
+from braze.options import Options
+from braze.runtime.tuning import fastest
 from braze.runtime.variants import VARIANTS, Conditions, conditions
 from braze.tile.anonymise import Binding
 from braze.tile.tiler import tile
@@ -36,24 +39,23 @@ class Listing:
 
 
 class Catalogue:
-    def __init__(self, toolchains: Callable[[torch.device], Toolchain], build_ahead: bool) -> None:
+    def __init__(self, toolchains: Callable[[torch.device], Toolchain], options: Options) -> None:
         self.slots: list[KernelSlot] = []
         self._toolchains = toolchains
-        self._build_ahead = build_ahead
-        self._listings: dict[Kernel, Listing] = {}
+        self._options = options
+        self._listings: dict[tuple[Kernel, bool], Listing] = {}
         self._started: list[Load] = []
 
     def listing(self, binding: Binding, origins: Sequence[Origin]) -> Listing:
         """The first time a kernel is seen, its likely variant starts to build."""
-        kernel = binding.kernel
-        if kernel not in self._listings:
-            toolchain = self._toolchains(kernel.device)
-            code = tile(_name(origins), binding, toolchain.schedule(kernel))
+        key = (binding.kernel, binding.packed)
+        if key not in self._listings:
+            toolchain = self._toolchains(binding.kernel.device)
+            code = self._code(_name(origins), binding, toolchain)
             checks = conditions(code) if toolchain.specialises else None
-            self._listings[kernel] = Listing(code, toolchain, len(self.slots), checks)
-            wanted = (
-                [0] if checks is None else checks.possible if self._build_ahead else [checks.likely]
-            )
+            self._listings[key] = Listing(code, toolchain, len(self.slots), checks)
+            ahead = self._options.build_ahead
+            wanted = [0] if checks is None else checks.possible if ahead else [checks.likely]
             for number in range(VARIANTS if checks else 1):
                 build = functools.partial(toolchain.build, code, Variant.numbered(number))
                 if number in wanted:
@@ -61,7 +63,19 @@ class Catalogue:
                 else:
                     load = functools.partial(_build_and_load, build)
                 self.slots.append(KernelSlot(code.name, code.faults, load))
-        return self._listings[kernel]
+        return self._listings[key]
+
+    def table_writer(self, capacity: int, device: torch.device) -> int:
+        """The position among the program's kernels of one that writes `capacity` words."""
+        load = functools.partial(table.writer, capacity, device.index or 0)
+        self.slots.append(KernelSlot(table.NAME, (), load))
+        return len(self.slots) - 1
+
+    def _code(self, name: str, binding: Binding, toolchain: Toolchain) -> TileCode:
+        codes = (tile(name, binding, schedule) for schedule in toolchain.schedules(binding))
+        if self._options.autotune and not binding.packed:
+            return fastest(list(codes), binding, toolchain)
+        return next(codes)
 
     def wait(self) -> None:
         for load in self._started:

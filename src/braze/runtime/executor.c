@@ -99,6 +99,25 @@ void braze_clear(braze_run *run, int64_t index) {
   else if (slot.tensor) torch.drop(slot.tensor);
 }
 
+static void *spare;
+
+// The spare block becomes `tensor`. Returns the one before, which the caller then owns.
+static void *exchange_spare(void *tensor) { return __atomic_exchange_n(&spare, tensor, __ATOMIC_ACQ_REL); }
+
+static void set_spare(void *tensor) {
+  if ((tensor = exchange_spare(tensor))) torch.drop(tensor);
+}
+
+void braze_drop_spare(void) { set_spare(NULL); }
+
+static void *take_spare(int64_t bytes) {
+  void *tensor = exchange_spare(NULL);
+  int64_t *sizes;
+  if (!tensor || (!torch.sizes(tensor, &sizes) && sizes[0] >= bytes)) return tensor;
+  torch.drop(tensor);
+  return NULL;
+}
+
 // Where GPU work goes, and the caller's context if that had to be changed.
 typedef struct {
   void *stream, *context_before;
@@ -130,14 +149,37 @@ static void run_programs(int64_t first, int64_t last, void *context) {
   if (fault) __atomic_store_n(&job->fault, fault, __ATOMIC_RELAXED);
 }
 
+static braze_kernel *loaded_kernel(braze_run *run, int64_t index) {
+  braze_kernel *kernel = &run->program->kernels[index];
+  run->kernel = index;
+  return __atomic_load_n(&kernel->function, __ATOMIC_ACQUIRE) || !run->load_kernel(run, index) ? kernel : NULL;
+}
+
+static enum braze_status launch_on_gpu(braze_run *run, const braze_kernel *kernel, int64_t programs,
+                                       void *stream, void **parameters) {
+  const unsigned grid = programs > UINT32_MAX ? UINT32_MAX : programs;  // too many is an error
+  run->detail = cuda.launch(kernel->function, grid, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes,
+                            stream, parameters, NULL);
+  return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
+}
+
+static enum braze_status write_table(braze_run *run, void *stream, const int64_t *x, int64_t count) {
+  int64_t *r = run->registers, length = count - 3, staged[x[1]];
+  int64_t *words = x[0] < 0 ? (int64_t *)r[x[2]] : staged;
+  for (int64_t k = 0; k < length; k++) words[k] = r[x[3 + k]];
+  if (x[0] < 0) return BRAZE_DONE;
+  const braze_kernel *writer = loaded_kernel(run, x[0]);
+  if (!writer) return BRAZE_HOST_FAILED;
+  void *parameters[] = {&r[x[2]], &length, words};
+  return launch_on_gpu(run, writer, (length - 1) / writer->threads + 1, stream, parameters);
+}
+
 static enum braze_status launch(braze_run *run, void *stream, const int64_t *x, int64_t count) {
   int64_t *r = run->registers;
   const int64_t programs = r[x[2]], grain = r[x[3]];
   if (programs <= 0) return BRAZE_DONE;
-  run->kernel = x[0] + r[x[1]];
-  braze_kernel *kernel = &run->program->kernels[run->kernel];
-  if (!__atomic_load_n(&kernel->function, __ATOMIC_ACQUIRE) && run->load_kernel(run, run->kernel))
-    return BRAZE_HOST_FAILED;
+  const braze_kernel *kernel = loaded_kernel(run, x[0] + r[x[1]]);
+  if (!kernel) return BRAZE_HOST_FAILED;
   x += 4, count -= 4;
 
   if (kernel->threads) {
@@ -145,10 +187,7 @@ static enum braze_status launch(braze_run *run, void *stream, const int64_t *x, 
     void *no_scratch = NULL, *parameters[count + 2];
     for (int64_t k = 0; k < count; k++) parameters[k] = &r[x[k]];
     parameters[count] = parameters[count + 1] = &no_scratch;
-    const unsigned grid = programs > UINT32_MAX ? UINT32_MAX : programs;  // too many is an error
-    run->detail = cuda.launch(kernel->function, grid, 1, 1, kernel->threads, 1, 1,
-                              kernel->shared_bytes, stream, parameters, NULL);
-    return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
+    return launch_on_gpu(run, kernel, programs, stream, parameters);
   }
 
   int64_t args[count];
@@ -234,9 +273,11 @@ enum braze_status braze_execute(braze_run *run) {
         failed = (opcode == BRAZE_SIZE ? torch.sizes : torch.strides)(s[x[1]].tensor, &extents);
         if (!failed) r[x[0]] = extents[x[2]];
         break;
+      case BRAZE_REUSE:
       case BRAZE_NEW:
         read_layout(&l, x + 4, r);
-        succeeded = !torch.empty(l.rank, l.sizes, l.strides, x[1], x[2], x[3], &s[x[0]].tensor);
+        succeeded = (opcode == BRAZE_REUSE && (s[x[0]].tensor = take_spare(l.sizes[0]))) ||
+                    !torch.empty(l.rank, l.sizes, l.strides, x[1], x[2], x[3], &s[x[0]].tensor);
         break;
       case BRAZE_VIEW:
         read_layout(&l, x + 3, r);
@@ -246,6 +287,9 @@ enum braze_status braze_execute(braze_run *run) {
         read_layout(&l, x + 5, r);
         failed = torch.wrap((void *)r[x[1]], l.rank, l.sizes, l.strides, 0, x[2], x[3], x[4], &s[x[0]].tensor);
         break;
+      case BRAZE_SPARE:
+        if (!s[x[0]].owner) set_spare(s[x[0]].tensor), s[x[0]].tensor = NULL;
+        // fall through
       case BRAZE_FREE: braze_clear(run, x[0]); break;
       case BRAZE_EXPECT:
         read_layout(&l, x + 2, r);
@@ -253,6 +297,7 @@ enum braze_status braze_execute(braze_run *run) {
         break;
       case BRAZE_DEVICE: status = select_device(run, &gpu, x[0]); break;
       case BRAZE_LAUNCH: status = launch(run, gpu.stream, x, count); break;
+      case BRAZE_TABLE: status = write_table(run, gpu.stream, x, count); break;
       case BRAZE_NATIVE: succeeded = !call_native(run, x, count); break;
       case BRAZE_HOST: status = run->call(run, x, count) ? BRAZE_HOST_FAILED : BRAZE_DONE; break;
     }

@@ -34,6 +34,9 @@ enum braze_step {
   BRAZE_NATIVE,  // function (argument count operand...)...; tries
   BRAZE_HOST,    // callback, the number of operands, then operands and results as ports
   BRAZE_READ,    // r r(address) bytes
+  BRAZE_TABLE,   // kernel capacity r(address) r...: writes the words; on the host if kernel is -1
+  BRAZE_REUSE,   // as NEW for bytes on the host, but takes the spare block if that is large enough
+  BRAZE_SPARE,   // s: as FREE, but keeps the block, since a fresh one would cost page faults
 };
 
 enum braze_argument {
@@ -90,5 +93,8 @@ const char *braze_bind(void);
 
 enum braze_status braze_execute(braze_run *run);
 void braze_clear(braze_run *run, int64_t slot);
+
+// Frees the one block of host memory that calls pass on to each other.
+void braze_drop_spare(void);
 
 #endif

@@ -223,6 +223,7 @@ static void executor_dealloc(PyObject *object) {
   Py_XDECREF(self->constants);
   Py_XDECREF(self->callbacks);
   Py_XDECREF(self->host);
+  braze_drop_spare();
   PyObject_GC_Del(object);
   Py_DECREF(type);
 }

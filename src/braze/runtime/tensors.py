@@ -104,15 +104,25 @@ class Tensors:
         conform = functools.partial(_conform, origin.op, value.dtype)
         self._out.call_host(conform, [place, *_numbers(layout)], [place])
 
-    def free(self, what: Value | Arena) -> None:
-        slot = self._arena_slots[what] if isinstance(what, Arena) else self.slot_of(what)
-        self._out.emit(Step.FREE, slot)
+    def scratch(self, length: Size, device: torch.device, step: Step = Step.NEW) -> tuple[int, int]:
+        """A slot with `length` bytes that hold no value, and a register with their address."""
+        storage = Value("scratch", (length,), torch.uint8, device)
+        slot, address = self._new(Window(storage, (length,), (1,)), step), self._out.register()
+        self._out.emit(Step.DATA, address, slot)
+        return slot, address
 
-    def _new(self, window: Window) -> int:
+    def free(self, what: Value | Arena) -> None:
+        if isinstance(what, Arena):
+            step = Step.SPARE if what.device.type == "cpu" else Step.FREE
+            self._out.emit(step, self._arena_slots[what])
+        else:
+            self._out.emit(Step.FREE, self.slot_of(what))
+
+    def _new(self, window: Window, step: Step = Step.NEW) -> int:
         out, value = self._out, window.value
         slot, layout = out.slot(), out.layout(window.shape, window.strides)
         if shim.dtype_code(value.dtype) is not None:
-            out.emit(Step.NEW, slot, *shim.kind(value), *layout)
+            out.emit(step, slot, *shim.kind(value), *layout)
         allocate = functools.partial(_allocate, value.dtype, value.device)
         out.call_host(allocate, _numbers(layout), [(Cell.SLOT, slot)])
         return slot
@@ -125,10 +135,8 @@ class Tensors:
         for lane in arena.lanes:
             starts.append(end)
             end = self._after(end, lane)
-        storage = Value("arena", (end,), torch.uint8, arena.device)
-        slot = self._arena_slots[arena] = self._new(Window(storage, (end,), (1,)))
-        base = out.register()
-        out.emit(Step.DATA, base, slot)
+        step = Step.REUSE if arena.device.type == "cpu" else Step.NEW
+        self._arena_slots[arena], base = self.scratch(end, arena.device, step)
         for start, lane in zip(starts, arena.lanes, strict=True):
             self._addresses.update(
                 dict.fromkeys(lane, out.combine(Step.ADD, [base, out.size(start)]))

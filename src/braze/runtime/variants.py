@@ -35,8 +35,16 @@ class Conditions:
         free = MISALIGNED | WIDE * bool(self.magnitudes) | INDIVISIBLE * bool(self.multiples)
         return [n | WIDE * self.always_wide for n in range(VARIANTS) if n & free == n]
 
-    def select(self, out: Emitter, mapping: dict[Leaf, Size], pointers: Sequence[int]) -> int:
-        """A register with the variant's number, given the pointers of unknown alignment."""
+    def select(
+        self, out: Emitter, mappings: Sequence[dict[Leaf, Size]], pointers: Sequence[int]
+    ) -> int:
+        """A register with the number of the variant that suits all `mappings` of the symbols.
+
+        `pointers` are those of unknown alignment.
+        """
+
+        def values(of: Sequence[Size]) -> list[int]:
+            return [out.size(sizes.substitute(size, each)) for size in of for each in mappings]
 
         def bit(weight: int, failed: int) -> int:
             return out.combine(Step.MUL, [failed, out.size(weight)])
@@ -49,37 +57,34 @@ class Conditions:
         if pointers:
             bits.append(any_remainder(pointers))
         if self.magnitudes:
-            largest = [out.size(sizes.substitute(size, mapping)) for size in self.magnitudes]
-            limit = out.size(INT32_LIMIT - 1)
-            bits.append(bit(WIDE, out.combine(Step.LESS, [limit, out.combine(Step.MAX, largest)])))
+            largest = out.combine(Step.MAX, values(self.magnitudes))
+            bits.append(bit(WIDE, out.combine(Step.LESS, [out.size(INT32_LIMIT - 1), largest])))
         if self.multiples:
-            bits.append(
-                bit(INDIVISIBLE, any_remainder([out.size(mapping[s]) for s in self.multiples]))
-            )
+            bits.append(bit(INDIVISIBLE, any_remainder(values(self.multiples))))
         return out.combine(Step.OR, bits or [out.size(0)])
 
 
 def conditions(code: TileCode) -> Conditions:
     schedule = code.schedule
-    reaches = [span.axis.extent + span.block + span.tile for span in schedule.spans]
+    reaches = [span.reach + span.block + span.tile for span in schedule.spans]
     indices = [*schedule.kernel.indices, *reaches, *code.symbols, schedule.programs]
     magnitudes = dict.fromkeys(size for index in indices for size in _magnitudes(index))
     always = any(sizes.bounds(size)[0] >= INT32_LIMIT for size in magnitudes)
     unsure = [size for size in magnitudes if sizes.bounds(size)[1] >= INT32_LIMIT]
-    multiples = tuple(symbol for symbol in code.symbols if symbol.hint % ALIGNMENT == 0)
-    return Conditions(always, () if always else tuple(unsure), multiples)
+    return Conditions(always, () if always else tuple(unsure), schedule.multiples)
 
 
 def _magnitudes(index: Size) -> Iterator[Size]:
     """Bounds on all that computing `index` passes through."""
-    yield _magnitude(index)
+    yield magnitude(index)
     for atom in sizes.atoms_of(index):
         if isinstance(atom, Binary):
             yield from _magnitudes(atom.left)
             yield from _magnitudes(atom.right * 2)  # flooring adds the divisor to a remainder
 
 
-def _magnitude(size: Size) -> Size:
+def magnitude(size: Size) -> Size:
+    """A bound on the absolute value of `size`, over all positions."""
     terms = sizes.terms(size)
     products = (sizes.product(map(_atom_magnitude, atoms)) for atoms, _ in terms)
     return sizes.dot(products, (abs(factor) for _, factor in terms))
@@ -91,7 +96,7 @@ def _atom_magnitude(atom: Atom) -> Size:
     if not atom.varies:
         return sizes.maximum(atom, -atom)
     assert isinstance(atom, Binary)
-    left, right = _magnitude(atom.left), _magnitude(atom.right)
+    left, right = magnitude(atom.left), magnitude(atom.right)
     if isinstance(atom, Div):
         return left if sizes.varies(atom.right) else sizes.floordiv(left, right) + 1
     return right if isinstance(atom, Mod) else sizes.maximum(left, right)

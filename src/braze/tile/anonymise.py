@@ -19,8 +19,9 @@ class Binding:
 
     kernel: Kernel
     buffers: dict[Value, Value]
-    symbols: dict[Symbol, Symbol]
+    symbols: dict[Symbol, Size]
     scalars: dict[Symbol, Size]
+    packed: bool = False
 
 
 def anonymise(kernel: Kernel, home: Callable[[Value], Value]) -> Binding:

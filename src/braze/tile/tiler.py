@@ -2,7 +2,8 @@
 
 A node goes in the outermost loop that defines all it varies over, and is computed once there.
 The depth of the reductions gives the passes: a row that fits one tile has no loop, so all its
-passes share their loads, while a longer row is swept once per pass.
+passes share their loads, while a longer row is swept once per pass. A crossing reduction begins
+before the loop over a program's rows and finishes after it.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from braze.ir.expr import Check, Expr, Reduce, Scan
+from braze.ir.expr import Check, Expr, Load, Reduce, Scan, Value
 from braze.ir.graph import Store
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import (
@@ -24,6 +25,7 @@ from braze.ir.tile import (
     Recall,
     Schedule,
     Span,
+    Spread,
     Statement,
     TileCode,
 )
@@ -43,6 +45,7 @@ def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
         tuple(binding.scalars),
         tuple(dict.fromkeys(node.fault for node in checks)),
         _Tiler(schedule).run(),
+        binding.packed,
     )
 
 
@@ -58,21 +61,34 @@ class _Tiler:
     def run(self) -> tuple[Statement, ...]:
         kernel, spans = self._kernel, self._schedule.spans
         inner = [span for span in spans if span.axis in kernel.folded]
-        reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
-        wide = [store for store in kernel.stores if kernel.is_wide(store)]
-        # Stores wait for the last pass, since one may overwrite what an earlier pass reads.
+        stores = [store for store in kernel.stores if not kernel.is_crossing(store)]
+        sweeps = self._sweeps([store for store in stores if kernel.is_wide(store)])
+        if kernel.crossing:
+            with self._loops(inner):
+                self._bodies[-1].extend(map(Begin, kernel.crossing))
+        with self._loops([span for span in spans if span not in inner]):
+            for k, (folds, wide) in enumerate(sweeps):
+                later = [root for sweep in sweeps[k + 1 :] for root in _roots(*sweep)]
+                self._sweep(inner, folds, wide, later, returns=k % 2 == 1 and not kernel.scans)
+            self._store([store for store in stores if not kernel.is_wide(store)])
+        if kernel.crossing:
+            with self._loops(inner):
+                for fold in kernel.crossing:
+                    self._add(Finish(fold), fold, len(self._bodies) - 1)
+                self._store(list(filter(kernel.is_crossing, kernel.stores)))
+        return tuple(self._bodies[0])
+
+    def _sweeps(self, wide: list[Store]) -> list[tuple[list[Reduce], list[Store]]]:
+        """Stores wait for the last sweep, since one may overwrite what an earlier one reads."""
+        kernel = self._kernel
+        led = {node.leader for node in kernel.nodes if isinstance(node, Spread)}
+        folds = [node for node in kernel.nodes if isinstance(node, Reduce) and node not in led]
         waits = [kernel.passes[root] + 1 for store in wide for root in store.roots]
-        count = max([*waits, *(kernel.passes[node] for node in reductions)], default=0)
-        sweeps = [
-            ([node for node in reductions if kernel.passes[node] == k], wide if k == count else [])
+        count = max([*waits, *(kernel.passes[node] for node in folds)], default=0)
+        return [
+            ([node for node in folds if kernel.passes[node] == k], wide if k == count else [])
             for k in range(1, count + 1)
         ]
-        with self._loops([span for span in spans if span not in inner]):
-            for k, (folds, stores) in enumerate(sweeps):
-                later = [root for sweep in sweeps[k + 1 :] for root in _roots(*sweep)]
-                self._sweep(inner, folds, stores, later)
-            self._store([store for store in kernel.stores if not kernel.is_wide(store)])
-        return tuple(self._bodies[0])
 
     def _sweep(
         self,
@@ -80,17 +96,23 @@ class _Tiler:
         folds: Sequence[Reduce],
         stores: Sequence[Store],
         later: Sequence[Expr],
+        returns: bool,
     ) -> None:
         outside = len(self._bodies) - 1
-        self._bodies[-1].extend(map(Begin, folds))
-        with self._loops(spans):
+        own = [fold for fold in folds if fold not in self._kernel.crossing]
+        done = [*own, *(fold.leader for fold in own if isinstance(fold, Spread))]
+        again = frozenset(
+            n.value for n in walk(later, {*done, *self._depth}) if isinstance(n, Load)
+        )
+        self._bodies[-1].extend(map(Begin, own))
+        with self._loops(spans, returns, again):
             self._compute(_roots(folds, stores), outside)
             self._bodies[-1].extend(map(Accumulate, folds))
             if self._schedule.keeps and len(self._bodies) - 1 > outside:
                 self._keep_for(later, outside)
             self._store(stores)
-        self._bodies[-1].extend(map(Finish, folds))
-        self._depth.update(dict.fromkeys(folds, outside))
+        self._bodies[-1].extend(map(Finish, own))
+        self._depth.update(dict.fromkeys(done, outside))
 
     def _store(self, stores: Sequence[Store]) -> None:
         self._compute(_roots((), stores), len(self._bodies) - 1)
@@ -128,7 +150,9 @@ class _Tiler:
         self._depth[node] = depth
 
     @contextlib.contextmanager
-    def _loops(self, spans: Sequence[Span]) -> Iterator[None]:
+    def _loops(
+        self, spans: Sequence[Span], returns: bool = False, again: frozenset[Value] = frozenset()
+    ) -> Iterator[None]:
         """A loop joins its parent when it closes, so what was hoisted out of it comes first."""
         looping = [span for span in spans if span.loops]
         for span in looping:
@@ -137,7 +161,7 @@ class _Tiler:
         yield
         for span in reversed(looping):
             body = self._bodies.pop()
-            self._bodies[-1].append(Loop(span, tuple(body)))
+            self._bodies[-1].append(Loop(span, tuple(body), returns, again))
         self._depth = {n: depth for n, depth in self._depth.items() if depth < len(self._bodies)}
 
 

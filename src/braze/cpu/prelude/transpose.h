@@ -1,0 +1,36 @@
+// Turns a block of a strided operand into raw vectors, a square of LANES by LANES at a time.
+
+// Of two vectors, the blocks of `step` lanes that are off the diagonal change places.
+#define UPPER_(lane) ((lane) & step ? LANES + (lane) - step : (lane))
+#define LOWER_(lane) ((lane) & step ? LANES + (lane) : (lane) + step)
+#ifdef __clang__
+#define PICK(format, Bits, a, b, from) GATHER_FROM(format, from(lane) < LANES ? a[from(lane)] : b[from(lane) - LANES])
+#define GATHER_FROM(format, element) ({ format##_r picked_; EACH_LANE picked_[lane] = (element); picked_; })
+#else
+#define PICK(format, Bits, a, b, from) __builtin_shuffle(a, b, (Bits##v)LIST(from))
+#endif
+#define SWAP_BLOCKS(format, Bits, v, size)                           \
+  _Pragma("GCC unroll 16") for (int k = 0; k < LANES; k++) {         \
+    enum { step = size % LANES };                                    \
+    if (!step || k & step) continue;                                 \
+    const format##_r a = v[k], b = v[k + step];                      \
+    v[k] = PICK(format, Bits, a, b, UPPER_);                         \
+    v[k + step] = PICK(format, Bits, a, b, LOWER_);                  \
+  }
+
+// Element `column` of `block[row]` becomes `p[row + column * stride]`. `block` has whole squares.
+#define TRANSPOSE(format, Bits, block, p, stride, height, width)                               \
+  for (i64 column = 0; column < (width); column += LANES)                                      \
+    for (i64 row = 0; row < (height); row += LANES) {                                          \
+      const format##_t *corner = (p) + row + column * (stride);                                \
+      format##_r v[LANES];                                                                     \
+      if (row + LANES <= (height) && column + LANES <= (width)) {                              \
+        EACH_LANE v[lane] = read_##format(corner + lane * (stride));                           \
+      } else {                                                                                 \
+        EACH_LANE v[lane] = read_##format##_if(                                                \
+            corner + lane * (stride), first_lanes(column + lane < (width) ? (height) - row : 0)); \
+      }                                                                                        \
+      SWAP_BLOCKS(format, Bits, v, 1) SWAP_BLOCKS(format, Bits, v, 2)                          \
+      SWAP_BLOCKS(format, Bits, v, 4) SWAP_BLOCKS(format, Bits, v, 8)                          \
+      EACH_LANE block[row + lane][column / LANES] = v[lane];                                   \
+    }

@@ -1,0 +1,54 @@
+"""Saves a sweep over a long row: online softmax and Welford's variance, as two identities.
+
+For any `r` that is constant along the row, with `top` the maximum of `x` and `mean` its mean:
+
+    sum(exp(x - r))  =  sum(exp(x - top)) * exp(top - r)
+    sum((x - r)^2)   =  sum((x - mean)^2) + n * (mean - r)^2
+
+The sums on the right are `Spread`s, which need no earlier sweep.
+"""
+
+from __future__ import annotations
+
+import math
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Apply, Expr, Reduce
+from braze.ir.kernel import Kernel
+from braze.ir.ops import MAX, SUM
+from braze.ir.tile import Spread
+from braze.ir.walk import walk
+
+
+def with_fewer_sweeps(kernel: Kernel) -> Kernel:
+    """The result is final: rewriting a `Spread` again would lose it."""
+    return kernel.rewritten({}, _online)
+
+
+def _online(total: Expr) -> Expr:
+    if not (isinstance(total, Reduce) and total.monoid is SUM and total.type.is_float):
+        return total
+    term = total.arg
+    if _is(term, "exp", "quick_exp"):
+        monoid = MAX
+    elif _is(term, "mul") and term.operands[0] is term.operands[1]:
+        monoid = SUM
+    else:
+        return total
+    if not _is(difference := term.operands[0], "sub"):
+        return total
+    x, r = difference.operands
+    spread = Spread(monoid, total.over, x)
+    if not r.axes.isdisjoint(total.over) or spread.leader not in walk([r]):
+        return total
+    if monoid is MAX:
+        shift = ex.where(ex.apply("abs", spread.leader) < math.inf, spread.leader, 0)
+        return spread * ex.apply("exp", shift - r)
+    count = ex.index(sizes.product(axis.extent for axis in total.over), total.type)
+    gap = spread.leader / count - r
+    return ex.where(count > 0, spread + count * gap * gap, 0)
+
+
+def _is(node: Expr, *names: str) -> bool:
+    return isinstance(node, Apply) and node.op.name in names

@@ -1,0 +1,158 @@
+"""The geometry of a Triton kernel: coordinates, shapes, masks and addresses of its tiles.
+
+Each axis with a tile is one dimension of the broadcast shape.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+
+from braze import sizes
+from braze.build.toolchain import ALIGNMENT, Variant
+from braze.ir.expr import Const, Expr, Lookup, Value, axes_of, const
+from braze.ir.ops import Op
+from braze.ir.tile import Loop, Schedule, Span
+from braze.ir.types import BOOL, F32, F64, I32, I64, Type
+from braze.sizes import Axis, Div, Leaf, Max, Min, Mod, Size
+from braze.tile.text import Text, spell_size
+
+TYPES = {BOOL: "tl.int1", I32: "tl.int32", I64: "tl.int64", F32: "tl.float32", F64: "tl.float64"}
+
+_FUNCTIONS = {
+    Div: "(({0} - ({0} % {1} + {1}) % {1}) // {1})",
+    Mod: "(({0} % {1} + {1}) % {1})",
+    Min: "tl.minimum({0}, {1})",
+    Max: "tl.maximum({0}, {1})",
+}
+_TRUNCATING = {Div: "({0} // {1})", Mod: "({0} % {1})"}
+
+
+class Tiles:
+    """For an axis `i`, `i_at` is where the tile starts and `i_live` masks what exists.
+
+    Along a span with groups, `i_place` counts from the group that the axis starts in, and the
+    axis lies between `i_low` and `i_high`.
+    """
+
+    def __init__(self, schedule: Schedule, variant: Variant, text: Text) -> None:
+        self.schedule = schedule
+        self.tiled = [span for span in schedule.spans if span.tile > 1]
+        self.index_type = I32 if variant.narrow else I64
+        self.widening = "" if variant.narrow else ".to(tl.int64)"
+        self._aligned = variant.aligned
+        self._text = text
+
+    def find_blocks(self) -> None:
+        text, blocks, split = self._text, self.schedule.blocks, self.schedule.kernel.split
+        if split is not None:
+            text.line(f"{split.part} = {self.size(blocks[split.axis])}")
+        for span in self.schedule.spans:
+            axis, start = span.axis, self._bound(blocks[span.axis] * span.block)
+            if span.group > 1:
+                text.line(f"{axis}_low = {self._bound(span.skew)}")
+                text.line(f"{axis}_high = {axis}_low + {self.size(axis.extent)}")
+            end = f"{axis}_high" if span.group > 1 else self._bound(axis.extent)
+            if not span.is_whole and span.block != span.tile:
+                end = f"tl.minimum({start} + {self.size(span.block)}, {end})"
+            if span.loops or span.is_ragged:
+                text.line(f"{axis}_end = {end}")
+            if span.loops:
+                text.line(f"{axis}_start = {start}")
+            else:
+                self.enter(span, start)
+
+    def _bound(self, size: Size) -> str:
+        """`size` as a value of the index type, which a Python integer would not be."""
+        return full(const(size, self.index_type)) if isinstance(size, int) else self.size(size)
+
+    def loop_header(self, loop: Loop) -> tuple[str, str]:
+        """The line that opens `loop`, and where the tile of each step starts."""
+        axis, tile, stages = loop.span.axis, loop.span.tile, self.schedule.stages
+        steps = f"{axis}_start, {axis}_end, {tile}"
+        steps = f"tl.range({steps}, num_stages={stages})" if stages > 1 else f"range({steps})"
+        last = f"{axis}_start + ({axis}_end - {axis}_start - 1) // {tile} * {tile}"
+        start = f"{last} - ({axis}_step - {axis}_start)" if loop.returns else f"{axis}_step"
+        return f"for {axis}_step in {steps}:", start
+
+    def enter(self, span: Span, start: str) -> None:
+        """Define the coordinates of the tile that begins at `start`, and which of them exist."""
+        axis, line = span.axis, self._text.line
+        if span.tile == 1:
+            line(f"{axis} = {start}")
+            return
+        steps = f"tl.arange(0, {span.tile}){self.widening}"
+        if len(self.tiled) > 1:
+            steps += f"[{', '.join(':' if other is span else 'None' for other in self.tiled)}]"
+        line(f"{axis}_at = {start}")
+        place = f"{axis}_place" if span.group > 1 else axis
+        line(f"{place} = {axis}_at + {steps}")
+        if span.group > 1:
+            line(f"{axis} = {place} - {axis}_low")
+        if span.is_ragged:
+            line(f"{axis}_live = ({place} < {axis}_end)" + f" & ({axis} >= 0)" * (span.skew != 0))
+
+    def size(self, size: Size) -> str:
+        def leaf(leaf: Leaf) -> str:
+            if not isinstance(leaf, Lookup):
+                return str(leaf)
+            same = leaf.value.type is self.index_type
+            return self._text.name(leaf.value) + f".to({TYPES[self.index_type]})" * (not same)
+
+        return spell_size(size, leaf, _FUNCTIONS, _TRUNCATING)
+
+    def shape(self, axes: Container[Axis]) -> list[int]:
+        """Of a value that varies over `axes`. One that varies over no tile is a scalar."""
+        shape = [span.tile if span.axis in axes else 1 for span in self.tiled]
+        return shape if math.prod(shape) > 1 else []
+
+    def mask(self, axes: Container[Axis], *others: Expr | str | None) -> str | None:
+        parts = [f"{s.axis}_live" for s in self.tiled if s.is_ragged and s.axis in axes]
+        parts += (x if isinstance(x, str) else self._text.name(x) for x in others if x is not None)
+        return " & ".join(parts) or None
+
+    def address(self, buffer: Value, offset: Size, axes: Container[Axis]) -> str:
+        if (span := self.grouped(offset)) is not None:
+            start = sizes.floordiv(span.origin, span.group) * span.group
+            rest = self.size(offset - span.axis - span.origin + start)
+            address = f"{buffer} + ({rest} + {span.axis}_place)"
+        else:
+            address = f"{buffer} + ({self.size(offset)})"
+        shape = self.shape(axes)
+        varies = self.shape(axes_of(offset)) == shape
+        return address if varies else f"{address} + tl.zeros({shape}, tl.int32)"
+
+    def grouped(self, offset: Size) -> Span | None:
+        """The span whose groups are aligned runs of memory for an access at `offset`."""
+        for span in self.tiled if self._aligned else ():
+            rest = offset - span.axis - span.origin
+            aligned = sizes.known_factor(rest) % span.group == 0
+            if span.group > 1 and aligned and span.axis not in axes_of(rest):
+                return span
+        return None
+
+    def vectors(self, span: Span, buffer: Value, *, inside: bool) -> str:
+        """Masks the 16-byte vectors of `buffer` that the axis touches, or that lie `inside` it."""
+        axis, count = span.axis, min(span.group, ALIGNMENT // buffer.dtype.itemsize)
+
+        def rounded(end: str, up: bool) -> str:
+            return f"({f'{end} + {count - 1}' if up else end}) // {count} * {count}"
+
+        below = f"({axis}_place < {rounded(f'{axis}_end', not inside)})"
+        above = f" & ({axis}_place >= {rounded(f'{axis}_low', inside)})"
+        return below + above * (span.skew != 0)
+
+
+def applied(op: Op, type: Type, args: Sequence[str]) -> str:
+    template = op.triton_f64 if type is F64 and op.triton_f64 else op.triton
+    return template.format(*args, name=op.name, args=", ".join(args))
+
+
+def full(node: Const, shape: Sequence[int] = ()) -> str:
+    number, type = node.number, TYPES[node.type]
+    if node.type.is_float and number == 0 and math.copysign(1, number) < 0:
+        # Triton takes -0.0 for 0.0.
+        bits = -(1 << node.type.bits - 1)
+        return f"tl.full({list(shape)}, {bits}, tl.int{node.type.bits}).to({type}, bitcast=True)"
+    literal = repr(number) if math.isfinite(number) else f"float('{number}')"
+    return f"tl.full({list(shape)}, {literal}, {type})"

@@ -1,0 +1,115 @@
+"""Picks among the schedules of a kernel by timing each on scratch buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from braze import sizes
+from braze.build import cache
+from braze.build.toolchain import Load, Toolchain, Variant
+from braze.errors import InternalError
+from braze.frontend.tensors import outside_tracing
+from braze.ir.expr import Value
+from braze.ir.program import KernelSlot, Program, Step
+from braze.ir.tile import TileCode
+from braze.runtime.emitter import Emitter
+from braze.runtime.loader import load
+from braze.runtime.variants import conditions, magnitude
+from braze.tile.anonymise import Binding
+
+ROUNDS = 5
+MARGIN = 0.98  # another schedule must take less than this share of the preferred one's time
+FLUSHED_BYTES = 128 << 20  # before each timing on a GPU; this also hides the cost of launching
+
+
+def fastest(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -> TileCode:
+    """The first of `codes` is the preferred one. The choice is cached on disk."""
+    if len(codes) == 1:
+        return codes[0]
+
+    def choose(result: Path) -> None:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            seconds = timings(codes, binding, toolchain)
+            best = min(range(len(codes)), key=seconds.__getitem__)
+            result.write_text(str(best if seconds[best] < seconds[0] * MARGIN else 0))
+            return
+        result.write_text("0")
+
+    sources = [(toolchain.source(code, Variant()), code.schedule.warps) for code in codes]
+    key = (toolchain.target, sources, [symbol.hint for symbol in binding.symbols])
+    chosen = cache.cached(cache.folder(), key, ".choice", choose).read_text()
+    return codes[int(chosen) if chosen.isdigit() and int(chosen) < len(codes) else 0]
+
+
+def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -> list[float]:
+    """Seconds for each, at the hinted sizes. One that cannot be built or launched takes forever."""
+    # Scratch data may fail a check. Indices are clamped even so, which makes it safe to go on.
+    codes = [replace(code, faults=()) for code in codes]
+    variants = (Variant.numbered(conditions(code).likely) for code in codes)
+    builds = list(map(toolchain.build, codes, variants))
+    device = binding.kernel.device
+    with outside_tracing():
+        generator = torch.Generator(device).manual_seed(0)
+        buffers = [_scratch(buffer, binding, generator) for buffer in binding.buffers]
+        runs: dict[int, Callable[[], object]] = {}
+        for k, (code, build) in enumerate(zip(codes, builds, strict=True)):
+            with contextlib.suppress(InternalError, RuntimeError):  # it needs too much of the chip
+                run = _launcher(code, build, binding, buffers)
+                run()
+                runs[k] = run
+        clock = _on_cpu if device.type == "cpu" else functools.partial(_on_gpu, device)
+        rounds = [dict(zip(runs, clock(list(runs.values())), strict=True)) for _ in range(ROUNDS)]
+    return [statistics.median(r.get(k, math.inf) for r in rounds) for k in range(len(codes))]
+
+
+def _scratch(buffer: Value, binding: Binding, generator: torch.Generator) -> Tensor:
+    offsets = (offset for value, offset in binding.kernel.accesses if value is buffer)
+    length = 1 + max(sizes.hint(magnitude(offset)) for offset in offsets)
+    tensor = torch.zeros(length, dtype=buffer.dtype, device=buffer.device)
+    return tensor.uniform_(0.5, 1, generator=generator) if tensor.is_floating_point() else tensor
+
+
+def _launcher(
+    code: TileCode, build: Load, binding: Binding, buffers: Sequence[Tensor]
+) -> Callable[[], object]:
+    out, schedule, device = Emitter(), code.schedule, binding.kernel.device
+    if device.type == "cuda":
+        out.emit(Step.DEVICE, device.index or 0)
+    numbers = [0, schedule.programs, schedule.grain, *(tensor.data_ptr() for tensor in buffers)]
+    numbers += (*binding.symbols, *binding.scalars.values())
+    out.emit(Step.LAUNCH, 0, *(out.size(sizes.hint(number)) for number in numbers))
+    kernels = (KernelSlot(code.name, (), build),)
+    run = load(Program(tuple(out.code), tuple(out.registers), 0, {}, (), (), kernels, (), ()))
+    return lambda: run([])
+
+
+def _on_cpu(runs: Sequence[Callable[[], object]]) -> list[float]:
+    marks = [time.perf_counter()]
+    for run in runs:
+        run()
+        marks.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(marks)]
+
+
+def _on_gpu(device: torch.device, runs: Sequence[Callable[[], object]]) -> list[float]:
+    stream = torch.cuda.current_stream(device)
+    flushed = torch.empty(FLUSHED_BYTES // 4, device=device)
+    pairs = [[torch.Event(device, enable_timing=True) for _ in range(2)] for _ in runs]
+    for run, (start, end) in zip(runs, pairs, strict=True):
+        flushed.sum()
+        start.record(stream)
+        run()
+        end.record(stream)
+    stream.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in pairs]

@@ -1,0 +1,121 @@
+"""Long, odd and transposed rows, and the schedules that `max-autotune` chooses among."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn, sample
+
+from braze.runtime import catalogue, tuning
+
+LONG = 40_003
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("width", [257, 1021, 1025, LONG])
+def test_softmax_of_odd_rows(engine, width, dtype):
+    engine.matches_eager(lambda x: x.softmax(-1), randn(9, width, dtype=dtype))
+
+
+def test_a_long_softmax_keeps_special_values(engine):
+    x = randn(8, LONG)
+    x[0, : LONG // 2] = x[1] = x[2, 5:] = -math.inf
+    x[3, 7] = x[4, -1] = math.inf
+    x[5, 20_000] = math.nan
+    x[6] = torch.linspace(-300, 300, LONG)
+    engine.matches_eager(lambda x: (x.softmax(-1), x.log_softmax(-1), x.logsumexp(-1)), x)
+
+
+def test_a_long_variance_is_accurate_far_from_zero(engine):
+    (x,) = engine.copies((randn(6, LONG) + torch.linspace(1000, 1003, LONG),))
+    want = x.double().var(-1).float()
+    torch.testing.assert_close(engine.compile(lambda x: x.var(-1))(x), want, rtol=1e-5, atol=0)
+
+
+def test_a_long_row_is_swept_twice_on_a_gpu(engine):
+    for fn in (lambda x: x.softmax(-1), lambda x: F.layer_norm(x, x.shape[-1:])):
+        report = engine.matches_eager(fn, randn(300 if engine.name == "cuda" else 5, LONG))
+        if engine.name != "c":
+            assert [kernel.source.count("_step in ") for kernel in report.kernels] == [2]
+
+
+def test_odd_rows_of_any_size_and_alignment(engine):
+    def fn(x, w):
+        return F.layer_norm(x, w.shape, w), x * w
+
+    def args(rows, width, offset=0):
+        flat = randn(rows * width + offset, dtype=torch.float16)
+        return flat[offset:].view(rows, width), randn(width, dtype=torch.float16)
+
+    others = [args(3, 2), args(4, 320), args(5, 301, offset=1), args(2, 5001)]
+    engine.matches_eager(fn, *args(7, 301), then=others, dynamic=True, rtol=2e-3, atol=2e-3)
+
+
+def test_a_peeled_store_leaves_its_neighbours_alone(engine):
+    def fn(x):
+        x[:, 3:-2] = x[:, 3:-2].softmax(-1)
+
+    engine.matches_eager(fn, randn(7, 405))
+
+
+def test_cross_entropy_reads_its_logits_once_in_each_direction(engine):
+    x, target = randn(9, 1001, dtype=torch.bfloat16, grad=True), torch.randint(1001, (9,))
+    target[2] = -100
+    report = engine.matches_eager(lambda x, t: F.cross_entropy(x.float(), t), x, target)
+    (backward,) = (kernel for kernel in report.kernels if kernel.phase == "backward")
+    assert "sum" not in backward.source.replace(backward.name, "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_transposed_operands_are_turned_in_blocks(engine, dtype, dynamic):
+    args = sample(dtype, 2, 67, 139), sample(dtype, 2, 139, 67)
+    report = engine.matches_eager(lambda x, y: x + y.mT, *args, dynamic=dynamic)
+    assert engine.name != "c" or "TRANSPOSE" in report.kernels[0].source
+
+
+@dataclass
+class Picker:
+    """Stands in for timing, to take each alternative in turn."""
+
+    position: int = 0
+    most: int = 1
+
+    def __call__(self, codes, binding, toolchain):
+        self.most = max(self.most, len(codes))
+        return codes[self.position % len(codes)]
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda x: (x.softmax(1), x.sum(0)), (70, 130)),
+        (lambda x: x.softmax(1), (5, 1301)),
+        (lambda x: x + x.t(), (75, 75)),
+    ],
+)
+def test_alternative_schedules_give_the_same_answer(engine, monkeypatch, fn, shape):
+    monkeypatch.setattr(catalogue, "fastest", picker := Picker())
+    x = randn(*shape)
+    while picker.position < picker.most:
+        engine.matches_eager(fn, x, mode="max-autotune")
+        picker.position += 1 + picker.most // 6
+    assert picker.most > 1
+
+
+def test_tuning_touches_no_operand_and_is_cached(native, monkeypatch, tmp_path):
+    def fn(x, rows):
+        return x.add_(1)[rows].softmax(1)
+
+    timed, timings = [], tuning.timings
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "timings", lambda *args: timed.append(timings(*args)) or timed[-1])
+    args = randn(40, 50), torch.arange(30)
+    native.matches_eager(fn, *args, mode="max-autotune")
+    assert timed
+    assert all(0 < seconds < 1 for found in timed for seconds in found)
+    timed.clear()
+    native.matches_eager(fn, *args, mode="max-autotune")
+    assert not timed
