@@ -9,11 +9,14 @@ from typing import Any, TypeAlias
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
 from braze.frontend.decompositions import FOR_TRAINING
+from braze.frontend.overlap import watch_overlap
 from braze.frontend.partition import partition
+from braze.frontend.strides import WITH_EAGERS_STRIDES
 
 
 class Phase(enum.Enum):
@@ -44,6 +47,8 @@ def trace(
         def compile_graph(graph: GraphModule, example_inputs: Any) -> _Boxed:
             if phase is Phase.INFERENCE:
                 nodes.share_equal_nodes(graph.graph)
+            elif donated := getattr(_metadata(), "bw_donated_idxs", None):
+                donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
             return _Boxed(compiler(graph, phase))
 
         return compile_graph
@@ -54,14 +59,20 @@ def trace(
         bw_compiler=compile_as(Phase.BACKWARD),
         inference_compiler=compile_as(Phase.INFERENCE),
         partition_fn=partition,
-        decompositions=dict(FOR_TRAINING) if trains else {},
+        decompositions={**WITH_EAGERS_STRIDES, **(FOR_TRAINING if trains else {})},
         keep_inference_input_mutations=True,
     )
     settings = {
         "cse": False,  # torch's imports all of Inductor, which takes a second
-        "donated_buffer": False,  # donating forbids `retain_graph`
         "force_non_lazy_backward_lowering": config.force_non_lazy_backward_lowering
         or not lazy_backward,
     }
     with config.patch(settings):
-        return backend(module, inputs)
+        compiled = backend(module, inputs)
+    return watch_overlap(compiled, module, inputs, _metadata())
+
+
+def _metadata() -> Any:
+    """What AOTAutograd has found out about the graph that it traced last."""
+    context = TracingContext.try_get()
+    return context and context.fw_metadata

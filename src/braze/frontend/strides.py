@@ -1,0 +1,99 @@
+"""Ops whose fake kernels lay out the result differently from their real ones.
+
+Every later op inherits a layout, and so do the graph's outputs. These ops are therefore traced
+with a copy into eager's layout, which costs nothing once it is fused.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+Layout = Callable[[Tensor, Sequence[Any]], Tensor]
+"""From the fake result and the op's arguments to a tensor with the strides that eager gives."""
+
+_correcting = contextvars.ContextVar("correcting", default=False)
+
+
+def _contiguous(result: Tensor, args: Sequence[Any]) -> Tensor:
+    return torch.empty_like(result, memory_format=torch.contiguous_format)
+
+
+def _elementwise(result: Tensor, args: Sequence[Any]) -> Tensor:
+    return aten.mul(*args[:2])  # type: ignore[no-any-return]
+
+
+def _format_of_input_on_cpu(result: Tensor, args: Sequence[Any]) -> Tensor:
+    if not result.is_cpu:
+        return result
+    return torch.empty_like(result, memory_format=suggest_memory_format(args[0]))
+
+
+def _contiguous_on_cpu(result: Tensor, args: Sequence[Any]) -> Tensor:
+    return _contiguous(result, args) if result.is_cpu else result
+
+
+def _rolled(result: Tensor, args: Sequence[Any]) -> Tensor:
+    """Eager flattens the input unless it is given dimensions."""
+    return _format_of_input_on_cpu(result, args) if any(args[2:]) else result
+
+
+_LAYOUTS: Mapping[Any, Layout] = {
+    aten.copysign.Tensor: _elementwise,
+    aten.div.Tensor_mode: _elementwise,
+    aten.floor_divide.default: _elementwise,
+    aten.heaviside.default: _elementwise,
+    aten.logaddexp.default: _elementwise,
+    aten.logaddexp2.default: _elementwise,
+    aten.logical_and.default: _elementwise,
+    aten.logical_or.default: _elementwise,
+    aten.logical_xor.default: _elementwise,
+    aten.special_xlog1py.default: _elementwise,
+    aten.xlogy.Tensor: _elementwise,
+    aten.channel_shuffle.default: _format_of_input_on_cpu,
+    aten.native_channel_shuffle.default: _format_of_input_on_cpu,
+    aten.native_batch_norm.default: _format_of_input_on_cpu,
+    aten.native_group_norm.default: _format_of_input_on_cpu,
+    aten._native_batch_norm_legit.no_stats: _format_of_input_on_cpu,
+    aten._native_batch_norm_legit_functional.default: _format_of_input_on_cpu,
+    aten._native_batch_norm_legit_no_training.default: _format_of_input_on_cpu,
+    aten.reflection_pad2d.default: _format_of_input_on_cpu,
+    aten.reflection_pad3d.default: _format_of_input_on_cpu,
+    aten.replication_pad2d.default: _format_of_input_on_cpu,
+    aten.replication_pad3d.default: _format_of_input_on_cpu,
+    aten.roll.default: _rolled,
+    aten.log_sigmoid_forward.default: _contiguous_on_cpu,
+    aten.isin.Tensor_Tensor: _contiguous,
+    aten.nll_loss2d_forward.default: _contiguous,
+    aten.normal.Tensor_Tensor: _contiguous,
+    aten.pow.Scalar: _contiguous,
+}
+
+
+def _corrected(op: Any, layout: Layout) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        if _correcting.get():
+            return NotImplemented  # this is the call below: trace the op itself
+        token = _correcting.set(True)
+        try:
+            results = op(*args, **kwargs)
+        finally:
+            _correcting.reset(token)
+        first = results if isinstance(results, Tensor) else results[0]
+        strides = layout(first, args).stride()
+        if not statically_known_true(sym_eq(strides, first.stride())):
+            first = aten.copy(first.new_empty_strided(first.shape, strides), first)
+        return first if isinstance(results, Tensor) else (first, *results[1:])
+
+    return decompose
+
+
+WITH_EAGERS_STRIDES = {op: _corrected(op, layout) for op, layout in _LAYOUTS.items()}

@@ -1,0 +1,114 @@
+"""The ways in which users drive autograd and Dynamo around a compiled function."""
+
+import copy
+
+import pytest
+import torch
+from harness import randn
+from torch import nn
+
+from braze.explain.report import Report
+
+SUMS = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def layers(x, w):
+    return ((x @ w).tanh() @ w).softmax(1).sin()
+
+
+def test_a_retained_graph_gives_the_same_gradients_again(native):
+    x, w = native.copies([randn(6, 8, grad=True), randn(8, 8, grad=True)])
+    upstream = torch.randn_like(x)
+    want, compiled = torch.autograd.grad(layers(x, w), [x, w], upstream), native.compile(layers)
+    for retained in ([False], [True, True, False]):
+        y = compiled(x, w)
+        for retain in retained:
+            got = torch.autograd.grad(y, [x, w], upstream, retain_graph=retain)
+            torch.testing.assert_close(got, want, **SUMS)
+    with pytest.raises(RuntimeError, match="second time"):
+        y.backward(upstream)
+
+
+def test_a_mutation_is_seen_by_autograds_version_check(native):
+    x, w = native.copies([randn(5), randn(5, grad=True)])
+    product = x * w
+    native.compile(lambda x: x.add_(1))(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_inference_mode(native):
+    def fn(x, w, cache):
+        cache[:, 2:4] = layers(x, w)[:, :2]
+        return cache.sum(1), x.reshape(-1)[1:] * 2
+
+    with torch.inference_mode():
+        args = randn(6, 8), randn(8, 8), randn(6, 9)
+        native.matches_eager(fn, *args, **SUMS)
+        assert native.compile(fn)(*native.copies(args))[0].is_inference()
+
+
+def test_gradients_and_mutations_cross_graph_breaks(native):
+    def fn(x, w, count):
+        hidden = (x @ w).tanh()
+        count.add_(1)
+        if hidden.sum() > 0:
+            hidden = hidden.t()
+        torch._dynamo.graph_break()
+        return hidden.exp() * count, hidden
+
+    calls = [
+        (x.requires_grad_(), randn(8, 8).abs(), torch.ones(()))
+        for x in (randn(6, 8) + 2, randn(6, 8) - 2)
+    ]
+    report = native.matches_eager(fn, *calls[0], then=calls[1:], fullgraph=False, **SUMS)
+    assert sum(kernel.phase == "backward" for kernel in report.kernels) >= 2
+
+
+def test_a_smaller_memory_budget_saves_less_and_changes_no_gradient(native):
+    def saved_bytes(budget):
+        def count(x):
+            sizes.append(x.nbytes)
+            return x
+
+        sizes, args = [], (randn(256, 8, grad=True), randn(8, 8, grad=True))
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            native.matches_eager(deep, *args, rtol=1e-3, atol=1e-3)
+            with torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
+                native.compile(deep)(*native.copies(args))
+        return sum(sizes)
+
+    def deep(x, w):
+        for _ in range(4):
+            x = (x @ w / 3).sin()
+        return x
+
+    assert saved_bytes(0.0) < saved_bytes(0.5) < saved_bytes(1.0)
+
+
+def test_compiled_autograd_captures_hooks_and_accumulation(native):
+    def step(model, x):
+        hidden = model[0](x)
+        hidden.register_hook(lambda grad: grad * 2)
+        model[1:](hidden).square().mean().backward()
+
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 3))
+    model, graphs = model.to(native.device), []
+    eager = copy.deepcopy(model)
+    for rows in (5, 5, 9):
+        x = randn(rows, 8).to(native.device)
+        step(eager, x)
+        with torch._dynamo.compiled_autograd._enable(lambda graph: native.compile(graph, graphs)):
+            step(model, x)
+    torch._dynamo.compiled_autograd.reset()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, eager)), **SUMS)
+    assert Report.of(graphs).kernels
+
+
+def test_function_transforms_inside_a_graph(native):
+    def per_sample(x, w):
+        return torch.vmap(torch.func.grad(lambda w, row: layers(row[None], w).sum()), (None, 0))(
+            w, x
+        )
+
+    native.matches_eager(per_sample, randn(6, 8), randn(8, 8), **SUMS)

@@ -1,0 +1,58 @@
+"""Outputs have eager's strides, also where PyTorch's fake kernels predict others."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn
+
+LIMITS = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def channels_last(*shape, grad=False):
+    return randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1).requires_grad_(grad)
+
+
+def test_binary_ops_follow_their_operands(native):
+    ops = (
+        torch.copysign, torch.floor_divide, torch.heaviside, torch.logaddexp, torch.logaddexp2,
+        torch.logical_and, torch.logical_or, torch.logical_xor, torch.xlogy, torch.special.xlog1py,
+        lambda a, b: a.div(b, rounding_mode="floor"),
+    )  # fmt: skip
+
+    def fn(pairs):
+        return [op(a, b) for a, b in pairs for op in ops]
+
+    pairs = [(randn(5, 6).t(), randn(5)), (randn(6, 1, 5), randn(6, 5, 4).mT)]
+    native.matches_eager(fn, pairs)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_image_ops_follow_the_memory_format(native, grad):
+    def fn(image, volume, sequence, mean, var):
+        return (
+            F.channel_shuffle(image, 2).relu(),
+            F.group_norm(image, 2),
+            F.pad(image, (1, 1, 0, 2), mode="reflect"),
+            F.pad(image.detach(), (0, 1, 1, 0, 1, 1), mode="replicate"),
+            F.native_channel_shuffle(image.detach(), 2),
+            image.roll(1, 0),
+            image.roll(1),
+            F.logsigmoid(image),
+            2**image,
+            F.pad(volume, (1, 0, 0, 1, 1, 1), mode="reflect"),
+            F.pad(volume, (1, 0, 0, 1, 1, 1), mode="replicate"),
+            F.batch_norm(sequence, mean.clone(), var.clone(), training=grad),
+            F.nll_loss(image.detach(), image.argmax(1).mT.contiguous().mT, reduction="none"),
+        )
+
+    shapes = (2, 4, 5, 3), (2, 4, 3, 2, 3), (3, 4, 5)
+    images = [channels_last(*shape, grad=grad) for shape in shapes]
+    native.matches_eager(fn, *images, randn(4), randn(4).abs() + 1, fallbacks=None, **LIMITS)
+
+
+def test_symbolic_sizes_need_no_second_compile(native):
+    def fn(x):
+        return F.channel_shuffle(x, 2) // x.sum(1, keepdim=True).abs().add(1)
+
+    calls = [(channels_last(*shape),) for shape in [(3, 4, 5, 6), (2, 6, 9, 3)]]
+    assert len(native.matches_eager(fn, *calls[0], then=calls[1:], dynamic=True).kernels) <= 2
