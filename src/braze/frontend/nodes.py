@@ -17,7 +17,7 @@ from braze.ir.graph import Origin
 
 RECOMPUTED = "braze_recomputed"  # in `meta`: both the forward and the backward compute this node
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n(?: +(\S.*))?')
+_FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n(?: +(\S.*))?')
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, Load, Reduce, Test, Value
+from braze.ir.expr import Check, Expr, Load, Reduce, Test, Value
 from braze.ir.graph import Call, Graph, Stage, storage_owners
 from braze.ir.kernel import step_along, volume
 from braze.ir.ops import SUM
@@ -26,6 +26,7 @@ class _Uses:
     sites: int = 0  # distinct loads, over all readers
     points: int = 0  # of the largest reader
     last: int = 0  # position of the last reader
+    whole: bool = False  # some load visits every element
 
 
 def simplify(graph: Graph) -> Graph:
@@ -82,7 +83,13 @@ def _count_uses(steps: Sequence[Stage | Call]) -> dict[Value, _Uses]:
             for node in step.loads:
                 use = uses[node.value]
                 use.sites, use.points, use.last = use.sites + 1, max(use.points, points), position
+                use.whole = use.whole or _visits_all(node)
     return uses
+
+
+def _visits_all(load: Load) -> bool:
+    visited = sizes.product(axis.extent for axis in load.axes)
+    return not load.operands and visited == sizes.product(load.value.shape)
 
 
 def _expiry(steps: Sequence[Stage | Call]) -> dict[Value, int]:
@@ -142,6 +149,8 @@ def _collapsed(total: Reduce) -> Expr:
 def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:
     if not stage.is_dense or stage.folded or not uses.sites or len(stage.nodes) > LARGEST_INLINED:
         return False
+    if not (uses.whole or stored) and any(isinstance(node, Check) for node in stage.nodes):
+        return False  # eager raises for the elements that nothing reads, too
     out, axes = stage.store.out, frozenset(stage.store.axes)
     work = cost(node for node in stage.nodes if node.axes == axes)
     read = sum(min(n.value.bytes, volume(n.axes) * n.value.dtype.itemsize) for n in stage.loads)

@@ -39,6 +39,7 @@ from braze.lower.layouts import VIEWS, TracedLayouts
 aten = torch.ops.aten
 
 DEVICES = ("cpu", "cuda")
+MAX_RANK = 64  # as in executor.c
 TAKE_EMPTY = (
     aten.cat.default,
     aten.log_sigmoid_backward.default,
@@ -204,6 +205,8 @@ class Lowering:
             raise Unsupported("it writes into something other than an input")
         if source.value.device != target.value.device or source.value is target.value:
             raise Unsupported("it copies between devices, or within one tensor")
+        if any(n != 1 and step == 0 for n, step in zip(target.shape, target.strides, strict=True)):
+            raise Unsupported("its target is expanded")
         element = self._layouts.view(source).at(coords := coordinates(target.shape))
         self._b.device = target.value.device
         out = self._b.value(target.value.shape, target.value.dtype)
@@ -326,7 +329,7 @@ def _is_strided(x: object) -> bool:
     """Whether `x` is a tensor whose elements lie plainly in memory."""
     if not isinstance(x, Tensor) or x.layout != torch.strided or x.device.type not in DEVICES:
         return False
-    return not (x.is_quantized or x.is_nested or x.is_neg())
+    return not (x.is_quantized or x.is_nested or x.is_neg() or x.ndim > MAX_RANK)
 
 
 def _require_lowerable(tensors: Sequence[Tensor]) -> None:
