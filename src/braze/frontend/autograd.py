@@ -13,6 +13,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
+from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
 from braze.frontend.overlap import watch_overlap
 from braze.frontend.partition import partition
@@ -49,6 +50,7 @@ def trace(
                 nodes.share_equal_nodes(graph.graph)
             elif donated := getattr(_metadata(), "bw_donated_idxs", None):
                 donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
+            overlap_communication(graph.graph)
             return _Boxed(compiler(graph, phase))
 
         return compile_graph
@@ -59,7 +61,11 @@ def trace(
         bw_compiler=compile_as(Phase.BACKWARD),
         inference_compiler=compile_as(Phase.INFERENCE),
         partition_fn=partition,
-        decompositions={**WITH_EAGERS_STRIDES, **(FOR_TRAINING if trains else {})},
+        decompositions={
+            **WITH_EAGERS_STRIDES,
+            **WITH_CONTIGUOUS_OPERANDS,
+            **(FOR_TRAINING if trains else {}),
+        },
         keep_inference_input_mutations=True,
     )
     settings = {
