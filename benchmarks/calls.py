@@ -7,10 +7,10 @@ from benchmarks.workloads import WORKLOADS, dtype_on
 WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
-def _braze(fn):
+def _braze(fn, mode=None):
     from braze.backend import braze  # by name it would have to be installed
 
-    return torch.compile(fn, backend=braze)
+    return torch.compile(fn, backend=braze, mode=mode)
 
 
 def _inductor_with_graphs(fn):
@@ -29,6 +29,7 @@ ENGINES = {
     "inductor": torch.compile,
     "inductor-reduce-overhead": _inductor_with_graphs,
     "braze": _braze,
+    "braze-max-autotune": lambda fn: _braze(fn, "max-autotune"),
 }
 
 
@@ -56,9 +57,14 @@ class Call:
                 tensor.grad = None if grad is None else grad.to(tensor.dtype)
 
     def use(self, engine):
-        for position, dimension in self.work.dynamic:
-            torch._dynamo.mark_dynamic(self.work.args[position], dimension)
+        first = self.work.first and self.work.first(*self.work.args)
+        for args in filter(None, (first, self.work.args)):
+            for position, dimension in self.work.dynamic:
+                torch._dynamo.mark_dynamic(args[position], dimension)
         self.fn = ENGINES[engine](self.work.fn)
+        if first:
+            output = self.fn(*first)
+            output.backward(torch.ones_like(output))
 
     def __call__(self):
         """Grad mode is the caller's to set, by `grad_mode`, so that it is not timed."""

@@ -65,11 +65,11 @@ def _with_derived(result, results):
     return row
 
 
-def _ratios(results, engine, figure, peer, peer_figure=None):
+def _ratios(results, engine, figure, peer, peer_figure=None, peer_workload=None):
     """By workload. A wrong result has no figures that are worth comparing."""
     found = {}
     for (workload, name), ours in results.items():
-        theirs = results.get((workload, peer), {}).get(peer_figure or figure)
+        theirs = results.get((peer_workload or workload, peer), {}).get(peer_figure or figure)
         if name == engine and ours.get(figure) and theirs and not problems(ours):
             found[workload] = ours[figure] / theirs
     return found
@@ -91,7 +91,8 @@ def _targets(results, device):
         wanted = [
             w for w, engine in results if engine == "braze" and w in (target.workloads or [w])
         ]
-        found = _ratios(results, "braze", target.figure, target.peer, target.peer_figure)
+        peer = (target.peer, target.peer_figure, target.peer_workload)
+        found = _ratios(results, "braze", target.figure, *peer)
         ratios = {workload: found[workload] for workload in wanted if workload in found}
         if device not in target.devices or not ratios:
             continue

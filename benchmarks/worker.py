@@ -67,13 +67,13 @@ class Steps:
 
     def start_profiler(self):
         """The first use is slow, and slows later launches: it comes after `time`, in parallel."""
-        self._device_events(lambda: torch.ones(1, device=self.device))
+        device_events(lambda: torch.ones(1, device=self.device))
         return {}
 
     def profile(self):
         with self.call.grad_mode():
             self.call()
-            events = self._device_events(self.call)
+            events = device_events(self.call)
         torch.cuda.empty_cache()
         times = defaultdict(list)
         for event in events:
@@ -127,16 +127,15 @@ class Steps:
             count = max(1, round(seconds / ROUNDS / each(count)))
         return statistics.median(each(count) for _ in range(ROUNDS)) * 1e6
 
-    def _device_events(self, call):
-        self.wait()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(PROFILED_CALLS):
-                call()
-            self.wait()
-        on_device = torch.autograd.DeviceType.CUDA
-        return [
-            e for e in profile.events() if e.device_type == on_device and not e.is_user_annotation
-        ]
+
+def device_events(call):
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(PROFILED_CALLS):
+            call()
+        torch.cuda.synchronize()
+    on_device = torch.autograd.DeviceType.CUDA
+    return [e for e in profile.events() if e.device_type == on_device and not e.is_user_annotation]
 
 
 def main():

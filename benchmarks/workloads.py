@@ -18,6 +18,7 @@ class Work:
     updates: bool = False  # a call changes `params`
     bytes: int = 0  # fewest bytes through memory; 0 where that is not the limit
     dynamic: tuple = ()  # (argument, dimension) pairs marked dynamic
+    first: Callable | None = None  # from the arguments, those of a call that comes before all
 
 
 def workload(factory):
@@ -68,25 +69,33 @@ def transposed_add(device):
     return Work(lambda x, y: x + y.t(), (x, rand(device, n, n)), bytes=3 * x.nbytes)
 
 
-def rmsnorm(device, dynamic):
+def rmsnorm(device, **settings):
     x = rand(device, 131072 if gpu(device) else 4096, 768, grad=True)
     return Work(
         lambda x, w: F.rms_norm(x, (768,), w, 1e-6),
         (x, rand(device, 768, grad=True)),
         train=True,
         bytes=5 * x.nbytes,
-        dynamic=dynamic,
+        **settings,
     )
 
 
 @workload
 def rmsnorm_train(device):
-    return rmsnorm(device, dynamic=())
+    return rmsnorm(device)
 
 
 @workload
 def rmsnorm_train_dynamic(device):
     return rmsnorm(device, dynamic=((0, 0),))
+
+
+@workload
+def rmsnorm_train_from_8(device):
+    """Compiled for 8 rows, and measured on many."""
+    return rmsnorm(
+        device, dynamic=((0, 0),), first=lambda x, w: (x[:8].detach().requires_grad_(), w)
+    )
 
 
 @workload

@@ -1,7 +1,8 @@
 """Runs braze's Triton kernels on CPU tensors, through Triton's interpreter.
 
-The interpreter has no libdevice, rounds wrongly to bfloat16, and folds with a custom function one
-element at a time. Stand-ins for those three are installed here; the kernel's text is unchanged.
+The interpreter has no libdevice, rounds wrongly to bfloat16, gives comparisons their operands'
+type, and folds with a custom function one element at a time. Stand-ins for those are installed
+here; the kernel's text is unchanged.
 """
 
 import ctypes
@@ -92,6 +93,12 @@ def _widen(builder, x, to):
     return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), to.scalar)
 
 
+def _binary(builder, a, b, op, original=interpreter.InterpreterBuilder.binary_op):
+    result = original(builder, a, b, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+interpreter.InterpreterBuilder.binary_op = _binary
 interpreter.InterpreterBuilder.create_fp_trunc = _narrow
 interpreter.InterpreterBuilder.create_fp_ext = _widen
 

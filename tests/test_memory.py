@@ -7,7 +7,9 @@ import pytest
 import torch
 from harness import randn
 
+from braze import sizes
 from braze.errors import InternalError
+from braze.ir.graph import Call
 from braze.ir.kernel import Arena
 from braze.memory.checker import check_storage
 
@@ -93,3 +95,37 @@ def test_temporaries_on_the_cpu_cause_no_page_faults(cpu):
     for _ in range(10):
         compiled(*args)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100
+
+
+def pitches(graphs):
+    """Of the temporaries that matrix products read or write."""
+    return {
+        max(port.strides[-2:], key=sizes.hint)
+        for graph in graphs
+        for step in graph.plan.steps
+        if isinstance(step, Call)
+        for port in (*step.given, *step.operands)
+        if port.value.name.endswith("padded")
+    }
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_odd_rows_are_padded_for_products_on_a_gpu(engine, dynamic):
+    def fn(x, w, target):
+        logits = x @ w.t()
+        scores = logits.softmax(-1).flatten(0, 1)
+        return scores @ w, scores.t() @ x.flatten(0, 1), logits.gather(-1, target)
+
+    args, graphs = (randn(2, 40, 8), randn(301, 8), torch.randint(301, (2, 40, 1))), []
+    others = [(randn(3, 5, 4), randn(77, 4), torch.randint(77, (3, 5, 1)))] * dynamic
+    engine.matches_eager(fn, *args, then=others, dynamic=dynamic, rtol=1e-4, atol=1e-4)
+    torch._dynamo.reset()
+    engine.compile(fn, graphs, dynamic=dynamic)(*engine.copies(args))
+    assert set(map(sizes.hint, pitches(graphs))) == (set() if engine.name == "c" else {304})
+
+
+def test_rows_that_something_reads_across_are_not_padded(engine):
+    def fn(x, w):
+        return (x @ w).flatten().cumsum(0)[::5], (x @ w.tanh()).view(301, 80) @ x
+
+    engine.matches_eager(fn, randn(80, 8) / 8, randn(8, 301), rtol=1e-3, atol=1e-3)

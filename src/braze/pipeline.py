@@ -20,6 +20,7 @@ from braze.cpu.toolchain import CToolchain
 from braze.frontend.autograd import Phase
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts
+from braze.fuse.padding import pad_for_products
 from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
@@ -92,6 +93,8 @@ def compile_graph(
         "simplify": simplify,
         # Graph -> Plan: which stages share a loop nest
         "fuse": functools.partial(fuse, targets=targets),
+        # Plan -> Plan: aligned rows for the temporaries of matrix products
+        "pad": functools.partial(pad_for_products, targets=targets),
         # Plan -> Plan: loop orders, and strides for the values that reach memory
         "layouts": choose_layouts,
         # Plan -> Plan: partial results where rows are too few, or a reduction crosses them

@@ -68,22 +68,25 @@ def schedules(binding: Binding, gpu: Gpu) -> Iterator[Schedule]:
     yield _scheduled(plane, first)
     if plane.inner is None:
         return
-    kernel, tilings = plane.kernel, {first}
-    fixed = bool(kernel.crossing)  # its rows must be held
+    yield from (_scheduled(plane, each) for each in _near(plane, first, gpu) if each != first)
+    if plane.is_skewed:
+        plain = replace(plane, group=1, origin=0)
+        yield from (_scheduled(plain, each) for each in _near(plane, first, gpu))
+
+
+def _near(plane: _Plane, first: _Tiling, gpu: Gpu) -> Iterator[_Tiling]:
+    kernel = plane.kernel
+    assert plane.inner is not None
     longest = _power_of_two(sizes.hint(plane.length if kernel.folded else plane.inner.extent))
-    for taller, wider, share in itertools.product((0.5, 1, 2), (0.25, 0.5, 1, 2), (1, 2, 4)):
-        height, width = int(first.height * taller), int(first.width * wider)
+    shortest = min(longest, 512) if kernel.folded and not kernel.across_rows else 2
+    taller = (1,) if plane.outer is None or plane.is_skewed or first.width > 4096 else (0.5, 1, 2)
+    wider = (1,) if kernel.crossing else (0.25, 0.5, 1, 2)  # crossed rows must be held
+    for tall, wide, share in itertools.product(taller, wider, (1, 2, 4)):
+        height, width = int(first.height * tall), int(first.width * wide)
         warps = height * width // (share * PER_THREAD * gpu.warp)
-        if not (height >= 1 and 2 <= width <= longest and 1 <= warps <= 1024 // gpu.warp):
-            continue
-        if (height > 1 and (plane.outer is None or plane.is_skewed)) or (fixed and wider != 1):
-            continue
-        if kernel.folded and not kernel.across_rows and width < min(longest, 512):
-            continue
-        for stages in (1, 3) if fixed or (kernel.folded and width < longest) else (1,):
-            if (tiling := _Tiling(height, width, warps, stages)) not in tilings:
-                tilings.add(tiling)
-                yield _scheduled(plane, tiling)
+        if height >= 1 and shortest <= width <= longest and 1 <= warps <= 1024 // gpu.warp:
+            loops = kernel.crossing or (kernel.folded and width * 4 <= longest)
+            yield from (_Tiling(height, width, warps, n) for n in ((1, 3) if loops else (1,)))
 
 
 def _multiples(binding: Binding) -> tuple[Symbol, ...]:
