@@ -65,6 +65,18 @@ def test_gradients_and_mutations_cross_graph_breaks(native):
     assert sum(kernel.phase == "backward" for kernel in report.kernels) >= 2
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_hook_may_return_saved_tensors_with_other_strides(native, dynamic):
+    """As `save_on_cpu` does with pinned memory."""
+
+    def fn(gapped, turned, expanded):
+        return (gapped * turned * expanded).sin().sum(0)
+
+    args = randn(6, 16)[:, ::2], randn(8, 6, grad=True).t(), randn(8).expand(6, 8)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        native.matches_eager(fn, *args, dynamic=dynamic, **SUMS)
+
+
 def test_a_smaller_memory_budget_saves_less_and_changes_no_gradient(native):
     def saved_bytes(budget):
         def count(x):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from braze.ir.expr import Value
-from braze.ir.graph import Call, Join, Number, Opaque, Port, Window
+from braze.ir.graph import Call, Join, Number, Opaque, Origin, Port, Window
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Cell, Program, Step
 from braze.runtime import shim
@@ -17,10 +17,15 @@ from braze.runtime.launches import emit_launch
 from braze.runtime.tensors import Tensors
 
 _CELLS = {int: Cell.INT, float: Cell.FLOAT, bool: Cell.BOOL}
+_HOOK = Origin("input", "A saved-tensor hook")
 
 
 class Assembler:
-    """One pass over the steps. With `owns_inputs`, an input is dropped after its last use."""
+    """One pass over the steps.
+
+    With `owns_inputs`, as in a backward graph, no guard has seen the inputs. Each one's layout is
+    checked before its first use, and it is dropped after its last.
+    """
 
     def __init__(self, plan: Plan, catalogue: Catalogue, *, owns_inputs: bool) -> None:
         self.listings: dict[Launch, Listing] = {}
@@ -42,7 +47,12 @@ class Assembler:
         for fact in interface.facts:
             step = Step.STRIDE if fact.is_stride else Step.SIZE
             out.emit(step, out.define(fact.symbol), self._tensors.slot_of(fact.tensor), fact.dim)
+        saved = interface.inputs if self._owns_inputs else ()
+        unchecked = {p.value: p for p in saved if isinstance(p, Window) and _has_layout(p)}
         for k, planned in enumerate(plan.steps):
+            for value in planned.reads:
+                if value in unchecked:
+                    self._tensors.expect(unchecked.pop(value), _HOOK)
             if isinstance(planned, Launch):
                 self._select(planned.device)
                 self.listings[planned] = emit_launch(

@@ -170,4 +170,7 @@ def _conform(op: str, dtype: torch.dtype, tensor: Tensor | None, *layout: int) -
         )
     if all(n <= 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
         return (tensor,)
-    return (_allocate(dtype, tensor.device, *layout)[0].copy_(tensor),)
+    (restrided,) = _allocate(dtype, tensor.device, *layout)
+    distinct = tuple(slice(None if step else 1) for step in strides)
+    restrided[distinct].copy_(tensor[distinct])
+    return (restrided,)
