@@ -9,8 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch._functorch.partitioners  # registers `prims.fma`
 from torch._dynamo import config
 from torch._dynamo.eval_frame import remove_from_cache
+
+# What Dynamo turns `addcmul_`, `addcdiv_` and `add_` with a factor into.
+MULTIPLY_ADD = torch.ops.prims.fma.default
 
 
 def call_compiled_once(

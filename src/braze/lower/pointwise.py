@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 import torch
 
+from braze.frontend.dynamo import MULTIPLY_ADD
 from braze.ir import expr as ex
 from braze.ir.expr import Const, Expr, apply, where
 from braze.ir.ops import Fault
 from braze.ir.types import BOOL, type_of
 from braze.lower.builder import Builder, Coords, Formula, Scalar, Unsupported, View, static
-from braze.lower.elementwise import ElementwiseRules, element
+from braze.lower.elementwise import ElementwiseRules, element, elementwise
 
 aten = torch.ops.aten
 RULES = ElementwiseRules()
@@ -122,6 +123,9 @@ def multiply_add(a: Expr, b: ex.Operand, c: ex.Operand) -> Expr:
     if not a.type.is_float or ex.const(1, a.type) in (a, b):
         return a * b + c
     return apply("fma", a, b, c)
+
+
+RULES[MULTIPLY_ADD] = elementwise(MULTIPLY_ADD, multiply_add)
 
 
 @RULES.formula("add.Tensor add.Scalar")
