@@ -100,6 +100,10 @@ def test_divisions_round_as_in_eager(engine, dtype):
     check(engine, DIVISIONS, x[:, None], y)
 
 
+def test_a_divisor_may_reach_zero_past_the_end_of_its_loop(engine):
+    engine.matches_eager(lambda x: x // torch.arange(7, 0, -1, device=x.device), torch.arange(7))
+
+
 def test_integer_division_by_zero_raises(cpu):
     for op in DIVISIONS:
         raises_like_eager(cpu, lambda x, y, op=op: op(x, y), torch.arange(5), torch.arange(5))

@@ -76,7 +76,7 @@ OPS: Mapping[str, Op] = {
         Op("abs", CHEAP, "tl.abs({0})"),
         Op("div", SLOW, "tl.div_rn({args})", "{0} / {1}", triton_f64="{0} / {1}"),
         # Integer division towards zero. The divisor is neither 0 nor -1.
-        Op("quot", TRANSCENDENTAL, "{0} // {1}", "{0} / {1}"),
+        Op("quot", TRANSCENDENTAL, "{0} // {1}"),
         Op("fma", CHEAP, "tl.fma({args})"),
         Op("min", CHEAP, f"tl.minimum({{args}}, {_PROPAGATE})"),
         Op("max", CHEAP, f"tl.maximum({{args}}, {_PROPAGATE})"),

@@ -240,6 +240,11 @@ INLINE f32v fmod_f32(f32v x, f32v y) {
   return RARELY(any(large)) ? with_library_fmod(rest, x, y, large) : rest;
 }
 
+// A lane past the end of its loop may hold any divisor, and 0 or -1 would trap.
+#define QUOTIENT(T) \
+  INLINE T##v quot_##T(T##v x, T##v y) { return x / where_##T(AS(bool, (y == 0) | (y == -1)), splat_##T(1), y); }
+QUOTIENT(i32) QUOTIENT(i64)
+
 // The rest call the C library once per lane.
 #define LIBRARY_1(T, name, f) static T##v name##_##T(T##v x) { return BY_LANE(T, __builtin_##name##f(x[lane])); }
 #define LIBRARY_2(T, name, f) \
