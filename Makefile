@@ -10,11 +10,23 @@ BIN := $(VENV)/bin
 ENVIRONMENT := $(if $(filter .venv,$(VENV)),.venv/ready)
 export PYTHONPATH := $(CURDIR)/src
 
-.PHONY: test demo bench lint format build clean
+.PHONY: test opinfo fuzz fuzz-asan demo bench lint format build clean
 
 # OpenMP threads that spin while they wait make processes that share cores many times slower.
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
+
+opinfo fuzz: build
+	$(BIN)/python tests/sweep.py $@ $(ARGS)
+
+# The executor and the kernels are both instrumented. Kernels leave out the inline assembly, which
+# the sanitizer cannot see into.
+fuzz-asan: $(ENVIRONMENT)
+	CFLAGS=-fsanitize=address $(BIN)/python setup.py --quiet build --force --build-lib build/asan
+	PYTHONPATH=build/asan ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	CC="env -u LD_PRELOAD gcc -fsanitize=address -U__AVX2__ -U__AVX512F__" \
+	$(BIN)/python tests/sweep.py fuzz $(ARGS)
 
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)

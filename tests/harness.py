@@ -7,10 +7,13 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from braze.backend import Backend
+from braze.cpu.toolchain import CToolchain
 from braze.explain.report import Report
+from braze.hardware import _X86_LEVELS, Cpu
 from braze.pipeline import native_toolchain
 
 HALVES = (torch.float16, torch.bfloat16)
+LEVELS = [*(Cpu(width, features, 2) for width, features in _X86_LEVELS), Cpu(16, (), 2)]
 
 
 def randn(*shape, dtype=torch.float32, grad=False):
@@ -76,7 +79,7 @@ class Engine:
         torch._dynamo.reset()
         compiled = self.compile(fn, graphs, **settings)
         for call in (args, *then):
-            want, got = (_observe(f, self.copies(call)) for f in (fn, compiled))
+            want, got = (observe(f, self.copies(call)) for f in (fn, compiled))
             _compare(got, want, rtol, atol)
         report = Report.of(graphs)
         assert graphs, "nothing was compiled"
@@ -85,11 +88,21 @@ class Engine:
         return report
 
 
+@dataclass(frozen=True)
+class Level(Engine):
+    """The C engine on one instruction set."""
+
+    target: Cpu
+
+    def backend(self, observer=None):
+        return Backend(lambda device: CToolchain(self.target), observer)
+
+
 def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _observe(fn, args):
+def observe(fn, args):
     seen = {"output": fn(*args), "input": args}
     roots = [t for t in _tensors(seen["output"]) if t.requires_grad]
     leaves = [t for t in _tensors(args) if t.requires_grad]
@@ -100,7 +113,7 @@ def _observe(fn, args):
     return seen
 
 
-def _layout(t, inputs):
+def layout(t, inputs):
     strides = [step for n, step in zip(t.shape, t.stride(), strict=True) if n > 1 and t.numel()]
     storage = t.untyped_storage().data_ptr()
     aliases = [
@@ -124,4 +137,4 @@ def _compare(got, want, rtol, atol):
                 g, w, equal_nan=True, msg=lambda text, at=f"{kind} {k}": f"{at}: {text}", **limits
             )
             if kind == "output":
-                assert _layout(g, got["input"]) == _layout(w, want["input"]), f"output {k}"
+                assert layout(g, got["input"]) == layout(w, want["input"]), f"output {k}"

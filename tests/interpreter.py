@@ -102,6 +102,13 @@ interpreter.InterpreterBuilder.binary_op = _binary
 interpreter.InterpreterBuilder.create_fp_trunc = _narrow
 interpreter.InterpreterBuilder.create_fp_ext = _widen
 
+# For speed: each integer op would check for overflow in vain, and rebuild a table of dtypes.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+_numpy_dtype = functools.cache(interpreter._get_np_dtype)
+interpreter._get_np_dtype = lambda dtype: (
+    np.dtype(np.uint64) if dtype.scalar.is_ptr() else _numpy_dtype(dtype.scalar)
+)
+
 
 @functools.cache
 def _function(source, name):

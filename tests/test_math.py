@@ -3,17 +3,15 @@
 import importlib.util
 import math
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from harness import Engine, sample
+from harness import LEVELS, Level, sample
 
-from braze.backend import Backend
 from braze.cpu import toolchain
 from braze.explain.report import Report
-from braze.hardware import _X86_LEVELS, Cpu, host_cpu
+from braze.hardware import host_cpu
 from braze.ir.ops import OPS, TRANSCENDENTAL
 from braze.ir.types import FORMATS
 
@@ -48,18 +46,9 @@ VECTOR = {
 }
 BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
-LEVELS = [*(Cpu(width, features, 2) for width, features in _X86_LEVELS), Cpu(16, (), 2)]
 ZIG = importlib.util.find_spec("ziglang")
 ZIG_CC = ZIG and [str(Path(ZIG.origin).with_name("zig")), "cc"]
 needs_zig = pytest.mark.skipif(not ZIG, reason="needs the ziglang package")
-
-
-@dataclass(frozen=True)
-class Level(Engine):
-    target: Cpu
-
-    def backend(self, observer=None):
-        return Backend(lambda device: toolchain.CToolchain(self.target), observer)
 
 
 @pytest.fixture(params=LEVELS, ids=lambda cpu: f"{cpu.vector_bytes}-bytes")

@@ -1,0 +1,119 @@
+"""Random programs through braze. A job is one seeded run of Hypothesis."""
+
+import zlib
+from collections import Counter
+
+import hypothesis
+import torch
+from harness import LEVELS, Engine, Level, observe
+
+from braze.explain.report import Report
+from braze.hardware import host_cpu
+from sweeps.oracle import Oracle
+from sweeps.programs import programs
+from sweeps.verdicts import FAILURES, Mismatch, blamed, compile_for, gpu_is_lost, verdict_of
+
+BATCH = 10  # programs in a job
+MOST_ELEMENTS = {"c": 300_000, "interpreter": 72_000, "cuda": 3_000_000}  # of one tensor
+
+
+def jobs(engine, args):
+    common, end = {"engine": engine, "seed": args.seed, "shrink": args.shrink}, args.programs
+    return [
+        {**common, "first": args.first + k, "count": min(BATCH, end - k)}
+        for k in range(0, end, BATCH)
+    ]
+
+
+def work(engine, seed, first, count, shrink=False):
+    """A verdict for each distinct program. With `shrink`, only the smallest failure is kept."""
+    verdicts, salt = {}, f"{seed}.{first}"
+
+    @hypothesis.seed(salt)
+    @hypothesis.settings(
+        max_examples=count,
+        phases=["generate", *["shrink"] * shrink],
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(programs(salt, MOST_ELEMENTS[engine]))
+    def gives_eagers_answer(program):
+        key = zlib.crc32(str(program).encode())
+        if key not in verdicts and not gpu_is_lost():
+            verdicts[key] = judge(program, _varied(engine, key))
+        if shrink and verdicts.get(key, {}).get("is") in FAILURES:
+            raise Mismatch(key)
+
+    try:
+        gives_eagers_answer()
+    except Mismatch as smallest:
+        verdicts = {
+            k: v for k, v in verdicts.items() if v["is"] not in FAILURES or k in smallest.args
+        }
+    return {"verdicts": verdicts}
+
+
+def _varied(engine, key):
+    """C kernels take turns on the instruction sets that this machine has."""
+    levels = [cpu for cpu in LEVELS if set(cpu.features) <= set(host_cpu().features)]
+    return Level(engine, levels[key % len(levels)]) if engine == "c" else Engine(engine)
+
+
+def judge(program, engine):
+    try:
+        oracles = [Oracle(program, sizes, engine) for sizes in program.calls]
+    except Exception as error:
+        return {**blamed("invalid", error), "program": str(program)}
+    graphs, exact = [], []
+
+    def check(backend):
+        calls = [engine.copies(program.arguments(sizes)) for sizes in program.calls]
+        if len(calls) > 1:
+            torch._dynamo.reset()
+            fn = torch.compile(program.function(), backend=backend, dynamic=True, fullgraph=True)
+        else:
+            fn = compile_for(backend, program.function(), calls[0])
+        for oracle, args in zip(oracles, calls, strict=True):
+            exact.extend(oracle.check(observe(fn, args)))
+
+    verdict = verdict_of(check, engine.backend(graphs.append))
+    if verdict["is"] != "passed":
+        return {**verdict, "program": f"# {engine}\n{program}"}
+    codes = [listing.code for graph in graphs for listing in graph.listings.values()]
+    schedules = [code.schedule for code in codes]
+    facts = {
+        "steps": len(program.steps),
+        "kernels": len(schedules),
+        "fallbacks": len(Report.of(graphs).fallbacks),
+        "tensors compared": len(exact),
+        "of them exactly": sum(exact),
+        "programs with dynamic sizes": len(program.calls) > 1,
+        "with gradients": len(graphs) > 1 and any(x.grad for x in program.inputs),
+        "with a split reduction": any(s.kernel.split is not None for s in schedules),
+        "with a crossing one": any(s.kernel.crossing for s in schedules),
+        "with a packed launch": any(code.packed for code in codes),
+        "with looped rows": any(
+            span.loops and span.axis in s.kernel.folded for s in schedules for span in s.spans
+        ),
+    }
+    return {**verdict, "facts": facts}
+
+
+def failures(record):
+    job = record["job"]
+    where = f"--seed {job['seed']} --first {job['first']} --programs {job['count']}"
+    if "crash" in record:
+        return [f"{where} crashed: {record['crash']}"]
+    failed = [v for v in record["verdicts"].values() if v["is"] in FAILURES]
+    return [f"{where} {v['is']}: {v['because']}\n{v['program']}\n" for v in failed]
+
+
+def summary(records):
+    verdicts = {str(k): v for record in records for k, v in record.get("verdicts", {}).items()}
+    kinds, facts = Counter(v["is"] for v in verdicts.values()), Counter()
+    for verdict in verdicts.values():
+        facts.update({fact: int(n) for fact, n in verdict.get("facts", {}).items()})
+    lines = [", ".join(f"{n} {name}" for name, n in tally.items()) for tally in (kinds, facts)]
+    return [f"{len(verdicts)} programs: {lines[0]}", f"in those that passed: {lines[1]}"]

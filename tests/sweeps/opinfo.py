@@ -1,0 +1,197 @@
+"""PyTorch's OpInfo database through braze. A job is one op in one mode."""
+
+import copy
+import functools
+import itertools
+import random
+from collections import Counter, defaultdict
+
+import torch
+from harness import Engine, layout, observe
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from braze.explain.report import Report
+from sweeps.verdicts import FAILURES, Mismatch, blamed, compile_for, verdict_of
+
+OPS = {op.full_name: op for op in op_db}
+MODES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "int64": torch.int64,
+    "uint8": torch.uint8,
+    "bool": torch.bool,
+    "gradient": torch.float32,
+}
+
+EXCEPTIONS = {}
+"""The ops that may raise under braze alone, and why. None may give a wrong result."""
+
+SEED = 42  # which OpInfo's wrappers give to the random ops
+ERROR_RATIO = 2  # how much further from float64's result than eager's a result may lie
+
+
+def jobs(engine, args):
+    """Every op in every mode that eager has, shuffled, so that any prefix is a fair draw."""
+    device = Engine(engine).device
+
+    def wanted(name, mode):
+        if mode == "gradient" and not OPS[name].supports_autograd:
+            return False
+        named = not args.only or name in args.only or f"{name}:{mode}" in args.only
+        return named and MODES[mode] in OPS[name].supported_dtypes(device)
+
+    found = [
+        {"op": name, "mode": mode, "engine": engine, "seed": args.seed, "samples": args.samples}
+        for name, mode in itertools.product(OPS, MODES)
+        if wanted(name, mode)
+    ]
+    random.Random(args.seed).shuffle(found)
+    return found[: args.draw]
+
+
+def work(op, mode, engine, seed, samples):
+    """One verdict per sample. All share a graph, unless that fails."""
+    info, engine = OPS[op], Engine(engine)
+    try:
+        chosen = _draw(info, mode, engine.device, f"{op} {mode} {seed}", samples)
+    except Exception as error:
+        return {"verdicts": [blamed("invalid", error)]}
+    together = _verdicts(info, chosen, engine) if chosen else []
+    if len(together) < 2 or together[0]["is"] in ("passed", "crashed"):
+        return {"verdicts": together}
+    alone = [verdict for sample in chosen for verdict in _verdicts(info, [sample], engine)]
+    hidden = together[0]["is"] in FAILURES and not any(each["is"] in FAILURES for each in alone)
+    return {"verdicts": together if hidden else alone}
+
+
+def _draw(info, mode, device, seed, count):
+    """Up to `count` samples, every other one with its tensors made non-contiguous."""
+    torch.manual_seed(SEED)
+    samples = list(info.sample_inputs(device, MODES[mode], requires_grad=mode == "gradient"))
+    random.Random(seed).shuffle(samples)
+    if len(samples) == 1:
+        samples *= 2
+    return [
+        sample.noncontiguous() if k % 2 and _is_strided(sample) else sample
+        for k, sample in enumerate(samples[:count])
+    ]
+
+
+def _is_strided(sample):
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+    return all(x.layout is torch.strided for x in leaves if isinstance(x, torch.Tensor))
+
+
+def _verdicts(info, samples, engine):
+    fn, tensors = _as_function(info, samples)
+    graphs = []
+
+    def run(backend=None, inputs=tensors):
+        own = copy.deepcopy(inputs)
+        compiled = fn if backend is None else compile_for(backend, fn, own)
+        torch.manual_seed(SEED)
+        return observe(lambda *args: list(compiled(*args)), own)
+
+    @functools.cache
+    def in_float64():
+        try:
+            return run(inputs=list(map(_widened, tensors)))
+        except Exception:
+            return want
+
+    def check(backend):
+        _compare(run(backend), want, in_float64, not info.has_nondeterministic_output)
+
+    try:
+        want = run()
+    except Exception as error:
+        return [blamed("invalid", error)] * len(samples)
+    braze = functools.partial(engine.backend(graphs.append), options={"eager_random": True})
+    verdict = verdict_of(check, braze)
+    if verdict["is"] != "passed":
+        return [{**verdict, "sample": sample.summary()[:400]} for sample in samples]
+    fallbacks = {call.op: call.reason for call in Report.of(graphs).fallbacks}
+    return [{**verdict, "fallbacks": fallbacks}] * len(samples)
+
+
+def _as_function(info, samples):
+    """A function of tensors alone that runs all the samples, and those tensors."""
+    leaves, shape = tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
+    places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def samples_of_op(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        calls = tree_unflatten(list(itertools.starmap(given.get, enumerate(leaves))), shape)
+        return tree_leaves([info.op(x, *args, **kwargs) for x, args, kwargs in calls])
+
+    tensors = [leaves[k] for k in places]
+    return samples_of_op, [x.detach().requires_grad_(x.requires_grad) for x in tensors]
+
+
+def _widened(x):
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
+def _compare(got, want, in_float64, has_values):
+    if got.keys() != want.keys():
+        raise Mismatch(f"it gives {list(got)}, not {list(want)}")
+    for kind in want:
+        for k, (g, w) in enumerate(zip(got[kind], want[kind], strict=True)):
+            facts = [_facts(x, seen, kind) for x, seen in ((g, got), (w, want))]
+            if facts[0] != facts[1]:
+                raise Mismatch(f"{kind} {k} is {facts[0]}, not {facts[1]}")
+            if has_values and isinstance(w, torch.Tensor):
+                try:
+                    torch.testing.assert_close(g, w, equal_nan=True)
+                except AssertionError as error:
+                    if not (w.is_floating_point() and _as_accurate(g, w, in_float64()[kind][k])):
+                        raise Mismatch(f"{kind} {k}: {error}") from None
+
+
+def _facts(x, seen, kind):
+    """All that must match exactly."""
+    if not isinstance(x, torch.Tensor):
+        return repr(x)
+    placed = kind == "output" and x.layout is torch.strided
+    return x.dtype, tuple(x.shape), x.device.type, placed and layout(x, seen["input"])
+
+
+def _as_accurate(got, eager, truth):
+    """Whether each element is eager's, or about as near to `truth` as eager's worst is."""
+    if truth.shape != eager.shape or eager.layout is not torch.strided:
+        return False
+    step = torch.finfo(eager.dtype).eps
+    got, eager, truth = (x.detach().double() for x in (got, eager, truth))
+    agrees = torch.isclose(got, eager, step, 0, equal_nan=True)
+    allowed = ERROR_RATIO * (eager - truth).nan_to_num(0, 0, 0).abs().max()
+    return bool((agrees | ((got - truth).abs() <= allowed + step * truth.abs())).all())
+
+
+def _verdicts_in(record):
+    return record.get("verdicts", [{"is": "crashed", "because": record.get("crash")}])
+
+
+def failures(record):
+    op, mode = record["job"]["op"], record["job"]["mode"]
+    failed = [v for v in _verdicts_in(record) if v["is"] in FAILURES]
+    failed = [v for v in failed if not (v["is"] == "raised" and op in EXCEPTIONS)]
+    return [f"{op}:{mode} {v['is']}: {v['because']}\n  {v.get('sample', '')}" for v in failed[:1]]
+
+
+def summary(records):
+    """A sample counts as lowered if its graph has only braze's kernels and library calls."""
+    counts, ops = {mode: Counter() for mode in (*MODES, "all")}, defaultdict(set)
+    for record in records:
+        for verdict in _verdicts_in(record):
+            kinds = ["samples", verdict["is"], *["lowered"] * (verdict.get("fallbacks") == {})]
+            counts[record["job"]["mode"]].update(kinds)
+            counts["all"].update(kinds)
+            ops[verdict["is"]].add(record["job"]["op"])
+    columns = ("samples", "invalid", "untraceable", "mistraced", "passed", "lowered", *FAILURES)
+    table = [("", *columns), *((mode, *map(n.__getitem__, columns)) for mode, n in counts.items())]
+    return [
+        *(f"exception {op}: {why}" for op, why in EXCEPTIONS.items() if op in ops["raised"]),
+        *(f"{kind}: {' '.join(sorted(ops[kind]))}" for kind in columns[1:4] if ops[kind]),
+        *("".join(f"{cell:>12}" for cell in row) for row in table),
+    ]

@@ -1,0 +1,69 @@
+"""Seeded draws from the sweeps, and proof that the sweeps can fail."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import Engine
+from sweeps import fuzz
+from sweeps.programs import Input, Program, Step
+
+from braze.lower import RULES
+
+aten = torch.ops.aten
+
+
+def core_ops(tag):
+    """Those that can reach a backend: tracing rewrites the composite and the mutating ones."""
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    parts = [name.removeprefix("aten::").partition(".") for name in names]
+    ops = [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in parts]
+    tagged = [op for op in ops if {torch.Tag.core, tag} <= set(op.tags)]
+    return [op for op in tagged if not (op._can_decompose() or op._schema.is_mutable)]
+
+
+@pytest.mark.parametrize("tag, least", [("pointwise", 80), ("reduction", 15)])
+def test_core_aten_is_lowered(tag, least):
+    ops = core_ops(getattr(torch.Tag, tag))
+    assert len(ops) >= least
+    assert [op for op in ops if op not in RULES] == []
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_draw_of_opinfo_passes(device):
+    """In a process of its own, since importing the database changes torch's settings."""
+    command = [sys.executable, Path(__file__).with_name("sweep.py"), "opinfo", "--device", device]
+    done = subprocess.run(
+        [*command, "--draw", "80", "--samples", "2"], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    (totals,) = (line.split() for line in done.stdout.splitlines() if line.split()[:1] == ["all"])
+    samples, passed = int(totals[1]), int(totals[5])
+    assert passed > 0.9 * samples > 100
+
+
+def test_random_programs_give_eagers_answer(engine):
+    first = {"c": 0, "interpreter": 100, "cuda": 200}[engine.name]
+    job = {"engine": engine.name, "seed": 0, "first": first, "count": 25}
+    record = {"job": job, **fuzz.work(**job)}
+    assert not fuzz.failures(record), "\n".join(fuzz.failures(record))
+    assert sum(verdict["is"] == "passed" for verdict in record["verdicts"].values()) >= 20
+
+
+@pytest.mark.parametrize("code, exact", [("x0.sum(0)", True), ("x0.tanh().sum(0)", False)])
+def test_the_fuzzer_notices_a_wrong_sum(monkeypatch, code, exact):
+    x = Input(dims=(0, 1), dtype="f32", layout="dense", whole=True, grad=False)
+    step = Step(("v",), code, ("x0",), () if exact else (("v", torch.finfo().eps),))
+    program = Program(((100, 8),), (x,), (step,), ("v",), frozenset(() if exact else ["v"]))
+    assert fuzz.judge(program, Engine("c"))["is"] == "passed"
+
+    right = RULES[aten.sum.dim_IntList]
+
+    def slightly_off(b, *args):
+        total = right(b, *args)
+        return lambda i: total.at(i) * 1.0001
+
+    monkeypatch.setitem(RULES, aten.sum.dim_IntList, slightly_off)
+    assert fuzz.judge(program, Engine("c"))["is"] == "wrong"
