@@ -6,6 +6,7 @@ A loop along the lanes is printed twice: unrolled over whole vectors, then maske
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from braze import sizes
 from braze.cpu.folds import Folds
@@ -30,6 +31,7 @@ from braze.ir.tile import (
     Keep,
     Let,
     Loop,
+    Prefetch,
     Recall,
     Span,
     Statement,
@@ -40,6 +42,7 @@ from braze.sizes import Size
 from braze.tile.text import Text
 
 ENTRY = "kernel"
+LINE_BYTES = 64
 _PARAMETERS = "const i64 *args, i64 first, i64 last"
 
 
@@ -138,13 +141,22 @@ class _Printer:
                     self._folds.finish(fold, lanes)
                 case Advance(fold):
                     self._folds.advance(fold, lanes)
-                case Keep(node) | Recall(node):
+                case Prefetch(buffer, offset) if not lanes.partial:
+                    per_line = LINE_BYTES // (lanes_of(self._code) * buffer.dtype.itemsize)
+                    for k in range(0, lanes.copies, max(per_line, 1)):
+                        self._text.line(f"PREFETCH({buffer} + ({self._v.size(offset, k)}));")
+                case Keep(node, None):
                     for k in self._v.copies(node.axes, lanes):
-                        place = self._v.in_row(node, k)
-                        if isinstance(statement, Keep):
-                            self._text.line(f"{place} = {self._v.use(node, k)};")
-                        else:
-                            self._v.define(node, k, place)
+                        self._text.line(f"{self._v.in_row(node, k)} = {self._v.use(node, k)};")
+                case Keep(node, Store() as place):
+                    self._statements([replace(place, body=node)], lanes)
+                case Recall(node, None):
+                    for k in self._v.copies(node.axes, lanes):
+                        self._v.define(node, k, self._v.in_row(node, k))
+                case Recall(node, Store() as place):
+                    kept = Load(place.out, place.coords, None)
+                    for k in self._v.copies(node.axes, lanes):
+                        self._v.define(node, k, self._load(kept, k, lanes))
 
     def _loop(self, span: Span, body: Sequence[Statement], lanes: Lanes) -> None:
         text, axis = self._text, span.axis
@@ -245,5 +257,5 @@ class _Printer:
 
 
 def _kept(body: Sequence[Statement]) -> list[Expr]:
-    found = [statement.node for statement in body if isinstance(statement, Keep)]
+    found = [s.node for s in body if isinstance(s, Keep) and s.place is None]
     return found + [n for s in body if isinstance(s, Loop) for n in _kept(s.body)]

@@ -9,13 +9,13 @@ from braze import sizes
 from braze.hardware import Cpu
 from braze.ir.expr import Fold, Load, Reduce, axes_of, lookups_in
 from braze.ir.kernel import Kernel, step_along, volume
+from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import Schedule, Span
 from braze.ir.walk import cost
 from braze.sizes import Axis, Size
 
 BLOCK = 4096  # elements per program: long enough to hide finding them, short enough to share
 THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
-LONGEST_KEPT_ROW = 1 << 16  # elements; scratch rows are on the stack
 FEWEST_LANES = 4
 TURNED_BLOCKS = ((32, 128), (16, 256), (64, 64), (32, 512), (64, 256), (128, 128))  # height, width
 MOST_TURNED = 8  # loads; their blocks are on the stack
@@ -41,6 +41,8 @@ def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[Schedule]:
         yield schedule
         if schedule.keeps and kernel.revisits:
             yield replace(schedule, keeps=False)
+        if schedule.prefetches:
+            yield replace(schedule, prefetches=False)
 
 
 def turned_loads(kernel: Kernel, outer: Axis | None) -> list[Load]:
@@ -72,8 +74,10 @@ def _blocked(kernel: Kernel, lane: Axis | None, lanes: int, unroll: int) -> Sche
     spans = tuple(
         Span(axis, lanes if axis is lane else 1, blocks[axis]) for axis in (*order, *kernel.folded)
     )
-    keeps = kernel.folded == (lane,) and sizes.bounds(spans[-1].axis.extent)[1] <= LONGEST_KEPT_ROW
-    return Schedule(kernel, spans, unroll=unroll, keeps=keeps, grain=_grain(kernel, spans))
+    keeps = kernel.folded == (lane,)
+    prefetches = keeps and bool(kernel.rows) and kernel.revisits
+    grain = _grain(kernel, spans)
+    return Schedule(kernel, spans, unroll=unroll, keeps=keeps, prefetches=prefetches, grain=grain)
 
 
 def _work(kernel: Kernel) -> int:
@@ -117,11 +121,14 @@ def _lanes(kernel: Kernel, lane: Axis | None, cpu: Cpu) -> int:
 
 
 def _unroll(kernel: Kernel, lane: Axis | None, lanes: int) -> int:
-    """Several accumulators hide the latency of a reduction's chain. Nothing else needs them."""
-    if lane is None or kernel.scans or not kernel.folded:
-        return 1
+    """Several accumulators hide the latency of a reduction's chain, or of a long formula."""
     work = _work(kernel)
-    chains = sum(isinstance(node, Reduce) for node in kernel.nodes) // max(kernel.passes.values())
+    brief = work < TRANSCENDENTAL or work * volume(kernel.axes) < 10 * THREAD_WORK
+    if lane is None or kernel.scans or (brief and not kernel.folded):
+        return 1
+    chains = sum(isinstance(node, Reduce) for node in kernel.nodes) // max(
+        1, *kernel.passes.values()
+    )
     wanted = 4 if chains <= 2 and work < 64 else 2 if chains <= 4 and work < 160 else 1
     while wanted > 1 and wanted * lanes > sizes.hint(lane.extent):
         wanted //= 2

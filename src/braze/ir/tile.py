@@ -77,6 +77,7 @@ class Schedule:
     multiples: tuple[Symbol, ...] = ()  # GPU: symbols that it pays to know are multiples of 16
     unroll: int = 1  # CPU: tiles in flight in the innermost loop
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
+    prefetches: bool = False  # CPU: the costliest pass over a row fetches what comes after it
     transposed: Axis | None = None  # CPU: loads that are contiguous along it are turned in blocks
     grain: Size = 1  # CPU: the fewest programs that are worth a thread
 
@@ -144,16 +145,26 @@ class Advance:
 
 @dataclass(frozen=True)
 class Keep:
-    """Put a tile of `node` into the program's scratch row."""
+    """Put a tile of `node` where `place` will store later, or else into a scratch row."""
 
     node: Expr
+    place: Store | None
 
 
 @dataclass(frozen=True)
 class Recall:
-    """Bring `node` back into scope from its scratch row."""
+    """Bring `node` back into scope from where it was kept."""
 
     node: Expr
+    place: Store | None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Start fetching a tile of `buffer`, which need not exist."""
+
+    buffer: Value
+    offset: Size
 
 
 @dataclass(frozen=True)
@@ -166,7 +177,9 @@ class Loop:
     again: frozenset[Value] = frozenset()  # the buffers that a later sweep reads too
 
 
-Statement: TypeAlias = Let | Begin | Accumulate | Finish | Advance | Keep | Recall | Store | Loop
+Statement: TypeAlias = (
+    Let | Begin | Accumulate | Finish | Advance | Keep | Recall | Prefetch | Store | Loop
+)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,13 @@ before the loop over a program's rows and finishes after it.
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from braze.ir.expr import Check, Expr, Load, Reduce, Scan, Value
+from braze import sizes
+from braze.ir.expr import Check, Expr, Load, Reduce, Scan, Value, lookups_in
 from braze.ir.graph import Store
+from braze.ir.kernel import step_along
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import (
     Accumulate,
@@ -22,6 +25,7 @@ from braze.ir.tile import (
     Keep,
     Let,
     Loop,
+    Prefetch,
     Recall,
     Schedule,
     Span,
@@ -29,9 +33,12 @@ from braze.ir.tile import (
     Statement,
     TileCode,
 )
+from braze.ir.types import DTYPES
 from braze.ir.walk import cost, walk
 from braze.sizes import Axis
 from braze.tile.anonymise import Binding
+
+LONGEST_SCRATCH_ROW = 1 << 16  # elements; scratch rows are on the stack
 
 
 def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
@@ -56,20 +63,23 @@ class _Tiler:
         self._bodies: list[list[Statement]] = [[]]  # of the open loops, outermost first
         self._axis_depth: dict[Axis, int] = {}
         self._depth: dict[Expr, int] = {}  # of the nodes in scope
-        self._kept: set[Expr] = set()
+        self._kept: dict[Expr, Store | None] = {}
 
     def run(self) -> tuple[Statement, ...]:
         kernel, spans = self._kernel, self._schedule.spans
         inner = [span for span in spans if span.axis in kernel.folded]
         stores = [store for store in kernel.stores if not kernel.is_crossing(store)]
         sweeps = self._sweeps([store for store in stores if kernel.is_wide(store)])
+        costliest = _costliest(sweeps) if self._schedule.prefetches else None
         if kernel.crossing:
             with self._loops(inner):
                 self._bodies[-1].extend(map(Begin, kernel.crossing))
         with self._loops([span for span in spans if span not in inner]):
             for k, (folds, wide) in enumerate(sweeps):
                 later = [root for sweep in sweeps[k + 1 :] for root in _roots(*sweep)]
-                self._sweep(inner, folds, wide, later, returns=k % 2 == 1 and not kernel.scans)
+                ahead = self._prefetches(k == len(sweeps) - 1) if k == costliest else []
+                returns = k % 2 == 1 and not kernel.scans
+                self._sweep(inner, folds, wide, later, returns, ahead)
             self._store([store for store in stores if not kernel.is_wide(store)])
         if kernel.crossing:
             with self._loops(inner):
@@ -90,6 +100,18 @@ class _Tiler:
             for k in range(1, count + 1)
         ]
 
+    def _prefetches(self, is_last: bool) -> list[Prefetch]:
+        """What the next row loads, and the next stores: memory is idle while a sweep computes."""
+        kernel = self._kernel
+        row, column = kernel.rows[-1], kernel.folded[-1]
+        loaded = {node.value for node in kernel.loads}
+        return [
+            Prefetch(value, at + step * (value in loaded or is_last))
+            for value, at in dict.fromkeys(kernel.accesses)
+            if step_along(at, column) == 1 and not lookups_in(at)
+            if (step := step_along(at, row)) is not None and step != 0
+        ]
+
     def _sweep(
         self,
         spans: Sequence[Span],
@@ -97,6 +119,7 @@ class _Tiler:
         stores: Sequence[Store],
         later: Sequence[Expr],
         returns: bool,
+        ahead: Sequence[Prefetch],
     ) -> None:
         outside = len(self._bodies) - 1
         own = [fold for fold in folds if fold not in self._kernel.crossing]
@@ -106,6 +129,7 @@ class _Tiler:
         )
         self._bodies[-1].extend(map(Begin, own))
         with self._loops(spans, returns, again):
+            self._bodies[-1].extend(ahead)
             self._compute(_roots(folds, stores), outside)
             self._bodies[-1].extend(map(Accumulate, folds))
             if self._schedule.keeps and len(self._bodies) - 1 > outside:
@@ -120,12 +144,12 @@ class _Tiler:
 
     def _compute(self, roots: Iterable[Expr], outside: int) -> None:
         """Bring `roots` into scope. A scan's carry starts at the depth `outside`."""
-        recalled = self._kept - self._depth.keys()
+        recalled = self._kept.keys() - self._depth.keys()
         roots = list(roots)
         needed = walk(roots, self._depth.keys() | recalled)
         for node in dict.fromkeys([*roots, *(x for user in needed for x in user.operands)]):
             if node in recalled:
-                self._add(Recall(node), node, len(self._bodies) - 1)
+                self._add(Recall(node, self._kept[node]), node, len(self._bodies) - 1)
         for node in needed:
             if isinstance(node, Scan):
                 self._bodies[outside].append(Begin(node))
@@ -141,9 +165,29 @@ class _Tiler:
         reads = [x for node in walk(later, self._depth) for x in node.operands]
         for node in dict.fromkeys([*later, *reads]):
             fresh = node in self._depth and node not in hoisted and node not in self._kept
-            if fresh and cost(walk([node], hoisted | self._kept)) >= TRANSCENDENTAL:
-                self._kept.add(node)
-                self._bodies[-1].append(Keep(node))
+            if fresh and cost(walk([node], {*hoisted, *self._kept})) >= TRANSCENDENTAL:
+                place = self._room_for(node)
+                if place or sizes.bounds(self._kernel.folded[0].extent)[1] <= LONGEST_SCRATCH_ROW:
+                    self._kept[node] = place
+                    self._bodies[-1].append(Keep(node, place))
+
+    def _room_for(self, node: Expr) -> Store | None:
+        """A row of output that is idle until the last sweep. It takes no more of the cache."""
+        kernel = self._kernel
+        uses = Counter(value for value, _ in kernel.accesses)
+        for store in kernel.stores:
+            (at,), plain = store.coords, store.mask is None and store.combine is None
+            whole = store.axes == kernel.axes and step_along(at, kernel.folded[0]) == 1
+            idle = uses[store.out] == 1 and store not in self._kept.values()
+            if (
+                plain
+                and whole
+                and idle
+                and store.out.dtype is DTYPES[node.type]
+                and not lookups_in(at)
+            ):
+                return store
+        return None
 
     def _add(self, statement: Statement, node: Expr, depth: int) -> None:
         self._bodies[depth].append(statement)
@@ -163,6 +207,17 @@ class _Tiler:
             body = self._bodies.pop()
             self._bodies[-1].append(Loop(span, tuple(body), returns, again))
         self._depth = {n: depth for n, depth in self._depth.items() if depth < len(self._bodies)}
+
+
+def _costliest(sweeps: Sequence[tuple[list[Reduce], list[Store]]]) -> int:
+    """The position of the sweep that computes the most for the first time."""
+    known: set[Expr] = set()
+    costs = []
+    for folds, stores in sweeps:
+        fresh = walk(_roots(folds, stores), known)
+        known.update(fresh)
+        costs.append(cost(fresh))
+    return costs.index(max(costs))
 
 
 def _roots(folds: Sequence[Reduce], stores: Sequence[Store]) -> list[Expr]:

@@ -3,6 +3,7 @@
 // An element narrower than 32 bits has a 32-bit lane of its own in a raw vector, `format_r`.
 // `read_` and `write_` move raw vectors; `widen_` and `narrow_` convert between them and values.
 
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)  // as far as the second level
 #define SPLAT(format, element) ({ const format##_t x = (element); (format##_r)LIST(SAME_); })
 #define GATHER(format, element) \
   ({ format##_t made_[LANES]; EACH_LANE made_[lane] = (element); (format##_r)LIST(MADE_); })
