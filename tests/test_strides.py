@@ -56,3 +56,12 @@ def test_symbolic_sizes_need_no_second_compile(native):
 
     calls = [(channels_last(*shape),) for shape in [(3, 4, 5, 6), (2, 6, 9, 3)]]
     assert len(native.matches_eager(fn, *calls[0], then=calls[1:], dynamic=True).kernels) <= 2
+
+
+def test_unique_slices_lie_along_their_dimension(native):
+    def fn(x):
+        ops = (torch.unique, torch.unique_consecutive)
+        return [op(x, return_counts=True, dim=dim) for op in ops for dim in (1, -1)]
+
+    x = torch.randint(2, (2, 9, 3)).repeat_interleave(2, 2)
+    native.matches_eager(fn, x, fallbacks=None)

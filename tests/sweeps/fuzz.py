@@ -1,12 +1,16 @@
 """Random programs through braze. A job is one seeded run of Hypothesis."""
 
+import random
 import zlib
 from collections import Counter
+from dataclasses import dataclass, replace
 
 import hypothesis
 import torch
-from harness import LEVELS, Engine, Level, observe
+from harness import LEVELS, Engine, observe
 
+from braze.backend import Backend
+from braze.cpu.toolchain import CToolchain
 from braze.explain.report import Report
 from braze.hardware import host_cpu
 from sweeps.oracle import Oracle
@@ -42,7 +46,7 @@ def work(engine, seed, first, count, shrink=False):
     def gives_eagers_answer(program):
         key = zlib.crc32(str(program).encode())
         if key not in verdicts and not gpu_is_lost():
-            verdicts[key] = judge(program, _varied(engine, key))
+            verdicts[key] = judge(program, _Varied(engine, key))
         if shrink and verdicts.get(key, {}).get("is") in FAILURES:
             raise Mismatch(key)
 
@@ -55,10 +59,34 @@ def work(engine, seed, first, count, shrink=False):
     return {"verdicts": verdicts}
 
 
-def _varied(engine, key):
-    """C kernels take turns on the instruction sets that this machine has."""
-    levels = [cpu for cpu in LEVELS if set(cpu.features) <= set(host_cpu().features)]
-    return Level(engine, levels[key % len(levels)]) if engine == "c" else Engine(engine)
+@dataclass(frozen=True)
+class _Varied(Engine):
+    """Programs take turns on the machine's instruction sets, and some get unusual schedules."""
+
+    key: int
+
+    def backend(self, observer=None):
+        usual, draw = super().backend(), random.Random(self.key)
+        if self.name == "cuda":
+            return replace(usual, observer=observer)
+        cpu = draw.choice([c for c in LEVELS if set(c.features) <= set(host_cpu().features)])
+        toolchain = CToolchain(cpu) if self.name == "c" else usual.toolchains(self.device)
+        toolchain = _AnySchedule(toolchain, draw) if draw.random() < 0.3 else toolchain
+        return Backend(lambda device: toolchain, observer)
+
+
+class _AnySchedule:
+    """A toolchain that prefers one of the schedules that `max-autotune` would time."""
+
+    def __init__(self, toolchain, draw):
+        self._toolchain, self._draw = toolchain, draw
+
+    def __getattr__(self, name):
+        return getattr(self._toolchain, name)
+
+    def schedules(self, binding):
+        found = list(self._toolchain.schedules(binding))
+        yield found[0] if binding.packed else self._draw.choice(found)
 
 
 def judge(program, engine):
@@ -80,7 +108,7 @@ def judge(program, engine):
 
     verdict = verdict_of(check, engine.backend(graphs.append))
     if verdict["is"] != "passed":
-        return {**verdict, "program": f"# {engine}\n{program}"}
+        return {**verdict, "program": str(program)}
     codes = [listing.code for graph in graphs for listing in graph.listings.values()]
     schedules = [code.schedule for code in codes]
     facts = {

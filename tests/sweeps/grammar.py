@@ -79,7 +79,9 @@ _LISTS = """
     torch._foreach_add([{x}, {w}], [{s}, {w}]); torch._foreach_mul([{x}, {s}, {w}], {k})
     torch._foreach_neg([{x}, {w}, {y}, {z}]); [t + 1 for t in ({x}, {y}, {w})]
     torch._foreach_addcmul([{x}, {w}], [{s}, {w}], [{x}, {w}]); [t.sum() for t in ({x}, {y}, {w})]
-    [t * {k} for t in {x}.flatten().tensor_split([1, 3, 4, 9])]
+    [t * {k} for t in {x}.flatten().tensor_split([2, 5, 9, 14])]
+    [t.add(k + 2) for k, t in enumerate({x}.split(1 + {n} // 6, {d}))]
+    [t.sum({e}) for t in {x}.split(1 + {n} // 6, {d})]
     torch._foreach_add([{x}[{at}k:].clone() for k in range(5)], {j})
     [t.flatten()[k:].sum() for k, t in enumerate(({x}, {y}, {z}, {w}, {x}))]
 """
@@ -89,6 +91,13 @@ _SUMS = """
     [{x} - {x}.sum(-1, True), {x}.sum(0)]; {x} - {x}.sum({dims}, True); {x}.cumsum({d})
     {x}.sum({dims}, dtype={float}); {x}.flatten(0, -2).sum(0); {x}.mT @ {s}
     torch.cat([{x} - {x}.sum(-1, True), {s}], {d})
+"""
+_CROSSINGS = """
+    [{x}.sum({d}), {x}.sum({e})]; [{x}.sum(-1), {x}.flatten(0, -2).sum(0)]
+    [({x} * {y}).sum(-1), ({x} + {z}).flatten(0, -2).sum(0) * {k}]
+    [{x} * ({x} * {y}).sum(-1, True), {x}.flatten(0, -2).sum(0), ({x} * {y}).flatten(0, -2).sum(0)]
+    [{x} - {x}.flatten(1).sum(1).view(-1, *[1] * ({x}.ndim - 1)), {x}.sum(0)]
+    [{x}.cumsum(-1), {x}.flatten(0, -2).sum(0)]; ({x} + 1).mT @ ({s} * 2)
 """
 _SCATTERS = """
     {x}.index_select({d}, ids % {n}); {x}[{at}ids % {n} - {n}]; {x}[ids % {x}.shape[0], :1]
@@ -147,8 +156,9 @@ FAMILIES = (
     Family(18, Kind.EXACT, _VIEWS),
     Family(9, Kind.EXACT, _MOVES),
     Family(16, Kind.EXACT, _ARITHMETIC),
-    Family(3, Kind.EXACT, _LISTS),
-    Family(11, Kind.EXACT, _SUMS),
+    Family(4, Kind.EXACT, _LISTS),
+    Family(9, Kind.EXACT, _SUMS),
+    Family(5, Kind.EXACT, _CROSSINGS),
     Family(8, Kind.EXACT, _SCATTERS),
     Family(11, Kind.EXACT, _MUTATIONS, mutates=True),
     Family(6, Kind.KINKED, _EXTREMES),

@@ -24,9 +24,13 @@ MODES = {
     "gradient": torch.float32,
 }
 
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    "_batch_norm_with_update": "on the CPU, PyTorch's fake kernel gives the statistics of a "
+    "bfloat16 input another dtype than its real one does, and braze reports that",
+}
 """The ops that may raise under braze alone, and why. None may give a wrong result."""
 
+NOTHING_TO_COMPUTE = "its result is empty"  # the reason that such a fallback gives
 SEED = 42  # which OpInfo's wrappers give to the random ops
 ERROR_RATIO = 2  # how much further from float64's result than eager's a result may lie
 
@@ -111,8 +115,8 @@ def _verdicts(info, samples, engine):
     verdict = verdict_of(check, braze)
     if verdict["is"] != "passed":
         return [{**verdict, "sample": sample.summary()[:400]} for sample in samples]
-    fallbacks = {call.op: call.reason for call in Report.of(graphs).fallbacks}
-    return [{**verdict, "fallbacks": fallbacks}] * len(samples)
+    calls = [c for c in Report.of(graphs).fallbacks if c.reason != NOTHING_TO_COMPUTE]
+    return [{**verdict, "fallbacks": {call.op: call.reason for call in calls}}] * len(samples)
 
 
 def _as_function(info, samples):
@@ -180,7 +184,7 @@ def failures(record):
 
 
 def summary(records):
-    """A sample counts as lowered if its graph has only braze's kernels and library calls."""
+    """A sample is lowered if braze's kernels and library calls compute all of its graph."""
     counts, ops = {mode: Counter() for mode in (*MODES, "all")}, defaultdict(set)
     for record in records:
         for verdict in _verdicts_in(record):

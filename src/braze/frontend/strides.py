@@ -15,6 +15,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from braze.frontend.nodes import positional
+
 aten = torch.ops.aten
 
 Layout = Callable[[Tensor, Sequence[Any]], Tensor]
@@ -96,4 +98,22 @@ def _corrected(op: Any, layout: Layout) -> Callable[..., Any]:
     return decompose
 
 
-WITH_EAGERS_STRIDES = {op: _corrected(op, layout) for op, layout in _LAYOUTS.items()}
+def _along_first_dimension(op: Any, position: int) -> Callable[..., Any]:
+    """Eager moves `dim` to the front and back again. The fake also misreads a negative one."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        x, *rest = positional(op, args, kwargs)
+        if not (dim := rest[position]):
+            return NotImplemented
+        rest[position] = 0
+        values, *others = op(x.movedim(dim, 0), *rest)
+        return values.movedim(0, dim), *others
+
+    return decompose
+
+
+WITH_EAGERS_STRIDES = {
+    **{op: _corrected(op, layout) for op, layout in _LAYOUTS.items()},
+    aten.unique_dim.default: _along_first_dimension(aten.unique_dim.default, 0),
+    aten.unique_consecutive.default: _along_first_dimension(aten.unique_consecutive.default, 2),
+}
