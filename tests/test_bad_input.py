@@ -50,6 +50,39 @@ def test_a_bad_index_raises_and_touches_nothing_outside_its_tensor(cpu, name):
     torch.testing.assert_close(compiled(table.clone(), good), fn(table.clone(), good))
 
 
+@pytest.mark.parametrize("rows", [1, 10])
+def test_an_index_is_checked_even_if_all_choose_the_same_value(engine, rows):
+    ops = (
+        lambda table, ids: table[:1].expand(rows, 3)[ids],
+        lambda table, ids: torch.full((rows,), -0.0, device=ids.device)[ids].reciprocal(),
+        lambda table, ids: (table[:rows] > 0).gather(0, ids[:, None]),
+        lambda table, ids: table[:rows].index_copy(0, ids[1:], table[:1]),
+    )
+    compiled = engine.compile(
+        lambda table, all_ids: [op(table, ids) for op, ids in zip(ops, all_ids, strict=True)]
+    )
+    table, good, bad = engine.copies([randn(10, 3), torch.tensor([0, 0]), torch.tensor([0, rows])])
+    got = compiled(table, [good.clone() for _ in ops])
+    torch.testing.assert_close(got, [op(table, good) for op in ops])
+    for k in range(len(ops) if engine.name == "c" else 0):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            compiled(table, [(bad if n == k else good).clone() for n in range(len(ops))])
+
+
+REFUSED = {
+    "out of bounds for storage": lambda x: (x + 1).as_strided((4, 3), (3, 1)) * 2,
+    "without overflow": lambda x: x.half().masked_fill(x > 0, -1e9),
+    "negative integer powers": lambda x: x.long() ** -1,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_an_argument_that_tracing_lets_through_raises_as_in_eager(cpu, message):
+    for fn in (REFUSED[message], cpu.compile(REFUSED[message])):
+        with pytest.raises(RuntimeError, match=message):
+            fn(randn(3, 3))
+
+
 def test_a_fault_in_any_thread_of_a_kernel_is_raised(cpu):
     compiled = cpu.compile(lambda a, b: (a // b)[:-1].sum())
     a = torch.ones(1 << 20, dtype=torch.int32)

@@ -12,7 +12,7 @@ from braze.ir.expr import Check, Expr, Load, Reduce, Test, Value
 from braze.ir.graph import Call, Graph, Stage, storage_owners
 from braze.ir.kernel import step_along, volume
 from braze.ir.ops import SUM
-from braze.ir.walk import Rewriter, cost, masked, walk
+from braze.ir.walk import Rewriter, cost, masked, still_checked, walk
 from braze.sizes import Axis, Leaf, Size
 
 LARGEST_INLINED = 160  # nodes; bounds both the cost of this pass and the size of a stage
@@ -123,7 +123,7 @@ def _expanded(stage: Stage, inlined: dict[Value, Stage]) -> Stage:
             for own, given in zip(producer.store.coords, node.coords, strict=True)
             if isinstance(own, Axis) and own is not given
         }
-        body = Rewriter(mapping)(body) if mapping else body
+        body = still_checked(Rewriter(mapping)(body), node.coords) if mapping else body
         body = ex.rounded(body, node.value.dtype) if producer.rounds else body
         return body if node.mask is None else masked(body, node.mask)
 

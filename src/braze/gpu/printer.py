@@ -145,7 +145,7 @@ class _Printer:
             self._text.line(f"tl.device_assert(~({bad}), {node.fault.message!r})")
         shape = tiles.shape(node.axes)
         grows = shape != tiles.shape(node.arg.axes)
-        return self._use(node.arg) + f" + tl.zeros({shape}, {TYPES[node.type]})" * grows
+        return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
 
     def _load(self, node: Load) -> str:
         """An aligned vector lies within one page, so reading the whole of it is always safe."""

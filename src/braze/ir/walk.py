@@ -142,3 +142,13 @@ def masked(root: Expr, mask: Expr) -> Expr:
         return node
 
     return root if mask is ex.TRUE else Rewriter(visit=guard)(root)
+
+
+def still_checked(element: Expr, coords: Sequence[Size]) -> Expr:
+    """`element`, read at `coords`, with their checks even if it does not depend on them."""
+    looked_up = (leaf.value for coord in coords for leaf in ex.lookups_in(coord))
+    if checks := [node for node in looked_up if isinstance(node, Check)]:
+        kept = set(walk([element]))
+        for lost in (node for node in checks if node not in kept):
+            element = ex.check(element, lost.bad, lost.fault)
+    return element

@@ -17,7 +17,7 @@ from braze.ir.expr import Expr, Load, Reduce, Scan, Value
 from braze.ir.graph import Call, Number, Origin, Stage, Store, Window, coordinates, only_axes
 from braze.ir.ops import Fault, Monoid
 from braze.ir.types import DTYPES, I64, Type, type_of
-from braze.ir.walk import Rewriter, masked
+from braze.ir.walk import Rewriter, masked, still_checked
 from braze.options import Options
 from braze.sizes import Axis, Leaf, Size
 
@@ -73,7 +73,8 @@ class View:
         mapping: dict[Leaf, Size] = {
             own: given for own, given in pairs if isinstance(own, Axis) and own is not given
         }
-        return masked(Rewriter(mapping)(self.element) if mapping else self.element, mask)
+        element = Rewriter(mapping)(self.element) if mapping else self.element
+        return masked(still_checked(element, coords), mask)
 
     def reshaped(self, shape: Shape) -> View:
         position = sizes.flatten(coordinates(shape), shape)

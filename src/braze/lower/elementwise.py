@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number
 from braze.ir.types import BOOL, I32, type_of
-from braze.lower.builder import Builder, Coords, Formula, Rules, Scalar, View, number
+from braze.lower.builder import Builder, Coords, Formula, Rules, Scalar, Unsupported, View, number
 
 F = TypeVar("F", bound=Callable[..., Expr])
 
@@ -51,10 +52,18 @@ def broadcast_shape(operands: Sequence[View]) -> Coords:
     return tuple(next((n for n in extents if n != 1), 1) for extents in zip(*padded, strict=True))
 
 
+def _fits(x: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return not math.isfinite(x) or abs(x) <= torch.finfo(dtype).max
+    return dtype is torch.bool or torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max
+
+
 def element(x: View | Scalar, i: Coords, dtype: torch.dtype, *, exact: bool = True) -> Expr:
     """An operand converted to `dtype`. Unless `exact`, a scalar keeps float32's precision."""
     if isinstance(x, View) and x.dtype is dtype:
         return x.at(i)
+    if exact and isinstance(x, int | float) and not _fits(x, dtype):
+        raise Unsupported(f"{x} does not fit {dtype}")  # some ops wrap it, and most raise
     found = x.at(i) if isinstance(x, View) else number(x, type_of(dtype))
     if exact or not dtype.is_floating_point or (isinstance(x, View) and x.ndim):
         return ex.rounded(found, dtype)
@@ -77,7 +86,10 @@ def elementwise(
         dtype = common_dtype(operands) if compares else b.like.dtype
 
         def convert(x: Any, i: Coords) -> Expr:
-            found = element(x, i, dtype, exact=exact or compares)
+            if compares and not isinstance(x, View):
+                found = ex.rounded(number(x, type_of(dtype)), dtype)
+            else:
+                found = element(x, i, dtype, exact=exact or compares)
             return ex.cast(found, I32) if found.type is BOOL else found
 
         return lambda i: formula(

@@ -197,7 +197,10 @@ class Lowering:
             like, moved = self._like(example), self._symbols.size(example.storage_offset() - start)
             return Window(source.value, like.shape, like.strides, source.offset + moved)
 
-        return map_leaves(window, node.meta["val"])
+        result = map_leaves(window, node.meta["val"])
+        if node.target is aten.as_strided.default and not self._layouts.contains(result):
+            raise Unsupported("it may reach past the end of its storage")
+        return result
 
     def _write_back(self, node: Node, target: Window, source: Any) -> Window:
         """An input takes its new value. The store is ordered after the old value's readers."""

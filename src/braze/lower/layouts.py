@@ -75,6 +75,11 @@ class TracedLayouts:
     def is_external(self, value: Value) -> bool:
         return value not in self._wholes
 
+    def contains(self, window: Window) -> bool:
+        """Whether `window` is known to lie within the stage's result that it is a window of."""
+        whole, end = self._wholes[window.value], window.offset + span(window.shape, window.strides)
+        return sizes.proves_le(end, span(whole.shape, whole.strides))
+
     def view(self, window: Window) -> View:
         value, whole = window.value, self._wholes.get(window.value)
         if window == whole:

@@ -218,6 +218,8 @@ _POWERS: dict[float, Callable[[Expr], Expr]] = {
 
 @RULES.formula("pow.Tensor_Scalar")
 def power_of_constant(x: Expr, exponent: Expr) -> Expr:
+    if not x.type.is_float and isinstance(exponent, Const) and exponent.number < 0:
+        raise Unsupported("it raises integers to a negative power")
     if x.type.is_float and isinstance(exponent, Const) and exponent.number in _POWERS:
         return _POWERS[exponent.number](x)
     return power(x, exponent)
