@@ -68,6 +68,10 @@ class Engine:
 
         return tree_map_only(torch.Tensor, copy, args)
 
+    def agree(self, compiled, reference, args, rtol=None, atol=None):
+        want, got = (observe(f, self.copies(args)) for f in (reference, compiled))
+        _compare(got, want, rtol, atol)
+
     def matches_eager(self, fn, *args, then=(), fallbacks=(), rtol=None, atol=None, **settings):
         """Assert that `fn(*args)`, and then each call in `then`, does what it does in eager.
 
@@ -79,8 +83,7 @@ class Engine:
         torch._dynamo.reset()
         compiled = self.compile(fn, graphs, **settings)
         for call in (args, *then):
-            want, got = (observe(f, self.copies(call)) for f in (fn, compiled))
-            _compare(got, want, rtol, atol)
+            self.agree(compiled, fn, call, rtol=rtol, atol=atol)
         report = Report.of(graphs)
         assert graphs, "nothing was compiled"
         if fallbacks is not None:

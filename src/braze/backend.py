@@ -38,7 +38,9 @@ class Backend:
             return load(compiled.program)
 
         lazy = self.observer is None and not chosen.build_ahead
-        return trace(module, inputs, compile_phase, lazy_backward=lazy)
+        return trace(
+            module, inputs, compile_phase, lazy_backward=lazy, eager_random=chosen.eager_random
+        )
 
 
 braze = Backend()

@@ -15,6 +15,16 @@ class MissingTool(BrazeError):
     """A compiler or driver that this graph needs is not installed."""
 
 
+class FakeMismatch(BrazeError, RuntimeError):
+    """An op returned something other than what its fake implementation described."""
+
+    def __init__(self, op: str, got: object, promised: object) -> None:
+        super().__init__(
+            f"{op} returned {got}, but its fake implementation, or a torch._check of its size, "
+            f"promised {promised}."
+        )
+
+
 class InternalError(BrazeError):
     """A fault in braze itself."""
 

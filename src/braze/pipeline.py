@@ -31,7 +31,7 @@ from braze.lower import lower
 from braze.memory.checker import check_storage
 from braze.memory.placement import place
 from braze.options import Options
-from braze.runtime.assemble import Assembler
+from braze.runtime.assemble import assemble
 from braze.runtime.catalogue import Catalogue, Listing
 from braze.tile.packing import pack
 
@@ -44,6 +44,7 @@ Toolchains = Callable[[torch.device], Toolchain]
 class Compiled:
     phase: Phase
     plan: Plan
+    bodies: tuple[Plan, ...]  # of its branches, loops and regions
     program: Program
     listings: dict[Launch, Listing]
     timings: dict[str, float]  # seconds, by pass
@@ -75,18 +76,14 @@ def compile_graph(
 
     timings: dict[str, float] = {}
 
-    def timed(name: str, run: Callable[..., Any], *operands: Any) -> Any:
+    def timed(name: str, run: Callable[..., Any], *operands: Any, **settings: Any) -> Any:
         start = time.perf_counter()
         with _collector_paused():
-            result = run(*operands)
-        timings[name] = time.perf_counter() - start
+            result = run(*operands, **settings)
+        timings[name] = timings.get(name, 0) + time.perf_counter() - start
         return result
 
     passes: dict[str, Callable[[Any], Any]] = {
-        # FX -> Graph: one stage per op; views become coordinate maps
-        "lower": functools.partial(
-            lower, options=options, targets=targets, inference=phase is Phase.INFERENCE
-        ),
         # Graph -> Graph: which concatenations their producers write in place
         "pieces": write_pieces_in_place,
         # Graph -> Graph: drop what is dead, inline what is not worth storing
@@ -105,13 +102,21 @@ def compile_graph(
         "place": place,
         "check": check_storage,
     }
-    plan: Any = module
-    for name, run in passes.items():
-        plan = timed(name, run, plan)
+
+    def planned(graph: Any) -> Any:
+        for name, run in passes.items():
+            graph = timed(name, run, graph)
+        return graph
+
+    # FX -> Graph: one stage per op; views become coordinate maps
+    graph = timed("lower", lower, module, options, targets, inference=phase is Phase.INFERENCE)
+    plan = planned(graph)
+    bodies = {body: planned(body.graph) for body in dict.fromkeys(graph.bodies)}
 
     catalogue = Catalogue(toolchains, options)
-    assembler = Assembler(plan, catalogue, owns_inputs=phase is Phase.BACKWARD)
-    program = timed("generate", assembler.run)
+    program, listings = timed(
+        "generate", assemble, plan, bodies, catalogue, owns_inputs=phase is Phase.BACKWARD
+    )
     timed("build", catalogue.wait)
     log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
-    return Compiled(phase, plan, program, assembler.listings, timings)
+    return Compiled(phase, plan, tuple(bodies.values()), program, listings, timings)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from braze.ir.graph import Join, Origin
+from braze.ir.graph import Origin
 from braze.ir.kernel import Launch, Refusal
 from braze.pipeline import Compiled
 
@@ -48,13 +48,13 @@ class Report:
         timings: dict[str, float] = defaultdict(float)
         for graph in graphs:
             phase = graph.phase.value
-            for step in graph.plan.steps:
+            for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.steps):
                 if isinstance(step, Launch):
                     listing = graph.listings[step]
                     kernels.append(
                         KernelReport(listing.code.name, listing.source, step.origins, phase)
                     )
-                elif not isinstance(step, Join):
+                elif step.run is not None and step.unless is None:
                     calls.append(CallReport(step.origins[-1], phase, step.reason))
             for name, seconds in graph.timings.items():
                 timings[name] += seconds
@@ -62,7 +62,9 @@ class Report:
             tuple(kernels),
             tuple(call for call in calls if call.reason is None),
             tuple(call for call in calls if call.reason is not None),
-            tuple(refusal for graph in graphs for refusal in graph.plan.refusals),
+            tuple(
+                r for graph in graphs for plan in (graph.plan, *graph.bodies) for r in plan.refusals
+            ),
             dict(timings),
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
+from braze.frontend.assertions import keep_equalities
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
 from braze.frontend.overlap import watch_overlap
@@ -42,7 +44,12 @@ class _Boxed:
 
 
 def trace(
-    module: GraphModule, inputs: Sequence[Any], compiler: Compiler, *, lazy_backward: bool = True
+    module: GraphModule,
+    inputs: Sequence[Any],
+    compiler: Compiler,
+    *,
+    lazy_backward: bool = True,
+    eager_random: bool = False,
 ) -> Callable[..., Any]:
     def compile_as(phase: Phase) -> Callable[[GraphModule, Any], _Boxed]:
         def compile_graph(graph: GraphModule, example_inputs: Any) -> _Boxed:
@@ -55,12 +62,13 @@ def trace(
 
         return compile_graph
 
+    keep_equalities(module)
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     backend = aot_autograd(
         fw_compiler=compile_as(Phase.FORWARD),
         bw_compiler=compile_as(Phase.BACKWARD),
         inference_compiler=compile_as(Phase.INFERENCE),
-        partition_fn=partition,
+        partition_fn=functools.partial(partition, eager_random=eager_random),
         decompositions={
             **WITH_EAGERS_STRIDES,
             **WITH_CONTIGUOUS_OPERANDS,
@@ -70,6 +78,7 @@ def trace(
     )
     settings = {
         "cse": False,  # torch's imports all of Inductor, which takes a second
+        "graphsafe_rng_functionalization": False,  # one way to replay a generator on all devices
         "force_non_lazy_backward_lowering": config.force_non_lazy_backward_lowering
         or not lazy_backward,
     }

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from braze.ir.graph import Origin
 
-RECOMPUTED = "braze_recomputed"  # in `meta`: both the forward and the backward compute this node
+# Keys of a node's `meta`.
+RECOMPUTED = "braze_recomputed"  # both the forward and the backward compute this node
+STANDS_FOR = "braze_stands_for"  # the op that the node wraps, which is the one to report
+UNFILLED = "braze_unfilled"  # an empty tensor that a mutating op fills
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n(?: +(\S.*))?')
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
@@ -26,16 +29,43 @@ def origin(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
     file, line, text = (outside or frames or [("", "0", "")])[-1]
-    return Origin(node.name, op_name(node.target), file, int(line), text)
+    return Origin(node.name, op_name(node.meta.get(STANDS_FOR, node.target)), file, int(line), text)
 
 
 def op_name(target: Any) -> str:
     return str(target if isinstance(target, OpOverload) else getattr(target, "__name__", target))
 
 
+def higher_order_name(target: Any) -> str | None:
+    """By name, since each version of torch has other such ops and loads them on demand."""
+    return op_name(target) if isinstance(target, HigherOrderOperator) else None
+
+
+def is_op(target: Any) -> bool:
+    return isinstance(target, OpOverload | HigherOrderOperator)
+
+
 def shape_env() -> Any:
     context = TracingContext.try_get()
     return context and context.fake_mode and context.fake_mode.shape_env
+
+
+def example(like: Any, shape: Sequence[Any], strides: Any = None, **changes: Any) -> Any:
+    """A traced tensor on the device of `like`. It is contiguous unless `strides` are given."""
+    with like.fake_mode:
+        if strides is None:
+            return like.new_empty(shape, **changes)
+        return like.new_empty_strided(shape, strides, **changes)
+
+
+def insert(
+    before: Node, target: Any, args: Sequence[Any], result: Any, kwargs: Mapping[str, Any] = {}
+) -> Node:
+    """A new node, which comes from the same line of the user's as `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, tuple(args), dict(kwargs))
+    node.meta.update(val=result, stack_trace=before.meta.get("stack_trace"))
+    return node
 
 
 def leaves(result: Any) -> list[Any]:

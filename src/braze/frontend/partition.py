@@ -9,16 +9,21 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from braze.frontend import nodes
+from braze.frontend import checkpoints, nodes
 
 aten = torch.ops.aten
 
 
-def partition(joint: GraphModule, inputs: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+def partition(
+    joint: GraphModule, inputs: Any, *, eager_random: bool, **kwargs: Any
+) -> tuple[GraphModule, GraphModule]:
     _drop_detaches(joint.graph)
     nodes.share_equal_nodes(joint.graph)
     _recompute_log_probabilities(joint.graph)
+    checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    for module in (forward, backward):
+        checkpoints.finish_random_ops(module.graph)
     computed = {node.name: node for node in forward.graph.nodes if node.op == "call_function"}
     for node in backward.graph.nodes:
         if node.op == "call_function" and node.name in computed:

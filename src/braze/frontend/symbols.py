@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, ConvertIntKey, DivideByKey
+from torch.utils._pytree import SequenceKey, tree_leaves_with_path
 from torch.utils._sympy import functions as fn
 
 from braze import sizes
 from braze.errors import InternalError
+from braze.frontend import nodes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
-from braze.ir.graph import Number
+from braze.ir.graph import Number, Window
 from braze.ir.types import F64
 from braze.sizes import Size, Symbol
 
@@ -38,6 +44,21 @@ _FUNCTIONS: dict[type, Callable[[Size, Size], Size]] = {
     fn.CleanDiv: sizes.floordiv,
     fn.Mod: sizes.mod,
     fn.PythonMod: sizes.mod,
+}
+
+_COMPARISONS: dict[type, Callable[..., Size]] = {  # the margin, from left minus right
+    sympy.Ge: lambda d: d,
+    sympy.Gt: lambda d: d - 1,
+    sympy.Le: lambda d: -d,
+    sympy.Lt: lambda d: -d - 1,
+    sympy.Eq: lambda d: sizes.minimum(d, -d),
+    sympy.Ne: lambda d: sizes.maximum(d, -d) - 1,
+}
+
+_CONNECTIVES: dict[type, Callable[[Sequence[Size]], Size]] = {
+    sympy.And: functools.partial(functools.reduce, sizes.minimum),
+    sympy.Or: functools.partial(functools.reduce, sizes.maximum),
+    sympy.Not: lambda margins: -margins[0] - 1,
 }
 
 # Only ops that are correctly rounded, so that a kernel gets Python's very number.
@@ -61,18 +82,63 @@ class Symbols:
     def __init__(self, evaluate: Evaluate) -> None:
         self._evaluate = evaluate
         self._known: dict[sympy.Basic, Number] = {}
-        self._count = 0
-        self._env: Any = None
+        self._unchecked: list[Any] = []
+        self._names = itertools.count()
+        self._env: Any = nodes.shape_env()
+
+    def nested(self, evaluate: Evaluate) -> Symbols:
+        """The symbols of a body. It sees those defined so far, and keeps its own to itself."""
+        inner = copy.copy(self)
+        inner._evaluate, inner._known, inner._unchecked = evaluate, dict(self._known), []
+        return inner
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forgets afterwards what is defined inside, since a subgraph may be lowered again."""
+        outer, self._known = self._known, dict(self._known)
+        try:
+            yield
+        finally:
+            self._known = outer
+
+    def assume(self, value: int | Symbolic, given: Size | float | Number) -> None:
+        """A number that a subgraph was traced with stands for `given` in this scope."""
+        if not isinstance(value, Symbolic) or not (expr := self._expr(value)).free_symbols:
+            return
+        if isinstance(given, float):
+            given = Number(struct.unpack("q", struct.pack("d", given))[0], float)
+        number = given if isinstance(given, Number) else Number(given, _kind(value))
+        if self._known.get(expr, number) != number:
+            self._known = {e: n for e, n in self._known.items() if not e.has(expr)}
+        self._known[expr] = number
 
     def fresh(self, kind: type = int) -> Number:
         """A number about which nothing is known."""
         return Number(self._symbol(-math.inf, math.inf, 0), kind)
 
+    def bounded(self, low: float, high: float, hint: int) -> Number:
+        return Number(self._symbol(low, high, int(min(max(hint, low), high))))
+
     def is_known(self, value: int | Symbolic) -> bool:
         if isinstance(value, int):
             return True
         expr = self._expr(value)
-        return expr in self._known or all(part in self._known for part in expr.free_symbols)
+        return expr in self._known or self.defines(expr)
+
+    def expression(self, value: bool | Symbolic) -> Any:
+        return self._expr(value) if isinstance(value, Symbolic) else sympy.sympify(value)
+
+    def defines(self, expr: Any) -> bool:
+        return all(part in self._known for part in expr.free_symbols)
+
+    def number_of(self, symbol: Any) -> Number:
+        return self._known[symbol]
+
+    def take_unbacked(self) -> list[tuple[Any, Number, list[Any]]]:
+        """The symbols from data that are new since the last call, with what was assumed of each."""
+        new, self._unchecked = self._unchecked, []
+        assumed = self._env.deferred_runtime_asserts if new else {}
+        return [(s, self._known[s], [fact.expr for fact in assumed.get(s, ())]) for s in new]
 
     def bind(self, value: Symbolic) -> Number:
         """A symbol for a number that the program receives."""
@@ -82,18 +148,35 @@ class Symbols:
             else self._define(self._expr(value), _kind(value))
         )
 
-    def learned_by(self, node: Node, env: Any) -> list[tuple[Number, Callable[[Any], Any]]]:
+    def learned_by(self, node: Node) -> list[tuple[Number, Callable[[Any], Any]]]:
         """The symbols that `node` defines, each with the way to read it off the result."""
-        self._env = env
-        bindings = resolve_unbacked_bindings(env, node.meta.get("unbacked_bindings")) or {}
-        return [
-            (
-                self._define(symbol, int if symbol.is_integer else float),
-                functools.partial(_follow, path),
-            )
-            for symbol, path in bindings.items()
-            if symbol not in self._known
-        ]
+        bindings = node.meta.get("unbacked_bindings") or {}
+        return [(self._learn(s), functools.partial(_follow, path)) for s, path in bindings.items()]
+
+    def _learn(self, symbol: Any) -> Number:
+        """Each tracing names the number anew, and may have assumed things under either name."""
+        first, kind = (
+            self._env.unbacked_renamings.get(symbol, symbol),
+            int if symbol.is_integer else float,
+        )
+        number = self.fresh(kind) if first in self._known else self._define(first, kind)
+        if symbol not in self._known:
+            self._known[symbol] = self._known[first]
+            self._unchecked.append(symbol)
+        return number
+
+    def measure(self, node: Node, result: Any) -> list[Size | Number]:
+        """What the symbols that `node` defines are, if its tensors are the windows in `result`."""
+        paths = (node.meta.get("unbacked_bindings") or {}).values()
+        return [functools.reduce(self._measure, path, result) for path in paths]
+
+    def _measure(self, found: Any, key: Any) -> Any:
+        if isinstance(key, CallMethodKey):
+            assert isinstance(found, Window)
+            return {"size": found.shape, "stride": found.strides}.get(key.name, found.offset)
+        if isinstance(key, DivideByKey):
+            return sizes.floordiv(found, self.size(key.divisor))
+        return found if isinstance(key, ConvertIntKey) else key.get(found)
 
     def size(self, value: int | torch.SymInt) -> Size:
         return value if isinstance(value, int) else self._convert(self._expr(value))
@@ -115,7 +198,24 @@ class Symbols:
             return kind(expr)  # type: ignore[no-any-return]
         if for_kernels and kind is float:
             return Number(0, float, self._formula(expr))
+        if kind is bool and (margin := self.margin(expr)) is not None:
+            return Number(sizes.is_less(-1, margin), bool)
         return self._computed(expr, kind)
+
+    def margin(self, condition: Any) -> Size | None:
+        """A size that is negative just if `condition` is false. None if it compares floats."""
+        if condition in self._known:
+            return self._known[condition].size - 1
+        if condition in (sympy.true, sympy.false):
+            return 0 if condition else -1
+        if type(condition) in _CONNECTIVES:
+            parts = [m for part in condition.args if (m := self.margin(part)) is not None]
+            return (
+                _CONNECTIVES[type(condition)](parts) if len(parts) == len(condition.args) else None
+            )
+        if type(condition) in _COMPARISONS and all(side.is_integer for side in condition.args):
+            return _COMPARISONS[type(condition)](self._convert(condition.lhs - condition.rhs))
+        return None
 
     def _formula(self, expr: Any) -> Expr:
         """`expr` in float64, as Python computes it."""
@@ -148,10 +248,20 @@ class Symbols:
                 size = sizes.product([self._convert(expr.base)] * int(expr.exp))
             elif (ratio := _rounded_ratio(expr)) is not None:
                 size = sizes.floordiv(*map(self._convert, ratio))
+            elif expr.is_Piecewise and (chosen := self._chosen(*expr.args)) is not None:
+                size = chosen
             else:
                 return self._computed(expr, int).size
             self._known[expr] = Number(size)
         return self._known[expr].size
+
+    def _chosen(self, case: Any, *rest: Any) -> Size | None:
+        if not rest:
+            return self._convert(case.expr)
+        margin, otherwise = self.margin(case.cond), self._chosen(*rest)
+        if margin is None or otherwise is None:
+            return None
+        return otherwise + (self._convert(case.expr) - otherwise) * sizes.is_less(-1, margin)
 
     def _computed(self, expr: Any, kind: type) -> Number:
         if expr not in self._known:
@@ -173,11 +283,22 @@ class Symbols:
             hint = int(example) if example.is_Integer else min(max(UNKNOWN_SIZE_HINT, low), high)
             number = Number(self._symbol(low, high, int(hint)))
         self._known[expr] = number
+        if expr.is_Symbol and expr not in self._env.backed_var_to_val:
+            self._unchecked.append(expr)
         return number
 
     def _symbol(self, low: float, high: float, hint: int) -> Symbol:
-        self._count += 1
-        return Symbol(f"s{self._count - 1}", low, high, hint)
+        return Symbol(f"s{next(self._names)}", low, high, hint)
+
+
+def unbacked_sizes(result: Any) -> dict[Any, tuple[Any, ...]]:
+    """The sizes from data in a traced `result`, each with its path, as a node's bindings."""
+    return {
+        n.node.expr: (*path, CallMethodKey("size"), SequenceKey(dim))
+        for path, leaf in tree_leaves_with_path(result)
+        for dim, n in enumerate(getattr(leaf, "shape", ()))
+        if not isinstance(n, int) and n.node.expr.is_Symbol and n.node.hint is None
+    }
 
 
 def _kind(value: Symbolic) -> type:

@@ -149,8 +149,10 @@ class Call:
     """An op that runs outside braze's kernels.
 
     `run` takes the `operands` and returns the `results`, both flat. `native` is set for a
-    library call that the executor can make without Python. With no `run`, the executor reads
-    the bits of the one operand into the one result.
+    library call that the executor can make without Python.
+
+    With no `run` the executor does it alone. It follows `control` if there is one, and otherwise
+    makes each result its operand; a number made from a tensor is the bits of its one element.
     """
 
     run: Callable[..., Sequence[Any]] | None
@@ -164,6 +166,14 @@ class Call:
     aliases: bool = False  # its results may share storage with its operands
     ordered: bool = False  # it has an effect, so it keeps its place among such calls
     barrier: bool = False  # later steps rely on a size that it learns or a fact that it checks
+    control: Branch | Loop | None = None
+    unless: tuple[tuple[Size, Size], ...] | None = None  # it is skipped if no pair descends
+    trusted: bool = True  # its results are taken to be as traced, but for their strides
+
+    @property
+    def reads_bits(self) -> bool:
+        kinds = [type(port) for port in (*self.operands, *self.results)]
+        return self.run is None and self.control is None and kinds == [Window, Number]
 
     @property
     def reads(self) -> list[Value]:
@@ -176,6 +186,36 @@ class Call:
 
 class Join(Call):
     """Its operands are the pieces of its given value, written in its storage. Nothing runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """A subgraph. It sees the symbols and opaque objects of the graphs around it."""
+
+    graph: Graph
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Runs the body numbered `choice` on the operands."""
+
+    bodies: tuple[Body, ...]
+    choice: Size
+
+
+@dataclass(frozen=True)
+class Loop:
+    """If `enters`, runs `body` until its first output is 0.
+
+    Its other outputs replace its leading inputs each time, and in the end are the results.
+    """
+
+    body: Body
+    enters: Size
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        return (self.body,)
 
 
 @dataclass(frozen=True)
@@ -228,6 +268,14 @@ class Graph:
     @property
     def stages(self) -> Iterator[Stage]:
         return (step for step in self.steps if isinstance(step, Stage))
+
+    @property
+    def bodies(self) -> Iterator[Body]:
+        """Those of its own steps and, in turn, of theirs. One may occur many times."""
+        for step in self.steps:
+            for body in step.control.bodies if isinstance(step, Call) and step.control else ():
+                yield body
+                yield from body.graph.bodies
 
 
 def storage_owners(steps: Iterable[object]) -> dict[Value, frozenset[Value]]:

@@ -35,6 +35,8 @@ class Step(enum.IntEnum):
     TABLE = 21
     REUSE = 22
     SPARE = 23
+    JUMP = 24
+    SHARE = 25
 
 
 class Cell(enum.IntEnum):
@@ -58,6 +60,7 @@ class Argument(enum.IntEnum):
     ARRAY = 5
     FLAGS = 6
     OPTIONAL_ARRAY = 7
+    REGISTER_ADDRESS = 8
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,25 @@ from braze.hardware import Targets
 from braze.ir.graph import Graph
 from braze.lower import (
     activations,
+    associative,
+    attention,
+    control,
     convolution,
     factories,
     foreach,
     indexing,
     losses,
     movement,
+    mutation,
     norms,
+    numbers,
     padding,
     pointwise,
     pooling,
     random,
     reductions,
     scatter,
+    views,
 )
 from braze.lower.builder import Builder
 from braze.lower.graph import Lowering
@@ -43,8 +49,13 @@ FAMILIES = (
     scatter,
 )
 RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
+FORMS = {
+    op: form
+    for family in (associative, attention, control, mutation, numbers, views)
+    for op, form in family.FORMS.items()
+}
 
 
 def lower(module: GraphModule, options: Options, targets: Targets, *, inference: bool) -> Graph:
     """One stage per op; views become coordinate maps. Linear in the number of nodes."""
-    return Lowering(module, RULES, Builder(options, targets, inference=inference)).run()
+    return Lowering(RULES, FORMS, Builder(options, targets, inference=inference)).run(module)

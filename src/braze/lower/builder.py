@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -126,6 +126,16 @@ class Like:
     dtype: torch.dtype
     device: torch.device
 
+    @staticmethod
+    def of(window: Window) -> Like:
+        return Like(window.shape, window.strides, window.value.dtype, window.value.device)
+
+    def packed(self) -> Like:
+        """With no gap or overlap, and the dimensions in the same order where there is one."""
+        steps = [sizes.hint(stride) for stride in self.strides]
+        order = None if 0 in steps else sorted(range(len(steps)), key=lambda dim: -steps[dim])
+        return replace(self, strides=sizes.dense_strides(self.shape, order))
+
 
 Result: TypeAlias = View | Formula | None
 Rule: TypeAlias = Callable[..., Result | Sequence[Result]]
@@ -159,9 +169,15 @@ class Builder:
         self.inference = inference
         self.steps: list[Stage | Call] = []
         self.strides: dict[Value, tuple[Size, ...]] = {}
-        self.seeds: dict[torch.device, View] = {}
+        self.seeds: dict[torch.device, tuple[View, Iterator[int]]] = {}  # with unused key numbers
         self._names = itertools.count()
         self._copies: dict[tuple[View, Coords], Window] = {}
+
+    def nested(self) -> Builder:
+        """An empty builder for a subgraph of the node being lowered."""
+        inner = Builder(self.options, self._targets, inference=self.inference)
+        inner.origin = self.origin
+        return inner
 
     @property
     def like(self) -> Like:

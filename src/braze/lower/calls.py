@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from braze import sizes
-from braze.frontend import nodes
+from braze.errors import FakeMismatch
+from braze.frontend import constraints, nodes
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Native, Number, Opaque, Port, Window
 from braze.lower.builder import Builder
+from braze.sizes import Size
 
 aten = torch.ops.aten
 
@@ -61,7 +63,8 @@ class _Invocation:
     target: Any
     arguments: tuple[Any, Any]
     readers: Sequence[Callable[[Any], Any]]
-    returns: bool
+    results: int
+    constants: Mapping[int, float]  # the results that tracing took to be fixed
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         args, kwargs = map_leaves(
@@ -69,7 +72,13 @@ class _Invocation:
             self.arguments,
         )
         result = self.target(*args, **kwargs)
-        return [*(nodes.leaves(result) if self.returns else ()), *(r(result) for r in self.readers)]
+        leaves = nodes.leaves(result) if self.results else []
+        if len(leaves) != self.results:
+            raise FakeMismatch(nodes.op_name(self.target), f"{len(leaves)} values", self.results)
+        for position, promised in self.constants.items():
+            if leaves[position] != promised:
+                raise FakeMismatch(nodes.op_name(self.target), leaves[position], promised)
+        return [*leaves, *(read(result) for read in self.readers)]
 
 
 def add_call(
@@ -77,7 +86,7 @@ def add_call(
     target: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    results: Sequence[Port | None],
+    results: Sequence[Any],
     *,
     reason: str | None = None,
     learned: Sequence[tuple[Number, Callable[[Any], Any]]] = (),
@@ -85,11 +94,11 @@ def add_call(
 ) -> None:
     """Add a call whose arguments hold ports and sizes. Without a `reason` it is a library call.
 
-    `results` are the leaves of what it returns, and `learned` the numbers read off that.
-    `given` is a new tensor that it fills, passed as `out`.
+    `results` are the leaves of what it returns, as ports or traced numbers, and `learned` the
+    numbers read off that. `given` is a new tensor that it fills, passed as `out`.
     """
     operands: list[Port] = [] if given is None else [given]
-    args, kwargs = map_leaves(_as_port, (tuple(args), dict(kwargs)))
+    args, kwargs = map_leaves(as_port, (tuple(args), dict(kwargs)))
 
     def hollow(leaf: Any) -> Any:
         if not isinstance(leaf, Window | Number | Opaque):
@@ -102,12 +111,21 @@ def add_call(
         hollow_kwargs["out"] = _Hole(0)
     readers = [read for _, read in learned]
     mutated = nodes.mutated_arguments(target, args, kwargs)
-    checks = not any(port is not None for port in results) and given is None
+    ports = [x if isinstance(x, Window | Opaque) else None for x in results]
+    constants = {k: x for k, x in enumerate(results) if isinstance(x, int | float)}
+    checks = not any(ports) and given is None
+    trusted = not constraints.is_custom(target) or constraints.needs_contiguous(target)
     b.steps.append(
         Call(
-            run=_Invocation(target, (hollow_args, hollow_kwargs), readers, bool(results)),
+            run=_Invocation(
+                target,
+                (hollow_args, hollow_kwargs),
+                readers,
+                len(results),
+                {} if trusted else constants,
+            ),
             operands=tuple(operands[given is not None :]),
-            results=(*results, *(symbol for symbol, _ in learned)),
+            results=(*ports, *(symbol for symbol, _ in learned)),
             origins=(b.origin,),
             reason=reason,
             native=None
@@ -118,8 +136,25 @@ def add_call(
             aliases=given is None and nodes.may_alias(target),
             ordered=nodes.is_random(target) or (given is None and not nodes.is_pure(target)),
             barrier=bool(learned) or checks,
+            trusted=trusted,
         )
     )
+
+
+def add_check(
+    b: Builder,
+    verify: Callable[..., Sequence[Any]],
+    operands: Sequence[Number],
+    pairs: Sequence[tuple[Size, Size]] | None,
+) -> None:
+    """Add a step that calls `verify` to raise, unless the executor finds each pair in order."""
+    origin = replace(b.origin, op="check of a size")
+    if pairs is None:
+        reason = "it compares floating-point numbers"
+        b.steps.append(Call(verify, tuple(operands), (), (origin,), reason, barrier=True))
+    else:
+        unless = tuple(dict.fromkeys(pairs))
+        b.steps.append(Call(verify, tuple(operands), (), (origin,), barrier=True, unless=unless))
 
 
 def read_bits(b: Builder, element: Window, bits: Number) -> None:
@@ -127,7 +162,7 @@ def read_bits(b: Builder, element: Window, bits: Number) -> None:
     b.steps.append(Call(None, (element,), (bits,), (b.origin,), barrier=True))
 
 
-def _as_port(leaf: Any) -> Any:
+def as_port(leaf: Any) -> Any:
     return Number(leaf) if isinstance(leaf, sizes.Poly) else leaf
 
 

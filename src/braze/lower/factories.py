@@ -57,7 +57,7 @@ for _names, _rule in (
     ("empty.memory_format empty_like empty_strided empty_permuted", _constant(0)),
     ("new_empty new_empty_strided", _constant(0)),
     ("ones ones_like new_ones", _constant(1)),
-    ("scalar_tensor clone _to_copy lift_fresh_copy alias_copy", _copy_of(0)),
+    ("scalar_tensor clone _to_copy lift_fresh_copy alias_copy detach_copy", _copy_of(0)),
     ("full full_like fill.Scalar fill.Tensor copy", _copy_of(1)),
     ("new_full", _copy_of(2)),
 ):

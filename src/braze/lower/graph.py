@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from braze import sizes
-from braze.frontend import nodes
+from braze.frontend import nodes, storage
+from braze.frontend.assertions import Assertions
+from braze.frontend.constraints import pack_operands
 from braze.frontend.symbols import Symbolic, Symbols
-from braze.ir import expr as ex
+from braze.frontend.wrappers import unwrap
 from braze.ir.expr import Value
 from braze.ir.graph import (
+    Body,
     Call,
     Fact,
     Graph,
@@ -25,102 +27,162 @@ from braze.ir.graph import (
     Opaque,
     Origin,
     Port,
-    Stage,
-    Store,
     Window,
-    coordinates,
-    only_axes,
 )
-from braze.ir.types import F64, FORMATS, I32
-from braze.lower.builder import Builder, Like, Result, Rule, Unsupported, View
-from braze.lower.calls import LIBRARY, add_call, map_leaves, read_bits
+from braze.lower.builder import Builder, Like, Rule, Unsupported
+from braze.lower.calls import LIBRARY, add_call, add_check, as_port, map_leaves
 from braze.lower.layouts import VIEWS, TracedLayouts
+from braze.lower.stages import Stages, is_strided, require_lowerable
 
 aten = torch.ops.aten
 
-DEVICES = ("cpu", "cuda")
-MAX_RANK = 64  # as in executor.c
-TAKE_EMPTY = (
-    aten.cat.default,
-    aten.log_sigmoid_backward.default,
-    aten.native_batch_norm_backward.default,
-)
+Form: TypeAlias = Callable[..., Any]
+"""Lowers a node that is more than a formula. It takes the `Lowering`, the node, and the node's
+arguments with tensors as windows, and may raise `Unsupported` as a rule does."""
 
 
 class Lowering:
-    """Lowers one graph. In `_env`, a tensor is a `Window` with its traced strides."""
+    """Lowers one graph. In `env`, a tensor is a `Window` with its traced strides."""
 
-    def __init__(self, module: GraphModule, rules: Mapping[Any, Rule], builder: Builder) -> None:
-        self._module = module
+    def __init__(
+        self,
+        rules: Mapping[Any, Rule],
+        forms: Mapping[Any, Form],
+        builder: Builder,
+        outer: Lowering | None = None,
+    ) -> None:
+        self.b = builder
+        self.symbols: Symbols = (outer.symbols.nested if outer else Symbols)(self._evaluate)
+        self.layouts = TracedLayouts(builder, self.symbols)
+        self.env: dict[Node, Any] = {}
+        self.given: set[Value] = set()  # the inputs, and their later values
+        self.mutated: set[Value] = set()
+        self.regions: dict[Hashable, Body] = dict(outer.regions) if outer else {}
         self._rules = rules
-        self._b = builder
-        self._layouts = TracedLayouts(self._b)
-        self._symbols = Symbols(self._evaluate)
-        self._env: dict[Node, Any] = {}
+        self._forms = forms
+        self._stages = Stages(builder, self.layouts, self.symbols)
         self._constants: dict[Port, object] = {}
         self._facts: list[Fact] = []
-        self._returned = _returned_storage(module)
-        self._given: set[Value] = set()
-        self._mutated: set[Value] = set()
 
-    def run(self) -> Graph:
-        graph = self._module.graph
-        self._b.origin = Origin("input", "input")
-        inputs = self._inputs(graph.find_nodes(op="placeholder"))
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                self._env[node] = self._constant(node)
-            elif node.op == "call_function":
-                self._env[node] = self._call_function(node)
-        (returned,) = graph.output_node().args
-        assert isinstance(returned, Sequence)
-        outputs = tuple(self._output(self._argument(item)) for item in returned)
+    def run(self, module: GraphModule) -> Graph:
+        self.b.origin = Origin("input", "input")
+        inputs = self._inputs(module.graph.find_nodes(op="placeholder"))
+        return self.finish(inputs, self._walk(module, self._forms))
+
+    def nested(self) -> Lowering:
+        """For a body of the node being lowered."""
+        return Lowering(self._rules, self._forms, self.b.nested(), self)
+
+    def receive(self, operand: Any) -> Any:
+        """An operand of the graph around this body, as the body sees it."""
+        if not isinstance(operand, Window):
+            return operand
+        window = self.layouts.external(f"operand.{self.b.serial()}", Like.of(operand))
+        self.given.add(window.value)
+        return window
+
+    def inline(
+        self, module: GraphModule, operands: Sequence[Any], forms: Mapping[Any, Form] = {}
+    ) -> Any:
+        """What `module` returns for `operands`. Its steps become steps of this graph."""
+        pairs = list(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+        origin, mutated = self.b.origin, storage.mutated_inputs(module.graph)
+        with self.symbols.scope():
+            for node, operand in pairs:
+                self._assume(node.meta.get("val"), operand)
+            for node, operand in pairs:
+                self.env[node] = self._as_traced(node.meta.get("val"), operand)
+                if node in mutated and self.env[node].value is not operand.value:
+                    raise Unsupported("its subgraph mutates an operand that has another layout")
+            try:
+                return self._walk(module, {**self._forms, **forms})
+            finally:
+                self.b.origin = origin
+
+    def finish(self, inputs: Sequence[Port], results: Sequence[Any]) -> Graph:
+        outputs = tuple(map(self._output, results))
         interface = Interface(
-            inputs, outputs, self._constants, tuple(self._facts), frozenset(self._mutated)
+            tuple(inputs), outputs, self._constants, tuple(self._facts), frozenset(self.mutated)
         )
-        return Graph(interface, tuple(self._b.steps), self._b.strides)
+        return Graph(interface, tuple(self.b.steps), self.b.strides)
+
+    def _assume(self, example: Any, operand: Any) -> None:
+        if isinstance(operand, Window):
+            for extent, given in zip(example.shape, operand.shape, strict=True):
+                self.symbols.assume(extent, given)
+        elif isinstance(example, Symbolic):
+            self.symbols.assume(example, operand)
+
+    def _as_traced(self, example: Any, operand: Any) -> Any:
+        if not isinstance(operand, Window):
+            return operand
+        for stride, given in zip(example.stride(), operand.strides, strict=True):
+            if not self.symbols.is_known(stride):
+                self.symbols.assume(stride, given)
+        return self.layouts.laid_out(operand, self.layouts.like(example))
+
+    def _walk(self, module: GraphModule, forms: Mapping[Any, Form]) -> Any:
+        unwrap(module, inference=self.b.inference)
+        pack_operands(module.graph)
+        self._stages.returned |= _returned_storage(module)
+        assertions = Assertions(module.graph, self.symbols)
+        self._check(assertions)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.env[node] = self._constant(module, node)
+            elif node.op == "call_function" and not assertions.covers(node):
+                self.env[node] = self._call_function(node, forms)
+                if node.meta.get("unbacked_bindings"):
+                    self._check(assertions)
+        return map_leaves(self._argument, module.graph.output_node().args[0])
+
+    def _check(self, assertions: Assertions) -> None:
+        if (check := assertions.due()) is not None:
+            add_check(self.b, check.verify, check.operands, check.pairs)
 
     def _inputs(self, placeholders: Sequence[Node]) -> tuple[Port, ...]:
         examples = {node: node.meta.get("val") for node in placeholders}
         ports: dict[Node, Port] = {
-            node: self._symbols.bind(example)
+            node: self.symbols.bind(example)
             for node, example in examples.items()
             if isinstance(example, Symbolic)
         }
         for node, example in examples.items():
             if node not in ports:
-                ports[node] = self._env[node] = self._input(node.name, example)
+                ports[node] = self.env[node] = self._input(node.name, example)
             if isinstance(example, int | float):
-                self._env[node] = example
+                self.env[node] = example
         return tuple(ports[node] for node in placeholders)
 
     def _input(self, name: str, example: Any) -> Port:
-        if not _is_strided(example):
+        if not is_strided(example):
             return Opaque(name)
         learned = [
-            (self._symbols.bind(extent).size, dim, is_stride)
+            (self.symbols.bind(extent).size, dim, is_stride)
             for is_stride, extents in ((False, example.shape), (True, example.stride()))
             for dim, extent in enumerate(extents)
-            if not self._symbols.is_known(extent)
+            if not self.symbols.is_known(extent)
         ]
-        window = self._layouts.external(name, self._like(example))
+        window = self.layouts.external(name, self.layouts.like(example))
         for symbol, dim, is_stride in learned:
             assert isinstance(symbol, sizes.Symbol)
             self._facts.append(Fact(symbol, window.value, dim, is_stride))
-        self._given.add(window.value)
+        self.given.add(window.value)
         return window
 
-    def _constant(self, node: Node) -> Any:
-        constant = operator.attrgetter(str(node.target))(self._module)
-        if not _is_strided(constant):
+    def _constant(self, module: GraphModule, node: Node) -> Any:
+        constant = operator.attrgetter(str(node.target))(module)
+        if not is_strided(constant):
             return constant
-        window = self._layouts.external(node.name, self._like(constant))
+        window = self.layouts.external(
+            f"{node.name}.{self.b.serial()}", self.layouts.like(constant)
+        )
         self._constants[window] = constant
         return window
 
     def _output(self, item: Any) -> Port:
         if isinstance(item, Window):
-            return self._layouts.in_memory(item)
+            return self.layouts.in_memory(item)
         if isinstance(item, sizes.Poly):
             return Number(item)
         if isinstance(item, Number | Opaque):
@@ -129,223 +191,92 @@ class Lowering:
         self._constants[port] = item
         return port
 
-    def _like(self, example: Tensor) -> Like:
-        shape = tuple(map(self._symbols.size, example.shape))
-        strides = tuple(map(self._symbols.stride, example.stride()))
-        return Like(shape, strides, example.dtype, example.device)
-
     def _argument(self, item: Any, for_kernels: bool = False) -> Any:
         """Numbers are converted only when used, since some cost a step to compute."""
         example = item.meta.get("val") if isinstance(item, Node) else item
         if isinstance(example, Symbolic):
-            return self._symbols.number(example, for_kernels=for_kernels)
-        return self._env[item] if isinstance(item, Node) else item
+            return self.symbols.number(example, for_kernels=for_kernels)
+        return self.env[item] if isinstance(item, Node) else item
 
     def _evaluate(
         self, function: Callable[..., Sequence[Any]], operands: Sequence[Number], result: Number
     ) -> None:
-        origin = replace(self._b.origin, op="arithmetic on sizes")
+        origin = replace(self.b.origin, op="arithmetic on sizes")
         reason = "it is not a polynomial"
-        self._b.steps.append(
+        self.b.steps.append(
             Call(function, tuple(operands), (result,), (origin,), reason, barrier=True)
         )
 
-    def _call_function(self, node: Node) -> Any:
-        example, learns = node.meta.get("val"), bool(node.meta.get("unbacked_bindings"))
+    def _call_function(self, node: Node, forms: Mapping[Any, Form]) -> Any:
+        example, learns = node.meta.get("val"), node.meta.get("unbacked_bindings")
         if isinstance(example, Symbolic | int | float) and not learns and _is_arithmetic(node):
             return example
-        self._b.origin = nodes.origin(node)
-        arguments = (node.args, node.kwargs)
+        self.b.origin = nodes.origin(node)
         if node.target is operator.getitem:
             return operator.getitem(*map(self._argument, node.args))
         try:
-            if learns:
-                raise Unsupported("its result decides a size")
-            return self._lower(node, *map_leaves(lambda x: self._argument(x, True), arguments))
+            return self._lower(node, forms.get(node.target) or forms.get(self.b.origin.op))
         except Unsupported as refusal:
             reason = None if node.target in LIBRARY else str(refusal)
-            args, kwargs = map_leaves(self._argument, arguments)
-            return self._call(node, args, kwargs, reason)
+            args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
+            return self.call(node, node.target, args, kwargs, reason)
 
-    def _lower(self, node: Node, args: Any, kwargs: Any) -> Any:
-        target = node.target
-        if target is aten._assert_tensor_metadata.default:
+    def _lower(self, node: Node, form: Form | None) -> Any:
+        if node.target is aten._assert_tensor_metadata.default:
             return None  # tracing checked it, and Dynamo guards what it depends on
-        if target not in self._rules and target not in VIEWS and target is not aten.copy_.default:
+        if node.meta.get(nodes.UNFILLED) and is_strided(node.meta["val"]):
+            return self.layouts.allocate(self.layouts.like(node.meta["val"]))
+        if form is not None:
+            if nodes.is_builtin(node.target):
+                require_lowerable(node)
+            args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
+            return form(self, node, *args, **kwargs)
+        if node.meta.get("unbacked_bindings"):
+            raise Unsupported("its result decides a size")
+        if node.target not in self._rules:
             raise Unsupported("braze has no lowering for it")
-        results = nodes.leaves(node.meta["val"])
-        operands = nodes.leaves([source.meta.get("val") for source in node.all_input_nodes])
-        _require_lowerable([x for x in (*results, *operands) if isinstance(x, Tensor)])
-        if target in VIEWS:
-            return self._views(node, args[0])
-        first = next(x for x in results if isinstance(x, Tensor))
-        if any(nodes.is_constant(n, 0) for n in first.shape):
-            raise Unsupported("its result is empty")
-        if target is aten.copy_.default:
-            return self._write_back(node, *args[:2])
-        return self._apply_rule(node, args, kwargs, results)
+        args, kwargs = map_leaves(lambda x: self._argument(x, True), (node.args, node.kwargs))
+        return self._stages.apply(self._rules[node.target], node, args, kwargs)
 
-    def _views(self, node: Node, source: Window) -> Any:
-        assert isinstance(node.args[0], Node)
-        start = node.args[0].meta["val"].storage_offset()
-        if node.target is aten.as_strided.default and (
-            self._layouts.is_external(source.value) or self._symbols.size(start) != source.offset
-        ):
-            raise Unsupported("it addresses storage that braze did not lay out")
-
-        def window(example: Tensor) -> Window:
-            like, moved = self._like(example), self._symbols.size(example.storage_offset() - start)
-            return Window(source.value, like.shape, like.strides, source.offset + moved)
-
-        result = map_leaves(window, node.meta["val"])
-        if node.target is aten.as_strided.default and not self._layouts.contains(result):
-            raise Unsupported("it may reach past the end of its storage")
-        return result
-
-    def _write_back(self, node: Node, target: Window, source: Any) -> Window:
-        """An input takes its new value. The store is ordered after the old value's readers."""
-        if target.value not in self._given or not isinstance(source, Window):
-            raise Unsupported("it writes into something other than an input")
-        if source.value.device != target.value.device or source.value is target.value:
-            raise Unsupported("it copies between devices, or within one tensor")
-        if any(n != 1 and step == 0 for n, step in zip(target.shape, target.strides, strict=True)):
-            raise Unsupported("its target is expanded")
-        element = self._layouts.view(source).at(coords := coordinates(target.shape))
-        self._b.device = target.value.device
-        out = self._b.value(target.value.shape, target.value.dtype)
-        self._b.strides[out] = (1,)
-        offset = target.offset + sizes.dot(coords, target.strides)
-        body = ex.rounded(element, out.dtype)
-        self._b.add(Store(out, only_axes(coords), (offset,), body, over=target.value))
-        self._given.add(out)
-        self._mutated.add(out)
-        assert isinstance(node.args[0], Node)
-        updated = self._env[node.args[0]] = replace(target, value=out)
-        return updated
-
-    def _apply_rule(self, node: Node, args: Any, kwargs: Any, examples: Sequence[Any]) -> Any:
-        b = self._b
-        likes = [self._like(x) if isinstance(x, Tensor) else None for x in examples]
-        devices = {like.device for like in likes if like is not None}
-        if len(devices) != 1:
-            raise Unsupported("its results are not on one device")
-        (device,) = devices
-        first = len(b.steps)
-        args, kwargs = map_leaves(lambda x: self._view(x, device, node), (args, kwargs))
-        b.device, b.likes = device, likes
-        found = self._rules[node.target](b, *args, **kwargs)
-        results = found if isinstance(found, Sequence) else [found]
-        unclaimed = {value for step in b.steps[first:] for value in step.writes}
-        windows = [
-            self._result(node, result, like, unclaimed)
-            for result, like in zip(results, likes, strict=True)
-        ]
-        if node.meta.get(nodes.RECOMPUTED):
-            self._round_always({window.value for window in windows if window}, first)
-        return windows if isinstance(node.meta["val"], list | tuple) else windows[0]
-
-    def _view(self, item: Any, device: torch.device, node: Node) -> Any:
-        if not isinstance(item, Window):
-            return item
-        if 0 in item.shape and node.target not in TAKE_EMPTY:
-            raise Unsupported("an operand is empty")
-        if item.value.device == device:
-            return self._layouts.view(item)
-        if item.shape or item.value.device.type != "cpu":
-            raise Unsupported("it moves data between devices")
-        return self._by_value(item)
-
-    def _by_value(self, scalar: Window) -> View:
-        """A CPU scalar as a parameter of GPU kernels. The executor reads its bits."""
-        b, dtype = self._b, scalar.value.dtype
-        b.device = scalar.value.device
-        view = self._layouts.view(scalar)
-        if dtype.is_floating_point and FORMATS[dtype].is_narrow:
-            view = b.compute((), view.at, torch.float32)
-        bits = self._symbols.fresh()
-        read_bits(b, b.strided(view, ()), bits)
-        whole = ex.index(bits.size)
-        if not dtype.is_floating_point:
-            return View((), dtype, ex.rounded(whole, dtype))
-        whole = whole if view.type is F64 else ex.cast(whole, I32)
-        return View((), dtype, ex.apply(f"bits_{view.type.value}", whole))
-
-    def _result(
-        self, node: Node, result: Result, like: Like | None, unclaimed: set[Value]
-    ) -> Window | None:
-        """Give `result` a value of its own, so that no two results share storage."""
-        if like is None:
-            return None
-        if result is None:
-            raise Unsupported("it has a result that braze does not compute")
-        value = result.whole if isinstance(result, View) else None
-        if (
-            value not in unclaimed
-            or value is None
-            or (value.shape, value.dtype) != (like.shape, like.dtype)
-        ):
-            formula = result.at if isinstance(result, View) else result
-            value = self._b.compute(like.shape, formula, like.dtype).whole
-            assert value is not None
-        unclaimed.discard(value)
-        if node in self._returned:
-            self._b.strides.setdefault(value, like.strides)
-        return self._layouts.computed(value, like)
-
-    def _round_always(self, values: set[Value], first: int) -> None:
-        """What both passes compute must round in both, since only one of them may store it."""
-        steps = self._b.steps
-        for position in range(first, len(steps)):
-            if isinstance(step := steps[position], Stage) and step.store.out in values:
-                steps[position] = replace(step, rounds=True)
-
-    def _call(self, node: Node, args: Any, kwargs: Any, reason: str | None) -> Any:
-        b, example = self._b, node.meta.get("val")
+    def call(self, node: Node, target: Any, args: Any, kwargs: Any, reason: str | None) -> Any:
+        """The result of `node`, from calling `target`. Without a `reason` it is a library call."""
+        example = node.meta.get("val")
         args, kwargs = map_leaves(
-            lambda x: self._layouts.in_memory(x) if isinstance(x, Window) else x, (args, kwargs)
+            lambda x: self.layouts.in_memory(x) if isinstance(x, Window) else x, (args, kwargs)
         )
-        learned = self._symbols.learned_by(node, nodes.shape_env())
-        ports: list[Port | None] = []
-
-        def receive(leaf: Any) -> Any:
-            name = f"{node.name}.{b.serial()}"
-            if leaf is None or isinstance(leaf, Symbolic | int | float):
-                ports.append(None)
-                return leaf
-            ports.append(
-                self._layouts.external(name, self._like(leaf))
-                if _is_strided(leaf)
-                else Opaque(name)
-            )
-            return ports[-1]
-
-        result = map_leaves(receive, example)
-        if reason is None and (into := LIBRARY[node.target]) is not None:
-            add_call(b, into, args, kwargs, [], given=result)
+        learned = self.symbols.learned_by(node)
+        result = map_leaves(lambda leaf: self.result(node, leaf), example)
+        if reason is None and (into := LIBRARY[target]) is not None:
+            add_call(self.b, into, args, kwargs, [], given=result)
         else:
-            wanted = ports if example is not None else []
-            add_call(b, node.target, args, kwargs, wanted, reason=reason, learned=learned)
+            leaves = [] if example is None else nodes.leaves(result)
+            add_call(self.b, target, args, kwargs, leaves, reason=reason, learned=learned)
         return result
 
+    def result(self, node: Node, example: Any) -> Any:
+        """The port for one result of a call. A number needs none: its expression describes it."""
+        if example is None or isinstance(example, Symbolic | int | float):
+            return example
+        name = f"{node.name}.{self.b.serial()}"
+        return (
+            self.layouts.external(name, self.layouts.like(example))
+            if is_strided(example)
+            else Opaque(name)
+        )
 
-def _is_strided(x: object) -> bool:
-    """Whether `x` is a tensor whose elements lie plainly in memory."""
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.device.type not in DEVICES:
-        return False
-    return not (x.is_quantized or x.is_nested or x.is_neg() or x.ndim > MAX_RANK)
-
-
-def _require_lowerable(tensors: Sequence[Tensor]) -> None:
-    for tensor in tensors:
-        if not _is_strided(tensor):
-            raise Unsupported("a tensor is not a plain strided one on the CPU or a GPU")
-        if tensor.dtype not in FORMATS:
-            raise Unsupported(f"{tensor.dtype} is not lowered")
+    def learn(self, node: Node, result: Any) -> None:
+        """Define the symbols that `node` binds, from the sizes and numbers in its `result`."""
+        found = [
+            Number(x) if isinstance(x, int) else as_port(x)
+            for x in self.symbols.measure(node, result)
+        ]
+        if learned := [number for number, _ in self.symbols.learned_by(node)]:
+            self.b.steps.append(Call(None, (*found,), (*learned,), (self.b.origin,), barrier=True))
 
 
 def _is_arithmetic(node: Node) -> bool:
     """Whether `node` gives a number that its symbolic expression fully describes."""
-    return nodes.is_pure(node.target) or not nodes.is_builtin(node.target)
+    return nodes.is_pure(node.target) or not nodes.is_op(node.target)
 
 
 def _returned_storage(module: GraphModule) -> set[Node]:

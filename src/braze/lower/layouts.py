@@ -9,14 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from braze import sizes
+from braze.frontend.symbols import Symbols
 from braze.ir import expr as ex
 from braze.ir.expr import Value
-from braze.ir.graph import Store, Window, coordinates, only_axes, span
-from braze.lower.builder import Builder, Like, View
+from braze.ir.graph import Call, Store, Window, coordinates, only_axes, span
+from braze.ir.types import FORMATS
+from braze.lower.builder import Builder, Formula, Like, Unsupported, View
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -56,10 +59,16 @@ def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> list[int] | N
 class TracedLayouts:
     """Relates windows, whose strides are as traced, to the values of the graph being built."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, symbols: Symbols) -> None:
         self._b = builder
+        self._symbols = symbols
         self._wholes: dict[Value, Window] = {}
         self._flattened: dict[Value, Value] = {}
+
+    def like(self, example: torch.Tensor) -> Like:
+        shape = tuple(map(self._symbols.size, example.shape))
+        strides = tuple(map(self._symbols.stride, example.stride()))
+        return Like(shape, strides, example.dtype, example.device)
 
     def computed(self, value: Value, like: Like) -> Window:
         """The window of a stage's result."""
@@ -94,6 +103,34 @@ class TracedLayouts:
             coords = dict(zip(order, found, strict=True))
             element = ex.load(value, tuple(coords.get(dim, 0) for dim in range(len(whole.shape))))
         return View(window.shape, value.dtype, element)
+
+    def readable(self, x: Any) -> View:
+        """`view`, for callers that have not checked what `x` is."""
+        if not isinstance(x, Window) or x.value.dtype not in FORMATS:
+            raise Unsupported("an operand is not a plain tensor of a dtype that is lowered")
+        return self.view(x)
+
+    def stored(self, formula: Formula, like: Like) -> Window:
+        self._b.device = like.device
+        value = self._b.compute(like.shape, formula, like.dtype).whole
+        assert value is not None
+        return self.computed(value, like)
+
+    def copy(self, x: Window, like: Like) -> Window:
+        return self.allocate(like) if 0 in x.shape else self.stored(self.readable(x).at, like)
+
+    def laid_out(self, x: Window, like: Like) -> Window:
+        """`x` with the strides of `like`: a copy, unless those that matter are its own."""
+        steps = zip(like.shape, x.strides, like.strides, strict=True)
+        if 0 in x.shape or all(n == 1 or a == b for n, a, b in steps):
+            return replace(x, shape=like.shape, strides=like.strides)
+        return self.copy(x, like)
+
+    def allocate(self, like: Like) -> Window:
+        """A new tensor, left as the allocator gives it."""
+        window = self.external(f"{self._b.origin.node}.{self._b.serial()}", like)
+        self._b.steps.append(Call(None, (), (), (self._b.origin,), given=(window,)))
+        return window
 
     def in_memory(self, window: Window) -> Window:
         """`window` over storage that really has the traced layout."""

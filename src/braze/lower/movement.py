@@ -19,12 +19,12 @@ from braze.lower.builder import (
     Result,
     Rules,
     Shape,
-    Unsupported,
     View,
     lazy,
     replaced,
 )
 from braze.lower.elementwise import element
+from braze.lower.positions import checked_position, wrapped
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -103,6 +103,24 @@ def _permuted(x: View, order: Sequence[int]) -> View:
     return View(shape, x.dtype, x.at([i[order.index(dim)] for dim in range(x.ndim)]))
 
 
+@RULES.lowers(aten.permute_copy.default)
+def permute_copy(b: Builder, x: View, order: Sequence[int]) -> View:
+    return _permuted(x, [dim % x.ndim for dim in order])
+
+
+@RULES.lowers(aten.t_copy.default, aten.transpose_copy.int)
+def transpose_copy(b: Builder, x: View, first: int = 0, second: int = -1) -> View:
+    order = list(range(x.ndim))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return _permuted(x, order)
+
+
+@RULES.lowers(aten.view_copy.default, aten.unsqueeze_copy.default, aten.squeeze_copy.dim)
+def view_copy(b: Builder, x: View, *how: object) -> View:
+    return x.reshaped(b.like.shape)
+
+
 def _shuffled(b: Builder, x: View, split: Shape, order: Sequence[int]) -> View:
     return _permuted(x.reshaped(split), order).reshaped(b.like.shape)
 
@@ -126,15 +144,6 @@ def channel_shuffle(b: Builder, x: View, groups: Size) -> View:
     return _shuffled(b, x, split, (0, 2, 1, 3))
 
 
-def _from_start(position: Size, extent: Size) -> Size:
-    """A position that may count from the end."""
-    if sizes.proves_le(0, position):
-        return position
-    if sizes.proves_le(position, -1):
-        return position + extent
-    raise Unsupported("the sign of an index is not known")
-
-
 def _zeros(b: Builder) -> View:
     return View((), b.like.dtype, element(0, (), b.like.dtype))
 
@@ -150,7 +159,7 @@ def slice_scatter(
     step: Size = 1,
 ) -> Formula:
     dim %= x.ndim
-    first = sizes.maximum(_from_start(0 if start is None else start, b.like.shape[dim]), 0)
+    first = sizes.maximum(wrapped(0 if start is None else start, b.like.shape[dim]), 0)
 
     def updated(i: Coords) -> Expr:
         moved = i[dim] - first
@@ -164,7 +173,7 @@ def slice_scatter(
 @RULES.lowers(aten.select_scatter.default)
 def select_scatter(b: Builder, base: View, x: View, dim: int, position: Size) -> Formula:
     dim %= len(b.like.shape)
-    chosen = _from_start(position, b.like.shape[dim])
+    chosen = checked_position(b, position, b.like.shape[dim])
     return lambda i: ex.where(
         ex.same(i[dim], chosen), element(x, i[:dim] + i[dim + 1 :], base.dtype), base.at(i)
     )

@@ -6,6 +6,7 @@ key, and an element's counter is its row-major position.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from braze import sizes
+from braze.frontend import checkpoints
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import Fault
@@ -43,14 +45,33 @@ BAD_CHANCE = Fault(RuntimeError, "a probability is not between 0 and 1")
 BAD_DEVIATION = Fault(RuntimeError, "normal expects all elements of std >= 0.0")
 
 _KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: odd, so keys never repeat
+_KEYS_PER_OP = 16  # a float64 normal takes the most, four
 
 
-def _seed(b: Builder) -> Expr:
+@RULES.lowers(checkpoints.draw_seed)
+def draw_seed(b: Builder, device: object = None) -> View:
+    window = new_window(b, b.value([1], torch.int64))
+    add_call(b, aten.randint.low_out, (-(2**63), 2**63 - 1, [1]), {}, [], given=window)
+    return View.of(window.value)
+
+
+@RULES.lowers(checkpoints.seeded)
+def seeded(b: Builder, seed: View, number: int, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An op that both passes compute. Its keys depend on nothing else in either graph."""
+    if op not in RULES:
+        raise Unsupported("braze has no lowering for it")
+    outer, b.seeds = b.seeds, {b.device: (seed, itertools.count(number * _KEYS_PER_OP))}
+    try:
+        return RULES[op](b, *args, **kwargs)
+    finally:
+        b.seeds = outer
+
+
+def _next_key(b: Builder) -> Expr:
     if b.device not in b.seeds:
-        window = new_window(b, b.value([1], torch.int64))
-        add_call(b, aten.randint.low_out, (-(2**63), 2**63 - 1, [1]), {}, [], given=window)
-        b.seeds[b.device] = View.of(window.value)
-    return b.seeds[b.device].element
+        b.seeds[b.device] = (draw_seed(b), itertools.count())
+    seed, numbers = b.seeds[b.device]
+    return seed.element + ex.const(next(numbers) * _KEY_STEP % 2**64 - 2**63, I64)
 
 
 def _random_words(b: Builder, generator: object = None) -> Formula:
@@ -59,7 +80,7 @@ def _random_words(b: Builder, generator: object = None) -> Formula:
         raise Unsupported("eager_random is set")
     if generator is not None:
         raise Unsupported("it draws from a generator of its own")
-    key, shape = _seed(b) + ex.const(b.serial() * _KEY_STEP % 2**64 - 2**63, I64), b.like.shape
+    key, shape = _next_key(b), b.like.shape
 
     def words(i: Coords) -> Expr:
         position = sizes.flatten(i, shape)

@@ -2,48 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from braze.ir.expr import Value
-from braze.ir.graph import Call, Join, Number, Opaque, Origin, Port, Window
+from braze.ir.graph import Body, Branch, Call, Join, Loop, Number, Opaque, Origin, Port, Window
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Cell, Program, Step
 from braze.runtime import shim
 from braze.runtime.catalogue import Catalogue, Listing
+from braze.runtime.control import Routine, emit_branch, emit_loop, emit_routine
 from braze.runtime.emitter import Emitter, Place
 from braze.runtime.launches import emit_launch
 from braze.runtime.tensors import Tensors
+from braze.sizes import Size
 
 _CELLS = {int: Cell.INT, float: Cell.FLOAT, bool: Cell.BOOL}
 _HOOK = Origin("input", "A saved-tensor hook")
 
 
-class Assembler:
-    """One pass over the steps.
+@dataclass
+class _Whole:
+    """What a graph and its bodies share."""
 
-    With `owns_inputs`, as in a backward graph, no guard has seen the inputs. Each one's layout is
-    checked before its first use, and it is dropped after its last.
-    """
+    catalogue: Catalogue
+    plans: Mapping[Body, Plan]
+    out: Emitter = field(default_factory=Emitter)
+    listings: dict[Launch, Listing] = field(default_factory=dict)
+    constants: dict[int, object] = field(default_factory=dict)
+    objects: dict[Opaque, int] = field(default_factory=dict)
+    functions: dict[str, int] = field(default_factory=dict)
+    routines: dict[Body, Routine] = field(default_factory=dict)
 
-    def __init__(self, plan: Plan, catalogue: Catalogue, *, owns_inputs: bool) -> None:
-        self.listings: dict[Launch, Listing] = {}
+
+def assemble(
+    plan: Plan, bodies: Mapping[Body, Plan], catalogue: Catalogue, *, owns_inputs: bool
+) -> tuple[Program, dict[Launch, Listing]]:
+    """With `owns_inputs`, as in a backward graph, no guard has seen the inputs. Each one's layout
+    is checked before its first use, and it is dropped after its last."""
+    whole = _Whole(catalogue, bodies)
+    inputs, outputs = _Assembler(plan, whole, owns_inputs).run()
+    program = Program(
+        code=tuple(whole.out.code),
+        registers=tuple(whole.out.registers),
+        slots=whole.out.slots,
+        constants=whole.constants,
+        inputs=tuple(n for place in inputs for n in place),
+        outputs=tuple(n for place in outputs for n in place),
+        kernels=tuple(catalogue.slots),
+        functions=tuple(whole.functions),
+        callbacks=tuple(whole.out.callbacks),
+    )
+    return program, whole.listings
+
+
+class _Assembler:
+    """One pass over the steps of one plan."""
+
+    def __init__(self, plan: Plan, whole: _Whole, owns_inputs: bool) -> None:
         self._plan = plan
-        self._catalogue = catalogue
+        self._whole = whole
         self._owns_inputs = owns_inputs
-        self._out = Emitter()
+        self._out = whole.out
         self._tensors = Tensors(plan, self._out)
-        self._objects: dict[Opaque, int] = {}
-        self._functions: dict[str, int] = {}
         self._device: torch.device | None = None
         self._used = plan.interface.returned.union(*(step.reads for step in plan.steps))
 
-    def run(self) -> Program:
-        plan, out = self._plan, self._out
+    def run(self) -> tuple[list[Place], list[Place]]:
+        """Where the inputs go, and where the outputs end up."""
+        plan, out, whole = self._plan, self._out, self._whole
         interface = plan.interface
         inputs = [self._receive(port) for port in interface.inputs]
-        constants = {self._receive(port)[1]: item for port, item in interface.constants.items()}
+        for port, item in interface.constants.items():
+            whole.constants[self._receive(port)[1]] = item
         for fact in interface.facts:
             step = Step.STRIDE if fact.is_stride else Step.SIZE
             out.emit(step, out.define(fact.symbol), self._tensors.slot_of(fact.tensor), fact.dim)
@@ -55,8 +88,8 @@ class Assembler:
                     self._tensors.expect(unchecked.pop(value), _HOOK)
             if isinstance(planned, Launch):
                 self._select(planned.device)
-                self.listings[planned] = emit_launch(
-                    planned, plan, self._catalogue, self._tensors, out
+                whole.listings[planned] = emit_launch(
+                    planned, plan, whole.catalogue, self._tensors, out
                 )
             elif not isinstance(planned, Join):
                 self._call(planned)
@@ -64,17 +97,7 @@ class Assembler:
                 if self._owns_inputs or freed not in interface.given:
                     self._tensors.free(freed)
         handed = {port: self._hand_over(port, []) for port in dict.fromkeys(interface.outputs)}
-        return Program(
-            code=tuple(out.code),
-            registers=tuple(out.registers),
-            slots=out.slots,
-            constants=constants,
-            inputs=tuple(n for place in inputs for n in place),
-            outputs=tuple(n for port in interface.outputs for n in handed[port]),
-            kernels=tuple(self._catalogue.slots),
-            functions=tuple(self._functions),
-            callbacks=tuple(out.callbacks),
-        )
+        return inputs, [handed[port] for port in interface.outputs]
 
     def _receive(self, port: Port | None) -> Place:
         if isinstance(port, Window):
@@ -83,14 +106,14 @@ class Assembler:
             return _CELLS[port.kind], self._out.define(port.size)
         if port is None:
             return Cell.NOWHERE, 0
-        self._objects[port] = self._out.slot()
-        return Cell.SLOT, self._objects[port]
+        slot = self._whole.objects[port] = self._out.slot()
+        return Cell.SLOT, slot
 
     def _hand_over(self, port: Port, temporary: list[int]) -> Place:
         if isinstance(port, Number):
             return _CELLS[port.kind], self._out.size(port.size)
         if isinstance(port, Opaque):
-            return Cell.SLOT, self._objects[port]
+            return Cell.SLOT, self._whole.objects[port]
         slot, made = self._tensors.tensor(port)
         temporary.extend([slot] * made)
         return Cell.SLOT, slot
@@ -102,7 +125,7 @@ class Assembler:
 
     def _call(self, call: Call) -> None:
         out, tensors = self._out, self._tensors
-        if call.run is None:
+        if call.reads_bits:
             (element,), (bits,) = call.operands, call.results
             assert isinstance(element, Window) and isinstance(bits, Number)
             width = element.value.dtype.itemsize
@@ -113,17 +136,51 @@ class Assembler:
         temporary: list[int] = []
         ports = (*call.given, *call.operands)
         places = {port: self._hand_over(port, temporary) for port in dict.fromkeys(ports)}
+        operands = [places[port] for port in call.operands]
         results = [self._receive(port) for port in call.results]
-        if call.native is not None:
-            self._try_native(call, places, results, temporary)
-        out.call_host(call.run, [places[port] for port in ports], results)
+        if call.control is not None:
+            self._control(call.control, operands, results)
+        elif call.run is None:
+            out.assign(results, operands)
+        else:
+            skip = self._skip(call.unless)
+            if call.native is not None:
+                self._try_native(call, places, results, temporary)
+            out.call_host(call.run, [places[port] for port in ports], results)
+            out.mark(skip)
         for slot in temporary:
             out.emit(Step.FREE, slot)
-        for port in call.results:
-            if isinstance(port, Window) and port.value in self._used and _has_layout(port):
-                tensors.expect(port, call.origins[-1])
-        if call.native is None:
-            self._device = None  # Python may have switched the device or the stream
+        for port in call.results if call.run or call.control else ():
+            is_used = isinstance(port, Window) and port.value in self._used
+            if isinstance(port, Window) and is_used and (_has_layout(port) or not call.trusted):
+                tensors.expect(port, call.origins[-1], trusted=call.trusted)
+        if call.control or (call.run and not call.native and call.unless is None):
+            self._device = None  # a body or Python may have switched the device or the stream
+
+    def _skip(self, pairs: Sequence[tuple[Size, Size]] | None) -> int:
+        """A label that is jumped to if each pair is in order."""
+        out, label = self._out, self._out.register()
+        if pairs is not None:
+            wrong = [out.combine(Step.LESS, [out.size(b), out.size(a)]) for a, b in pairs]
+            any_wrong = out.combine(Step.OR, [out.size(0), *wrong])
+            out.jump(label, out.combine(Step.LESS, [any_wrong, out.size(1)]))
+        return label
+
+    def _control(
+        self, control: Branch | Loop, operands: Sequence[Place], results: Sequence[Place]
+    ) -> None:
+        out, routines = self._out, [self._routine(body) for body in control.bodies]
+        if isinstance(control, Branch):
+            emit_branch(out, routines, out.size(control.choice), operands, results)
+        else:
+            emit_loop(out, routines[0], out.size(control.enters), operands, results)
+
+    def _routine(self, body: Body) -> Routine:
+        whole = self._whole
+        if body not in whole.routines:
+            inner = _Assembler(whole.plans[body], whole, owns_inputs=False)
+            whole.routines[body] = emit_routine(whole.out, inner.run, whole.constants)
+        return whole.routines[body]
 
     def _try_native(
         self, call: Call, places: dict[Port, Place], results: Sequence[Place], temporary: list[int]
@@ -131,17 +188,17 @@ class Assembler:
         assert call.native is not None
         values: list[Value] = [*call.writes, *call.reads]
         self._select(values[0].device)
-        slots = [index if cell is Cell.SLOT else self._out.slot() for cell, index in results]
-        temporary += (
-            s for s, (cell, _) in zip(slots, results, strict=True) if cell is not Cell.SLOT
-        )
+        dropped = {
+            k: self._out.slot() for k, (cell, _) in enumerate(results) if cell is Cell.NOWHERE
+        }
+        temporary += dropped.values()
+        results = [(Cell.SLOT, dropped[k]) if k in dropped else x for k, x in enumerate(results)]
         given = [places[window][1] for window in call.given]
-        operands = shim.arguments(self._out, call.native, lambda w: places[w][1], given, slots)
+        operands = shim.arguments(self._out, call.native, lambda w: places[w][1], given, results)
         if operands is not None:
-            name = shim.function_name(call.native, values[0].device)
-            self._out.emit(
-                Step.NATIVE, self._functions.setdefault(name, len(self._functions)), *operands
-            )
+            name = shim.function_name(call.native, values[0].device, results)
+            functions = self._whole.functions
+            self._out.emit(Step.NATIVE, functions.setdefault(name, len(functions)), *operands)
 
 
 def _has_layout(window: Window) -> bool:

@@ -88,8 +88,5 @@ def _build_and_load(build: Callable[[], Load]) -> Entry:
 
 def _name(origins: Sequence[Origin]) -> str:
     """The last few ops, which are usually the ones that the kernel is for."""
-    ops = (
-        re.sub(r"[^a-z0-9]+", "_", ("." + o.op).rsplit(".", 2)[-2].lower()).strip("_")
-        for o in origins
-    )
+    ops = (re.sub(r"[^a-z0-9]+", "_", o.op.split(".")[:2][-1].lower()).strip("_") for o in origins)
     return "_".join(["braze", *list(dict.fromkeys(ops))[-NAMED_OPS:]])

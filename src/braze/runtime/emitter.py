@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from braze import sizes
@@ -17,7 +18,7 @@ Place = tuple[Cell, int]
 
 
 class Emitter:
-    """Steps run in a straight line, so a register is written once and can be reused ever after."""
+    """A register that holds a size is written once, and reused until the end of its scope."""
 
     def __init__(self) -> None:
         self.code: list[int] = []
@@ -66,6 +67,32 @@ class Emitter:
         self.callbacks.append(callback)
         places = [number for place in (*operands, *results) for number in place]
         self.emit(Step.HOST, len(self.callbacks) - 1, len(operands), *places)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """For steps that may be jumped over: what they compute is forgotten afterwards."""
+        outer = dict(self._sizes), dict(self._computed)
+        yield
+        self._sizes, self._computed = outer
+
+    def mark(self, label: int) -> None:
+        """Make the register `label` hold the position of the next step."""
+        self.registers[label] = len(self.code)
+
+    def jump(self, label: int, condition: int | None = None) -> None:
+        self.emit(Step.JUMP, label, self.size(1) if condition is None else condition)
+
+    def assign(self, targets: Sequence[Place], sources: Sequence[Place]) -> None:
+        for (cell, target), (_, source) in zip(targets, sources, strict=True):
+            if cell is Cell.SLOT:
+                self.emit(Step.SHARE, target, source)
+            else:
+                self.emit(Step.ADD, target, source, self.size(0))
+
+    def release(self, places: Iterable[Place]) -> None:
+        for cell, index in places:
+            if cell is Cell.SLOT:
+                self.emit(Step.FREE, index)
 
     def _binary(self, step: Step, a: int, b: int) -> int:
         if (step, a, b) not in self._computed:

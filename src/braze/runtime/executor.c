@@ -16,6 +16,7 @@ static struct {
   int (*empty)(int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, void **);
   int (*view)(void *, int64_t, const int64_t *, const int64_t *, int64_t, void **);
   int (*wrap)(void *, int64_t, const int64_t *, const int64_t *, int64_t, int32_t, int32_t, int32_t, void **);
+  int (*share)(void *, void **);
   int (*drop)(void *);
   int (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void *), void *);
   int (*new_undefined)(void **);
@@ -44,6 +45,7 @@ const char *braze_bind(void) {
   BIND(RTLD_DEFAULT, torch.empty, "aoti_torch_empty_strided");
   BIND(RTLD_DEFAULT, torch.view, "aoti_torch__reinterpret_tensor");
   BIND(RTLD_DEFAULT, torch.wrap, "aoti_torch_create_tensor_from_blob");
+  BIND(RTLD_DEFAULT, torch.share, "aoti_torch_new_tensor_handle");
   BIND(RTLD_DEFAULT, torch.drop, "aoti_torch_delete_tensor_object");
   BIND(RTLD_DEFAULT, torch.parallel_for, "torch_parallel_for");
   BIND(RTLD_DEFAULT, torch.new_undefined, "aoti_torch_new_uninitialized_tensor");
@@ -221,6 +223,7 @@ static int call_native(braze_run *run, const int64_t *x, int64_t count) {
       case BRAZE_TENSOR: *next++ = (int64_t)run->slots[*operand].tensor; break;
       case BRAZE_UNDEFINED: *next++ = (int64_t)torch.undefined; break;
       case BRAZE_SLOT_ADDRESS: *next++ = (int64_t)&run->slots[*operand].tensor; break;
+      case BRAZE_REGISTER_ADDRESS: *next++ = (int64_t)&r[*operand]; break;
       case BRAZE_FLAGS:
         for (int64_t k = 0; k < length; k++) memcpy((int32_t *)cell + k, &r[operand[k]], sizeof(int32_t));
         *next++ = (int64_t)cell;
@@ -287,6 +290,10 @@ enum braze_status braze_execute(braze_run *run) {
         read_layout(&l, x + 5, r);
         failed = torch.wrap((void *)r[x[1]], l.rank, l.sizes, l.strides, 0, x[2], x[3], x[4], &s[x[0]].tensor);
         break;
+      case BRAZE_SHARE:
+        braze_clear(run, x[0]);
+        failed = torch.share(s[x[1]].tensor, &s[x[0]].tensor);
+        break;
       case BRAZE_SPARE:
         if (!s[x[0]].owner) set_spare(s[x[0]].tensor), s[x[0]].tensor = NULL;
         // fall through
@@ -304,6 +311,7 @@ enum braze_status braze_execute(braze_run *run) {
     if (failed) status = BRAZE_TORCH_FAILED, run->detail = opcode;
     step = x + count;
     if (succeeded) step += 2 + step[1];
+    if (opcode == BRAZE_JUMP && r[x[1]]) step = run->program->code + r[x[0]];
   }
   if (gpu.context_before) cuda.set_context(gpu.context_before);
   return status;

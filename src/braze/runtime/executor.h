@@ -37,6 +37,8 @@ enum braze_step {
   BRAZE_TABLE,   // kernel capacity r(address) r...: writes the words; on the host if kernel is -1
   BRAZE_REUSE,   // as NEW for bytes on the host, but takes the spare block if that is large enough
   BRAZE_SPARE,   // s: as FREE, but keeps the block, since a fresh one would cost page faults
+  BRAZE_JUMP,    // r(position in the code) r: unless the second is 0
+  BRAZE_SHARE,   // s s: the first becomes another reference to the tensor in the second
 };
 
 enum braze_argument {
@@ -48,6 +50,7 @@ enum braze_argument {
   BRAZE_ARRAY,           // r...: also an optional number, or room for a number that is dropped
   BRAZE_FLAGS,           // r..., as 32-bit integers
   BRAZE_OPTIONAL_ARRAY,  // r...
+  BRAZE_REGISTER_ADDRESS,  // r: a result that is a number
 };
 
 enum braze_status {

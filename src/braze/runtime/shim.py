@@ -12,8 +12,8 @@ import torch
 from braze.frontend import nodes
 from braze.ir.expr import Value
 from braze.ir.graph import Native, Number, Window
-from braze.ir.program import Argument
-from braze.runtime.emitter import Emitter
+from braze.ir.program import Argument, Cell
+from braze.runtime.emitter import Emitter, Place
 from braze.runtime.loader import torch_library
 
 
@@ -31,7 +31,9 @@ def kind(value: Value) -> tuple[int, int, int]:
     return dtype, device, -1 if index is None else index
 
 
-def function_name(native: Native, device: torch.device) -> str:
+def function_name(native: Native, device: torch.device, results: Sequence[Place]) -> str:
+    if native.op is torch.ops.aten._local_scalar_dense.default:
+        return f"aoti_torch_item_{'float64' if results[0][0] is Cell.FLOAT else 'int64'}"
     name = native.op.name().removeprefix("aten::").replace(".", "_")
     return f"aoti_torch_{device.type}_{name}"
 
@@ -41,11 +43,11 @@ def arguments(
     native: Native,
     slot_of: Callable[[Window], int],
     given: Sequence[int],
-    results: Sequence[int],
+    results: Sequence[Place],
 ) -> list[int] | None:
     """The operands of a NATIVE step; None if the shim cannot take one of the arguments.
 
-    The slots of the `given` tensors go first. Each result has a slot, used if it is a tensor.
+    The slots of the `given` tensors go first. Each result that is a tensor has a slot.
     """
     words: list[int] = []
 
@@ -86,6 +88,11 @@ def arguments(
             add(Argument.REAL if real else Argument.INTEGER, register(x, real))
         if type.startswith("List["):
             add(Argument.INTEGER, out.size(len(x or ())))  # type: ignore[arg-type]
-    for type, slot in zip(nodes.result_types(native.op), results, strict=False):
-        add(*((Argument.SLOT_ADDRESS, slot) if type == "Tensor" else (Argument.ARRAY, out.size(0))))
+    for type, (cell, index) in zip(nodes.result_types(native.op), results, strict=False):
+        if type == "Tensor":
+            add(Argument.SLOT_ADDRESS, index)
+        elif cell is Cell.SLOT:
+            add(Argument.ARRAY, out.size(0))
+        else:
+            add(Argument.REGISTER_ADDRESS, index)
     return words

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from braze import sizes
+from braze.errors import FakeMismatch
 from braze.ir.expr import Value
 from braze.ir.graph import Origin, Window
 from braze.ir.kernel import Arena, Plan
@@ -95,13 +96,13 @@ class Tensors:
             out.emit(Step.WRAP, slot, self.start(window), *shim.kind(home), *layout)
         return slot, True
 
-    def expect(self, window: Window, origin: Origin) -> None:
-        """Check that a received tensor is as it was traced, and restride it if need be."""
+    def expect(self, window: Window, origin: Origin, *, trusted: bool = True) -> None:
+        """Check that a received tensor is as it was traced. A `trusted` one may be restrided."""
         slot, value = self.slot_of(window.value), window.value
         layout, place = self._out.layout(window.shape, window.strides), (Cell.SLOT, slot)
-        if (dtype := shim.dtype_code(value.dtype)) is not None:
+        if trusted and (dtype := shim.dtype_code(value.dtype)) is not None:
             self._out.emit(Step.EXPECT, slot, dtype, *layout)
-        conform = functools.partial(_conform, origin.op, value.dtype)
+        conform = functools.partial(_conform, origin.op, value, trusted)
         self._out.call_host(conform, [place, *_numbers(layout)], [place])
 
     def scratch(self, length: Size, device: torch.device, step: Step = Step.NEW) -> tuple[int, int]:
@@ -160,17 +161,24 @@ def _allocate(dtype: torch.dtype, device: torch.device, *layout: int) -> tuple[T
     return (torch.empty_strided(*_halves(layout), dtype=dtype, device=device),)
 
 
-def _conform(op: str, dtype: torch.dtype, tensor: Tensor | None, *layout: int) -> tuple[Tensor]:
+def _conform(
+    op: str, value: Value, restrides: bool, tensor: Tensor | None, *layout: int
+) -> tuple[Tensor]:
     shape, strides = _halves(layout)
-    if tensor is None or tensor.dtype is not dtype or tensor.shape != shape:
-        got = "None" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.shape)}"
-        raise RuntimeError(
-            f"{op} returned {got}, but its fake implementation promised {dtype} of shape {shape}. "
-            "Correct the fake implementation."
-        )
-    if all(n <= 1 or a == b for n, a, b in zip(shape, strides, tensor.stride(), strict=True)):
+    promised = (value.dtype, value.device, shape)
+    if tensor is None or (tensor.dtype, tensor.device, tensor.shape) != promised:
+        got = tensor if tensor is None else _describe(tensor.dtype, tensor.device, tensor.shape)
+        raise FakeMismatch(op, got, _describe(*promised))
+    steps = zip(shape, strides, tensor.stride(), strict=True)
+    if 0 in shape or all(n == 1 or a == b for n, a, b in steps):
         return (tensor,)
-    (restrided,) = _allocate(dtype, tensor.device, *layout)
+    if not restrides:
+        raise FakeMismatch(op, f"strides {tensor.stride()}", f"strides {strides}")
+    (restrided,) = _allocate(value.dtype, value.device, *layout)
     distinct = tuple(slice(None if step else 1) for step in strides)
     restrided[distinct].copy_(tensor[distinct])
     return (restrided,)
+
+
+def _describe(dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> str:
+    return f"{dtype} of shape {tuple(shape)} on {device}"

@@ -6,6 +6,7 @@ from braze.sizes.algebra import (
     exact_div,
     flatten,
     floordiv,
+    is_less,
     maximum,
     minimum,
     mod,
@@ -42,7 +43,7 @@ from braze.sizes.proofs import bounds, evaluate, hint, proves_le, proves_within
 __all__ = [
     "Atom", "Axis", "Binary", "Div", "Leaf", "Max", "Min", "Mod", "Poly", "Position", "Size",
     "Symbol", "atoms_of", "bounds", "ceildiv", "coefficient", "dense_strides", "dot", "evaluate",
-    "exact_div", "flatten", "floordiv", "hint", "known_factor", "leaves", "maximum", "minimum",
-    "mod", "product", "proves_le", "proves_within", "recombine", "spell", "stride_along",
-    "substitute", "terms", "unflatten", "varies",
+    "exact_div", "flatten", "floordiv", "hint", "is_less", "known_factor", "leaves", "maximum",
+    "minimum", "mod", "product", "proves_le", "proves_within", "recombine", "spell",
+    "stride_along", "substitute", "terms", "unflatten", "varies",
 ]  # fmt: skip

@@ -58,6 +58,11 @@ def maximum(a: Size, b: Size) -> Size:
     return b if proves_le(a, b) else a if proves_le(b, a) else Max(*sorted((a, b), key=repr))
 
 
+def is_less(a: Size, b: Size) -> Size:
+    """1 or 0."""
+    return minimum(maximum(b - a, 0), 1)
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def _divide(n: Size, d: Size) -> tuple[Size, Size]:
     """Quotient and remainder. Where `d` is zero at run time, they mean nothing."""

@@ -1,0 +1,90 @@
+"""Random ops under activation checkpointing, which must draw the same numbers in both passes.
+
+Such an op takes a seed that the forward pass saves, so it stays part of a fused kernel. Attention
+with dropout, and every op if `eager_random` is set, replays torch's generator state instead.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.partitioners import must_recompute
+from torch._guards import TracingContext
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+from braze.frontend import nodes
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, [1], device=device)
+
+
+def seeded(seed: Tensor, number: int, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`op`, drawing what `seed` and `number` decide, and leaving torch's generator as it was."""
+    device = seed.device
+    generators = (
+        [torch.default_generator] if device.type == "cpu" else torch.cuda.default_generators
+    )
+    generator = generators[device.index or 0]
+    state = generator.get_state()
+    generator.manual_seed((int(seed) + number) % 2**64)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        generator.set_state(state)
+
+
+def _certain(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Hides from the partitioner that `op` could be random, as it is not in this call."""
+    return op(*args, **kwargs)
+
+
+def seed_recomputed_ops(joint: Graph, *, eager_random: bool) -> None:
+    seeds: dict[torch.device, Node] = {}
+    for number, node in enumerate(list(joint.nodes)):
+        op: Any = node.target
+        if not (nodes.is_builtin(op) and nodes.is_random(op) and must_recompute(node)):
+            continue
+        names = (slot.name for slot in op._schema.arguments)
+        given = dict(zip(names, nodes.positional(op, node.args, node.kwargs), strict=True))
+        result = nodes.leaves(node.meta["val"])[0]
+        if given.get("dropout_p") == 0:
+            node.target, node.args = _certain, (op, *node.args)
+        elif not (eager_random or "dropout_p" in given or given.get("generator") is not None):
+            if result.device not in seeds:
+                seeds[result.device] = _saved_seed(node, result)
+            node.target, node.args = seeded, (seeds[result.device], number, op, *node.args)
+            node.meta[nodes.STANDS_FOR] = op
+
+
+def _saved_seed(first_user: Node, result: Tensor) -> Node:
+    example = nodes.example(result, [1], dtype=torch.int64)
+    seed = nodes.insert(first_user, draw_seed, (result.device,), example)
+    seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if "partitioner_tag" in first_user.meta:
+        seed.meta["partitioner_tag"] = first_user.meta["partitioner_tag"]
+    return seed
+
+
+def finish_random_ops(graph: Graph) -> None:
+    """After partitioning: shows hidden ops again, and describes the nodes that torch added."""
+    for node in graph.nodes:
+        name = nodes.higher_order_name(node.target)
+        if node.target is _certain:
+            node.target, node.args = node.args[0], node.args[1:]
+        elif name == "run_and_save_rng_state":
+            node.meta[nodes.STANDS_FOR] = node.args[0]
+            node.meta["val"] = (object(), _traced(*node.args, **node.kwargs))  # the state is opaque
+        elif name == "run_with_rng_state":
+            node.meta[nodes.STANDS_FOR] = node.args[1]
+            node.meta["val"] = _traced(*node.args[1:], **node.kwargs)
+
+
+def _traced(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_arg((args, kwargs), lambda operand: operand.meta["val"])
+    with TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        return op(*args, **kwargs)

@@ -1,0 +1,49 @@
+"""Launches the Triton kernels that users write, through Triton's own launcher and autotuner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._higher_order_ops.triton_kernel_wrap import (
+    kernel_side_table,
+    triton_kernel_wrapper_mutation,
+)
+
+
+def launcher(kernel_index: int, constants_index: int) -> Callable[..., tuple[()]]:
+    """A function named after the kernel, which takes what tracing recorded of one launch."""
+    kernel: Any = kernel_side_table.get_kernel(kernel_index)
+    constants = kernel_side_table.get_constant_args(constants_index)
+
+    def grid_of(grids: Sequence[Any], chosen: Mapping[str, Any]) -> Any:
+        """Tracing evaluated the grid for each of the autotuner's configurations."""
+        for config, grid in zip(kernel.configs, grids, strict=True):
+            if all(chosen.get(name, value) == value for name, value in config.all_kwargs().items()):
+                return grid
+        raise RuntimeError(f"{launch.__name__} was launched with an untraced configuration")
+
+    def launch(arguments: dict[str, Any], *, grid: list[Any], **settings: Any) -> tuple[()]:
+        if any(settings.values()):  # tensor descriptors and the like, which torch rebuilds
+            triton_kernel_wrapper_mutation(
+                kernel_idx=kernel_index,
+                constant_args_idx=constants_index,
+                grid=grid,
+                kwargs=arguments,
+                **settings,
+            )
+            return ()
+        named = {**arguments, **constants}
+        leading = []  # the autotuner finds the tensors that it restores by position
+        for name in kernel.arg_names:
+            if name not in named:
+                break
+            leading.append(named.pop(name))
+        kernel[grid[0] if len(grid) == 1 else lambda meta: grid_of(grid, meta)](*leading, **named)
+        return ()
+
+    function = kernel
+    while hasattr(function, "fn"):
+        function = function.fn
+    launch.__name__ = f"triton.{function.__name__}"
+    return launch

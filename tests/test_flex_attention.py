@@ -1,0 +1,108 @@
+"""`flex_attention`, against attention written out in full."""
+
+import pytest
+import torch
+from harness import randn
+from torch.nn.attention import flex_attention as flex
+
+from braze.explain.report import Report
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture(autouse=True)
+def differentiable_on_the_cpu(monkeypatch):
+    """torch refuses, for want of a kernel of its own."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
+
+
+def written_out(q, k, v, score_mod, mask_mod):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = (q.float() @ k.float().mT) / q.shape[-1] ** 0.5
+    places = torch.meshgrid(
+        *(torch.arange(n, device=q.device) for n in scores.shape), indexing="ij"
+    )
+    seen = mask_mod(*places)
+    any_seen = seen.any(-1, keepdim=True)
+    scores = score_mod(scores, *places).masked_fill(~seen & any_seen, -torch.inf)
+    logs = scores.logsumexp(-1).masked_fill(~any_seen[..., 0], -torch.inf)
+    return (scores.softmax(-1) * any_seen).to(q.dtype) @ v, logs
+
+
+def check(engine, mods, calls, *, tolerances=CLOSE, fallbacks=(), **settings):
+    """`mods` makes the score and mask functions from the arguments after q, k and v."""
+
+    def fn(q, k, v, blocks, *captured):
+        out, extra = flex.flex_attention(
+            q,
+            k,
+            v,
+            mods(*captured)[0],
+            blocks,
+            enable_gqa=True,
+            return_aux=flex.AuxRequest(lse=True),
+        )
+        return out, extra.lse
+
+    def compiled_with_blocks(q, k, v, *captured):
+        shape = (q.shape[0], None, q.shape[2], k.shape[2])
+        blocks = flex.create_block_mask(mods(*captured)[1], *shape, device=q.device)
+        return compiled(q, k, v, blocks, *captured)
+
+    graphs = []
+    compiled = engine.compile(fn, graphs, **settings)
+    for call in calls:
+        engine.agree(
+            compiled_with_blocks,
+            lambda q, k, v, *rest: written_out(q, k, v, *mods(*rest)),
+            call,
+            **tolerances,
+        )
+    report = Report.of(graphs)
+    assert {call.op for call in report.fallbacks} == set(fallbacks), str(report)
+    return report
+
+
+def qkv(batch, heads, queries, keys, *, shared_heads=None, shared_batch=None, **settings):
+    kv = (shared_batch or batch, shared_heads or heads, keys)
+    return [
+        randn(*shape, **settings) for shape in [(batch, heads, queries, 16), (*kv, 16), (*kv, 32)]
+    ]
+
+
+def capped_and_causal():
+    return (
+        lambda s, b, h, i, j: (s / 3).tanh() * 3 - (i - j) * (h + 1) / 8
+    ), lambda b, h, i, j: i >= j
+
+
+def test_score_and_mask_functions_are_fused_into_kernels(engine):
+    report = check(engine, capped_and_causal, [qkv(2, 2, 9, 9)])
+    assert any("tanh" in kernel.source for kernel in report.kernels)
+
+
+def test_grouped_heads_and_any_length_in_both_passes(native):
+    calls = [qkv(2, 4, m, n, shared_heads=2, grad=True) for m, n in [(9, 12), (21, 7)]]
+    check(native, capped_and_causal, calls, dynamic=True)
+
+
+def test_captured_tensors_get_gradients_and_rows_may_be_empty(native):
+    def mods(bias, scale, lengths):
+        return (
+            lambda s, b, h, i, j: s * scale + bias[h, i - j]
+        ), lambda b, h, i, j: j < lengths[b] - i
+
+    captured = randn(2, 12, grad=True), torch.tensor(0.7), torch.tensor([3, 20])
+    check(native, mods, [[*qkv(2, 2, 6, 10, shared_batch=1, grad=True), *captured]])
+
+
+def test_bfloat16(native):
+    call = qkv(1, 2, 16, 16, dtype=torch.bfloat16, grad=True)
+    check(native, capped_and_causal, [call], tolerances={"rtol": 2e-2, "atol": 3e-2})
+
+
+def test_a_function_that_is_not_pointwise_runs_in_torch_and_is_reported(cpu):
+    def mods(table):
+        return (lambda s, b, h, i, j: s + table[j].amax(-1)), lambda b, h, i, j: i >= j
+
+    check(cpu, mods, [[*qkv(1, 2, 5, 5), randn(5, 30)]], fallbacks=["flex_attention"])
