@@ -122,8 +122,10 @@ def assert_accurate(engine, names, dtype, count):
         if name in ("maximum", "minimum"):  # either zero will do
             got, want = got + 0, want + 0
         error, bound = ulps(got, want), 0.5 if name in EXACT else 2
+        eagers = ulps(theirs, want).nan_to_num(posinf=0).max().item()
+        print(f"{name} in {dtype}: {error.max():.2f} ulp; eager {eagers:.2f}")
         if name not in EXACT and (engine.device != "cpu" or name not in VECTOR[dtype]):
-            bound = max(bound, ulps(theirs, want).nan_to_num(posinf=0).max().item())
+            bound = max(bound, eagers)
         k = error.argmax()
         if not error[k] <= bound:
             misses.append(f"{name}({x[k]}, {y[k]}) is {error[k]:.2f} ulp off; {bound:.2f} may be")
