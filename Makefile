@@ -10,11 +10,14 @@ BIN := $(VENV)/bin
 ENVIRONMENT := $(if $(filter .venv,$(VENV)),.venv/ready)
 export PYTHONPATH := $(CURDIR)/src
 
-.PHONY: test opinfo fuzz fuzz-asan demo bench lint format build clean
+.PHONY: test test-slow opinfo fuzz fuzz-asan demo bench lint format build clean
 
 # OpenMP threads that spin while they wait make processes that share cores many times slower.
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: build
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --slow -m slow $(ARGS)
 
 opinfo fuzz: build
 	$(BIN)/python tests/sweep.py $@ $(ARGS)

@@ -12,10 +12,6 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: runs only with --slow")
-
-
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
