@@ -21,9 +21,9 @@ from braze.ir.kernel import Launch
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
 
-def own(engine, *shape):
+def own(*shape):
     """Random numbers that differ from rank to rank."""
-    return (torch.randn(dist.get_world_size(), *shape)[dist.get_rank()]).to(engine.device)
+    return torch.randn(dist.get_world_size(), *shape)[dist.get_rank()]
 
 
 def whole(x):
@@ -57,7 +57,7 @@ def collectives_match_eager(engine):
         dist.all_reduce(state.mul_(3))
         return [y + 1 for y in results]
 
-    args = own(engine, 256, 512), own(engine, 1 << 16)
+    args = own(256, 512), own(1 << 16)
     engine.matches_eager(fn, *args, fallbacks=None)
 
 
@@ -79,7 +79,7 @@ def collectives_are_issued_early_and_awaited_late(engine):
         torch.testing.assert_close(engine.compile(fn, graphs)(*args), fn(*args), **SUMS)
         return " ".join(outline(*graphs)).replace("_into_tensor", "").replace("_tensor", "")
 
-    x, shards = own(engine, 8, 8), own(engine, 3, 8 // dist.get_world_size(), 8)
+    x, shards = engine.copies([own(8, 8), own(3, 8 // dist.get_world_size(), 8)])
     assert outline_of(reduce_beside_other_work, x, x.t()) == "mm all_reduce bmm addmm wait"
     assert outline_of(gather_each_layer, x, *shards) == (
         "all_gather all_gather wait mm all_gather wait mm wait mm"
@@ -95,7 +95,7 @@ def ranks_with_different_graphs_agree_on_the_order(engine):
         sums = [funcol.all_reduce(part, "sum", group) for part in parts]
         return sums[rank] @ sums[2], sums[1 - rank] * 2
 
-    engine.matches_eager(fn, own(engine, 8, 8), own(engine, 8, 8), fallbacks=None, **SUMS)
+    engine.matches_eager(fn, own(8, 8), own(8, 8), fallbacks=None, **SUMS)
 
 
 def call_with_gradient(fn, x):

@@ -186,15 +186,18 @@ def test_work_goes_to_the_current_stream():
         assert got.eq(k * (k + 1) * 64 * 64).all()
 
 
-@pytest.mark.gpu
-def test_tensors_past_2_to_the_31_elements():
+@pytest.mark.parametrize(
+    "name", [pytest.param("c", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_tensors_past_2_to_the_31_elements(name):
     def fn(x, rows):
         return x.flip(0) + 1, x.argmax(), x.sum(), x.amax(0), x.t()[-3:] * 2, x[rows]
 
-    x = torch.ones(2**21 + 5, 1024, dtype=torch.uint8, device="cuda")
+    engine = Engine(name)
+    x = torch.ones(2**21 + 5, 1024, dtype=torch.uint8, device=engine.device)
     x[-2, -1] = 9
-    rows = torch.tensor([0, -2], device="cuda")
-    flipped, where, total, *others = Engine("cuda").compile(fn)(x, rows)
+    rows = torch.tensor([0, -2], device=engine.device)
+    flipped, where, total, *others = engine.compile(fn)(x, rows)
     assert (flipped[1, -1], flipped.amin(), flipped[2:].amax()) == (10, 2, 2)
     assert (where.item(), total.item()) == (x.numel() - 1025, x.numel() + 8)
     torch.testing.assert_close(others, [x.amax(0), x.t()[-3:] * 2, x[rows]])
