@@ -19,7 +19,7 @@ INTEGERS = {"i64": torch.int64, "i32": torch.int32, "u8": torch.uint8, "b8": tor
 DTYPES = FLOATS | INTEGERS
 WIDE_DTYPES = DTYPES | dict.fromkeys(FLOATS, torch.float64)
 
-SHORT = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 24, 31, 32, 33, 64, 65, 96, 128)
+SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 10, 12, 12, 16, 16, 17, 24, 31, 32, 33, 48, 64, 65, 96, 128)
 LONG = (255, 256, 768, 1000, 1025, 2048, 4099, 8192, 8200, 20000, 70001)
 LARGEST_EXACT = 2048  # so that float32 holds any product of two, and any likely partial sum
 LARGEST = 1e7
