@@ -124,3 +124,7 @@ def test_function_transforms_inside_a_graph(native):
         )
 
     native.matches_eager(per_sample, randn(6, 8), randn(8, 8), **SUMS)
+
+
+def test_an_output_whose_elements_overlap_gets_the_gradient_of_each(native):
+    native.matches_eager(lambda x: (x * 2).unfold(0, 3, 2), randn(9, grad=True))

@@ -79,6 +79,7 @@ def trace(
     settings = {
         "cse": False,  # torch's imports all of Inductor, which takes a second
         "graphsafe_rng_functionalization": False,  # one way to replay a generator on all devices
+        "guess_tangent_strides_as_outputs": False,  # an output's may overlap, as `unfold`'s do
         "force_non_lazy_backward_lowering": config.force_non_lazy_backward_lowering
         or not lazy_backward,
     }

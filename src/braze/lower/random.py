@@ -251,4 +251,5 @@ def _keeping_the_mean(p: Scalar, type: Type) -> Expr:
 
 @RULES.lowers(aten.native_dropout_backward.default)
 def dropout_backward(b: Builder, grad: View, kept: View, scale: Scalar) -> Formula:
-    return lambda i: grad.at(i) * ex.cast(kept.at(i), grad.type) * number(scale, grad.type)
+    type = type_of(b.like.dtype)
+    return lambda i: ex.cast(grad.at(i), type) * ex.cast(kept.at(i), type) * number(scale, type)
