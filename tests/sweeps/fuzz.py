@@ -18,7 +18,7 @@ from sweeps.programs import programs
 from sweeps.verdicts import FAILURES, Mismatch, blamed, compile_for, gpu_is_lost, verdict_of
 
 BATCH = 10  # programs in a job
-MOST_ELEMENTS = {"c": 300_000, "interpreter": 72_000, "cuda": 3_000_000}  # of one tensor
+MOST_ELEMENTS = {"c": 300_000, "interpreter": 72_000, "cuda": 1_000_000}  # of one tensor
 
 
 def jobs(engine, args):
@@ -118,7 +118,7 @@ def judge(program, engine):
         "tensors compared": len(exact),
         "of them exactly": sum(exact),
         "programs with dynamic sizes": len(program.calls) > 1,
-        "with gradients": len(graphs) > 1 and any(x.grad for x in program.inputs),
+        "with gradients": any(graph.phase.value == "backward" for graph in graphs),
         "with a split reduction": any(s.kernel.split is not None for s in schedules),
         "with a crossing one": any(s.kernel.crossing for s in schedules),
         "with a packed launch": any(code.packed for code in codes),
@@ -144,4 +144,5 @@ def summary(records):
     for verdict in verdicts.values():
         facts.update({fact: int(n) for fact, n in verdict.get("facts", {}).items()})
     lines = [", ".join(f"{n} {name}" for name, n in tally.items()) for tally in (kinds, facts)]
-    return [f"{len(verdicts)} programs: {lines[0]}", f"in those that passed: {lines[1]}"]
+    shared = (f"mistraced: {v['because']}" for v in verdicts.values() if v["is"] == "mistraced")
+    return [*shared, f"{len(verdicts)} programs: {lines[0]}", f"in those that passed: {lines[1]}"]

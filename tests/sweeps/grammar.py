@@ -131,7 +131,7 @@ _DECISIONS = """
     {x} > {y}; {x} == {y}; {x} <= {j}; torch.where({x} > 0, {y}, {z}); {x}.masked_fill({y} < 0, {k})
     {x}.argmax({d}, {keep}); {x}.argmin(); {x}.max({d}, {keep}); ({x} > 1).any({d}, {keep})
     ({x} != 2).all({dims}); {x}.long().to({integer}, copy=True); {x}.bool(); {x}.sign(); {x} % {k}
-    {x}.detach() // {k}; {x} & {y}; {x} ^ {y}; ~{x}; {x} >> 1; {x}.sort(dim={d}, stable=True)
+    {x}.detach() // {k}; {x} & {y}; {x} ^ {y}; ~{x}; {x}.long() >> 1; {x}.sort(dim={d}, stable=True)
 """
 _FUNCTIONS = """
     {x}.tanh(); {x}.sigmoid(); {x}.tanh().exp(); F.gelu({x}); F.silu({x}); {x} * 0.3; {x} / {k}

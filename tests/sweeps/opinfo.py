@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from braze.explain.report import Report
 from sweeps.verdicts import FAILURES, Mismatch, blamed, compile_for, verdict_of
 
-OPS = {op.full_name: op for op in op_db}
+# The jiterator launches its kernels past the dispatcher, so nothing can trace it.
+OPS = {op.full_name: op for op in op_db if not op.name.startswith("jiterator")}
 MODES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -77,14 +78,21 @@ def _draw(info, mode, device, seed, count):
     if len(samples) == 1:
         samples *= 2
     return [
-        sample.noncontiguous() if k % 2 and _is_strided(sample) else sample
+        sample.noncontiguous() if k % 2 and _is_strided(_arguments(sample)) else sample
         for k, sample in enumerate(samples[:count])
     ]
 
 
-def _is_strided(sample):
-    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
-    return all(x.layout is torch.strided for x in leaves if isinstance(x, torch.Tensor))
+def _arguments(sample):
+    return sample.input, sample.args, sample.kwargs
+
+
+def _is_strided(tree):
+    return all(x.layout is torch.strided for x in tree_leaves(tree) if isinstance(x, torch.Tensor))
+
+
+def _leaf(x):
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 def _verdicts(info, samples, engine):
@@ -92,7 +100,7 @@ def _verdicts(info, samples, engine):
     graphs = []
 
     def run(backend=None, inputs=tensors):
-        own = copy.deepcopy(inputs)
+        own = copy.deepcopy(inputs) if _is_strided(inputs) else [_leaf(x.clone()) for x in inputs]
         compiled = fn if backend is None else compile_for(backend, fn, own)
         torch.manual_seed(SEED)
         return observe(lambda *args: list(compiled(*args)), own)
@@ -121,7 +129,7 @@ def _verdicts(info, samples, engine):
 
 def _as_function(info, samples):
     """A function of tensors alone that runs all the samples, and those tensors."""
-    leaves, shape = tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
+    leaves, shape = tree_flatten(list(map(_arguments, samples)))
     places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
     def samples_of_op(*tensors):
@@ -129,12 +137,11 @@ def _as_function(info, samples):
         calls = tree_unflatten(list(itertools.starmap(given.get, enumerate(leaves))), shape)
         return tree_leaves([info.op(x, *args, **kwargs) for x, args, kwargs in calls])
 
-    tensors = [leaves[k] for k in places]
-    return samples_of_op, [x.detach().requires_grad_(x.requires_grad) for x in tensors]
+    return samples_of_op, [_leaf(leaves[k]) for k in places]
 
 
 def _widened(x):
-    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+    return _leaf(x.double()) if x.is_floating_point() else x
 
 
 def _compare(got, want, in_float64, has_values):
@@ -157,7 +164,7 @@ def _facts(x, seen, kind):
     """All that must match exactly."""
     if not isinstance(x, torch.Tensor):
         return repr(x)
-    placed = kind == "output" and x.layout is torch.strided
+    placed = kind == "output" and _is_strided([x, seen["input"]])
     return x.dtype, tuple(x.shape), x.device.type, placed and layout(x, seen["input"])
 
 

@@ -25,8 +25,8 @@ def started(module, count):
     try:
         yield workers
     finally:
-        for worker in workers:
-            worker.stop()
+        for process in [worker.stop() for worker in workers]:
+            process.join()
 
 
 def run(workers, jobs, log, deadline=None):
@@ -79,14 +79,15 @@ class _Worker:
             self._process.join()
             result, spent = {"crash": f"exit status {self._process.exitcode}"}, True
         if spent:
-            self.stop()
+            self.stop().join()
         return {"job": job, **result}
 
     def stop(self):
+        """Returns the process, which is about to end."""
         self._pipe.close()
         if self._job is not None:
             self._process.kill()
-        self._process.join()
+        return self._process
 
 
 def _serve(pipe, module, cores):
