@@ -16,10 +16,17 @@ from braze.explain.report import Report
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
+
+@torch.compiler.nested_compile_region
+def dropping_region(x):
+    return F.dropout(x, 0.3)
+
+
 # Each is linear in `x`, so at 1 its result is its own derivative.
 NOISES = {
     "dropout": lambda x: F.dropout(F.dropout(x.t(), 0.3).t(), 0.3),
     "normal": lambda x: x * torch.randn_like(x) * torch.rand(x.shape, device=x.device),
+    "region": lambda x: dropping_region(dropping_region(x)),
     "not lowered": lambda x: x * torch.poisson(torch.full_like(x, 9)),
 }
 
@@ -30,7 +37,7 @@ def test_both_passes_draw_the_same_numbers(native, name):
         return [checkpoint(NOISES[name], t, use_reentrant=False) for t in (x, y)]
 
     graphs = []
-    compiled = native.compile(fn, graphs, dynamic=True)
+    compiled = native.compile(fn, graphs, dynamic=name != "region")  # Dynamo fails on that
     inputs = [torch.ones(24, 40, device=native.device, requires_grad=True) for _ in range(2)]
     first, second = compiled(*inputs), compiled(*inputs)
     torch.rand(9, device=native.device)

@@ -294,6 +294,18 @@ def test_a_region_mutates_its_operand(native):
         matches(native, program(region), program(step), (randn(3, 4), randn(3, 4), randn(3, 4)))
 
 
+def test_a_region_has_effects_and_returns_a_size_from_data(cpu, capfd):
+    @torch.compiler.nested_compile_region
+    def positive(x):
+        torch.ops.aten._print("inside")
+        return x[x > 0].sin()
+
+    x, y = randn(7), randn(7)
+    total = cpu.compile(lambda x, y: positive(x).sum() + positive(y).sum())(x, y)
+    assert capfd.readouterr().out.count("inside") == 2
+    torch.testing.assert_close(total, positive(torch.cat([x, y])).sum())
+
+
 def test_an_unknown_higher_order_op_runs_in_torch_and_is_reported(cpu):
     def fn(a, b):
         return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b) + 1

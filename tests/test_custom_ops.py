@@ -146,6 +146,16 @@ def test_an_old_value_that_is_still_needed_is_copied(engine):
     engine.matches_eager(fn, randn(4, 4), randn(4, 4), fallbacks=[str(op)])
 
 
+def test_what_follows_a_mutating_op_is_fused(cpu):
+    op, _ = accumulator()
+
+    def fn(total, x):
+        op(total, x)
+        return (total[0] * 3 + x).sum(1)
+
+    assert len(cpu.matches_eager(fn, randn(4, 9), randn(4, 9), fallbacks=[str(op)]).kernels) == 1
+
+
 def test_what_the_backward_pass_reads_is_not_the_mutated_input(cpu):
     op, _ = accumulator()
 

@@ -68,6 +68,7 @@ CHECKS = {
     "divisibility": (lambda n, x: n % 4 == 0, 8, 6),
     "a constant": (lambda n, x: n == 4, 4, 5),
     "another size": (lambda n, x: n == x.shape[0], 5, 4),
+    "another item": (lambda n, x: n == (x * 0 + 1).sum().long().item(), 5, 4),
     "inequality": (lambda n, x: n != 3, 2, 3),
     "either of two": (lambda n, x: (n < 2) | (n > 6), 7, 4),
 }

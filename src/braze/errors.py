@@ -20,8 +20,8 @@ class FakeMismatch(BrazeError, RuntimeError):
 
     def __init__(self, op: str, got: object, promised: object) -> None:
         super().__init__(
-            f"{op} returned {got}, but its fake implementation, or a torch._check of its size, "
-            f"promised {promised}."
+            f"{op} returned {got}, but was traced to return {promised}. "
+            "If it is a custom op, make its fake implementation agree with the real one."
         )
 
 

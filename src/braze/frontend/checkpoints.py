@@ -6,13 +6,14 @@ with dropout, and every op if `eager_random` is set, replays torch's generator s
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.partitioners import must_recompute
 from torch._guards import TracingContext
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -44,6 +45,7 @@ def _certain(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def seed_recomputed_ops(joint: Graph, *, eager_random: bool) -> None:
+    _save_random_subgraphs(joint)
     seeds: dict[torch.device, Node] = {}
     for number, node in enumerate(list(joint.nodes)):
         op: Any = node.target
@@ -59,6 +61,23 @@ def seed_recomputed_ops(joint: Graph, *, eager_random: bool) -> None:
                 seeds[result.device] = _saved_seed(node, result)
             node.target, node.args = seeded, (seeds[result.device], number, op, *node.args)
             node.meta[nodes.STANDS_FOR] = op
+
+
+def _save_random_subgraphs(joint: Graph) -> None:
+    """Running one again would draw other numbers, which the partitioner does not see."""
+    for node in filter(must_recompute, joint.nodes):
+        names = (
+            str(operand.target) for operand in node.all_input_nodes if operand.op == "get_attr"
+        )
+        if any(_draws(operator.attrgetter(name)(joint.owning_module)) for name in names):
+            for saved in (node, *node.users):
+                saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _draws(attribute: object) -> bool:
+    modules = attribute.modules() if isinstance(attribute, GraphModule) else ()
+    inner = (node for m in modules if isinstance(m, GraphModule) for node in m.graph.nodes)
+    return any(nodes.is_random(node.meta.get(nodes.STANDS_FOR, node.target)) for node in inner)
 
 
 def _saved_seed(first_user: Node, result: Tensor) -> Node:

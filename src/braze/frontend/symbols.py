@@ -148,6 +148,16 @@ class Symbols:
             else self._define(self._expr(value), _kind(value))
         )
 
+    def complete_bindings(self, node: Node) -> None:
+        """torch does not always note the symbols that a region or a mutating op defines."""
+        found = {
+            n.node.expr: path
+            for path, n in _numbers_in(node.meta.get("val"))
+            if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol and not self.is_known(n)
+        }
+        if not node.meta.get("unbacked_bindings"):
+            node.meta["unbacked_bindings"] = found
+
     def learned_by(self, node: Node) -> list[tuple[Number, Callable[[Any], Any]]]:
         """The symbols that `node` defines, each with the way to read it off the result."""
         bindings = node.meta.get("unbacked_bindings") or {}
@@ -291,14 +301,12 @@ class Symbols:
         return Symbol(f"s{next(self._names)}", low, high, hint)
 
 
-def unbacked_sizes(result: Any) -> dict[Any, tuple[Any, ...]]:
-    """The sizes from data in a traced `result`, each with its path, as a node's bindings."""
-    return {
-        n.node.expr: (*path, CallMethodKey("size"), SequenceKey(dim))
-        for path, leaf in tree_leaves_with_path(result)
-        for dim, n in enumerate(getattr(leaf, "shape", ()))
-        if not isinstance(n, int) and n.node.expr.is_Symbol and n.node.hint is None
-    }
+def _numbers_in(result: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The leaves of a traced result and their sizes, each with its path."""
+    for path, leaf in tree_leaves_with_path(result):
+        yield path, leaf
+        for dim, n in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else ()):
+            yield (*path, CallMethodKey("size"), SequenceKey(dim)), n
 
 
 def _kind(value: Symbolic) -> type:

@@ -18,7 +18,6 @@ from torch.utils import _pytree as pytree
 
 from braze.frontend import nodes, storage, user_kernels
 from braze.frontend.storage import part, take
-from braze.frontend.symbols import unbacked_sizes
 
 aten = torch.ops.aten
 
@@ -77,8 +76,6 @@ class _Wrapper:
             else (pytree.SequenceKey(path[0].idx - first), *path[1:])
             for symbol, path in (node.meta.get("unbacked_bindings") or {}).items()
         }
-        if not call.meta["unbacked_bindings"]:  # torch 2.14 loses those of a mutating op
-            call.meta["unbacked_bindings"] = unbacked_sizes(example)
         updated = {k: nodes.insert(node, take, (t,), t.meta["val"]) for k, t in self._taken.items()}
         for item in list(node.users):
             self._redirect(item, item.args[1], {**others, **updated}, call, first, count)

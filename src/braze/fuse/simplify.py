@@ -96,13 +96,15 @@ def _expiry(steps: Sequence[Stage | Call]) -> dict[Value, int]:
     """The position of the step that overwrites a value, or something that it is a view of."""
     expiry: dict[Value, int] = {}
     owners = storage_owners(steps)
+    views: dict[Value, list[Value]] = defaultdict(list)  # those made since the last overwrite
     for position, step in enumerate(steps):
         for value in step.overwrites:
-            for victim in (value, *owners.get(value, ())):
-                expiry.setdefault(victim, position)
-    for view, viewed in owners.items():
-        if ends := [expiry[value] for value in (view, *viewed) if value in expiry]:
-            expiry[view] = min(ends)
+            for owner in (value, *owners.get(value, ())):
+                for victim in (owner, *views.pop(owner, ())):
+                    expiry.setdefault(victim, position)
+        for view in step.writes:
+            for owner in owners.get(view, ()):
+                views[owner].append(view)
     return expiry
 
 

@@ -282,9 +282,14 @@ def _add(
     *,
     barrier: bool,
 ) -> None:
-    ports = tuple(
-        lowering.layouts.in_memory(x) if isinstance(x, Window) else Number(x) for x in operands
-    )
+    def port(x: Any) -> Port:
+        if not isinstance(x, Window):
+            return Number(x)
+        # An effect token is traced as an empty tensor, but arrives as None.
+        return layouts.allocate(Like.of(x)) if 0 in x.shape else layouts.in_memory(x)
+
+    layouts = lowering.layouts
+    ports = tuple(map(port, operands))
     call = Call(None, ports, tuple(results), (lowering.b.origin,), control=control)
     lowering.b.steps.append(replace(call, aliases=True, ordered=True, barrier=barrier))
 

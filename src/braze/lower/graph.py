@@ -131,6 +131,8 @@ class Lowering:
             if node.op == "get_attr":
                 self.env[node] = self._constant(module, node)
             elif node.op == "call_function" and not assertions.covers(node):
+                if nodes.is_op(node.target) and not nodes.is_builtin(node.target):
+                    self.symbols.complete_bindings(node)
                 self.env[node] = self._call_function(node, forms)
                 if node.meta.get("unbacked_bindings"):
                     self._check(assertions)
