@@ -75,6 +75,12 @@ class _Language(types.ModuleType):
         return _tensor(ufunc.accumulate(data, axis, data.dtype), x.dtype)
 
     @staticmethod
+    def inline_asm_elementwise(asm, constraints, args, *_):
+        assert asm.startswith("ex2.approx.ftz")
+        result = np.exp2(_data(args[0]))
+        return _tensor(result * (result >= np.finfo(np.float32).tiny), tl.float32)
+
+    @staticmethod
     def device_assert(holds, message):
         if not holds.handle.data.all():
             raise _Assertion(message)

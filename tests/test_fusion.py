@@ -114,3 +114,11 @@ def test_cross_entropy_saves_only_its_input_and_row_statistics(engine):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         engine.compile(lambda x, t: F.cross_entropy(x.float(), t))(x, target)
     assert [t.data_ptr() for t in saved if t.numel() > 8] == [x.data_ptr()]
+
+
+def test_a_norm_in_float32_saves_its_narrow_input(engine):
+    (x,) = engine.copies((randn(8, 300, dtype=torch.bfloat16, grad=True),))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        engine.compile(lambda x: F.layer_norm(x.float(), (300,)))(x)
+    assert [t.data_ptr() for t in saved if t.numel() > 8] == [x.data_ptr()]

@@ -13,6 +13,13 @@ from braze.frontend import checkpoints, nodes
 
 aten = torch.ops.aten
 
+_NORM_GRADIENTS = (
+    aten.native_layer_norm_backward.default,
+    aten.native_group_norm_backward.default,
+    aten.native_batch_norm_backward.default,
+    aten._fused_rms_norm_backward.default,
+)
+
 
 def partition(
     joint: GraphModule, inputs: Any, *, eager_random: bool, **kwargs: Any
@@ -20,6 +27,7 @@ def partition(
     _drop_detaches(joint.graph)
     nodes.share_equal_nodes(joint.graph)
     _recompute_log_probabilities(joint.graph)
+    _recompute_widenings(joint.graph)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
     for module in (forward, backward):
@@ -46,6 +54,19 @@ def _recompute_log_probabilities(graph: Graph) -> None:
         while (
             isinstance(node, Node) and node.meta.get("original_aten") is aten._log_softmax.default
         ):
-            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-            node.meta.setdefault("ac_graph_id", 0)
+            _prefer_recomputing(node)
             node = node.args[0]
+
+
+def _recompute_widenings(graph: Graph) -> None:
+    """Min-cut would save the wide copy that a norm reads, not knowing that the two fuse."""
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        wide, narrow = node.meta["val"], node.all_input_nodes[0].meta["val"]
+        widens = wide.device == narrow.device and wide.dtype.itemsize > narrow.dtype.itemsize
+        if widens and any(user.target in _NORM_GRADIENTS for user in node.users):
+            _prefer_recomputing(node)
+
+
+def _prefer_recomputing(node: Node) -> None:
+    node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    node.meta.setdefault("ac_graph_id", 0)

@@ -1,7 +1,7 @@
 """Pads the rows of temporaries that a GPU's matrix products read or write.
 
-With rows that do not start at multiples of 16 bytes, a product runs several times slower. braze's
-own kernels gain nothing from padding, since they peel such rows.
+With rows that do not start at multiples of 16 bytes, a product can run several times slower.
+braze's own kernels gain nothing from padding, since they peel such rows.
 """
 
 from __future__ import annotations

@@ -23,6 +23,7 @@ COLUMNS = 64  # rows that one program takes when they are neighbours in memory
 GPU_SHARE = 16384  # elements that one GPU program folds in about the time of a launch
 CPU_SHARE = 32768  # and that are worth waking a thread for
 CPU_STREAMS = 32  # strided runs that the prefetcher follows at once
+MOST_PARTS = 1024  # that one kernel finishes
 CPU_ROWS = 64  # that one program adds up across, one after another
 
 
@@ -70,7 +71,7 @@ def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
         return
     partial, finish = _divided(kernel, chunk)
     yield partial
-    if isinstance(finish.folded[0].extent, int):  # a symbolic length would always seem long
+    if sizes.bounds(finish.folded[0].extent)[0] > MOST_PARTS:
         yield from _in_rounds(coalesced(finish), target)
     else:
         yield coalesced(finish)
@@ -109,15 +110,17 @@ def _rows_per_program(kernel: Kernel, target: Target) -> Size | None:
         chunk = sizes.minimum(share, CPU_ROWS)
     else:
         width = 1 << (volume(kernel.folded) - 1).bit_length()
-        step = max(16 if kernel.across_rows else 4, 2048 // width)
-        programs = target.cores * resident_programs(width)
+        step = max(16 if kernel.across_rows else 4, 4096 // width if width <= 128 else 1)
+        programs = target.cores * _resident_programs(width)
         chunk = sizes.maximum(sizes.ceildiv(rows, programs * step), 1) * step
     return None if sizes.proves_le(rows, chunk) else chunk
 
 
-def resident_programs(width: int) -> int:
+def _resident_programs(width: int) -> int:
     """How many programs that each keep totals of this width one multiprocessor runs at once."""
-    return 1 if width > 4096 else 2 if width > 512 else 4
+    if width > 512:
+        return 1 if width > 4096 else 2
+    return 3072 // width if width > 128 else 4
 
 
 def _divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:

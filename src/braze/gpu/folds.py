@@ -132,7 +132,15 @@ class Folds:
         if shape != tiles.shape(fold.arg.axes):
             term = f"tl.broadcast_to({term}, {shape})"
         term, live = term + adjustment, tiles.mask(fold.over)
-        return term if live is None else f"tl.where({live}, {term}, {full(_identity(fold))})"
+        if live is None:
+            return term
+        span, name, identity = self._span(fold), f"{self._text.name(fold)}_term", _identity(fold)
+        if not span.loops or fold in tiles.schedule.kernel.crossing:
+            return f"tl.where({live}, {term}, {full(identity)})"
+        self._text.line(f"{name} = {term}")
+        with tiles.at_edge(span):
+            self._text.line(f"{name} = tl.where({live}, {name}, {full(identity)})")
+        return name
 
     def _reduced(self, fold: Fold, tile: str, monoid: Monoid | None = None) -> str:
         tiled, span = self._tiles.tiled, self._span(fold)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from braze.build.toolchain import ALIGNMENT, Variant
 from braze.gpu.folds import Folds
 from braze.gpu.tiles import TYPES, Tiles, applied, full
+from braze.hardware import Gpu
 from braze.ir.expr import Apply, Check, Const, Expr, Index, Load, Scalar, Test, Value
 from braze.ir.graph import Store
 from braze.ir.ops import MAX, MIN, SUM
@@ -38,6 +39,17 @@ def philox(key, low, high):
     return word.to(tl.int32, bitcast=True)
 """
 
+_QUICK_EXP = {
+    "cuda": """
+@triton.jit
+def quick_exp(x):
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, True, 1
+    )
+""",
+    "hip": "\nquick_exp = tl.exp\n",
+}
+
 # A search with 32 probes a round, since each round waits for memory.
 _FIND_ROW = """
 @triton.jit
@@ -54,8 +66,8 @@ def find_row(table, rows, width, program):
 _ATOMICS = {SUM: "tl.atomic_add", MAX: "tl.atomic_max", MIN: "tl.atomic_min"}
 
 
-def print_triton(code: TileCode, variant: Variant, warp: int) -> str:
-    return _Printer(code, variant, warp).run()
+def print_triton(code: TileCode, variant: Variant, gpu: Gpu) -> str:
+    return _Printer(code, variant, gpu).run()
 
 
 def _element(buffer: Value) -> str:
@@ -64,21 +76,21 @@ def _element(buffer: Value) -> str:
 
 
 class _Printer:
-    def __init__(self, code: TileCode, variant: Variant, warp: int) -> None:
+    def __init__(self, code: TileCode, variant: Variant, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._code = code
         self._variant = variant
         self._text = Text()
         self._use = self._text.name
         self._tiles = Tiles(code.schedule, variant, self._text)
-        self._folds = Folds(self._tiles, self._text, warp)
+        self._folds = Folds(self._tiles, self._text, gpu.warp)
         self._fenced = False
         self._reread: frozenset[Value] = frozenset()  # by any sweep so far
         self._loop: Loop | None = None
 
     def run(self) -> str:
         code, text = self._code, self._text
-        nodes = code.schedule.kernel.nodes
-        self._folds.define_combiners(nodes)
+        self._folds.define_combiners(code.schedule.kernel.nodes)
         text.line("")
         text.line("@triton.jit")
         parameters = "table, rows" if code.packed else ", ".join(map(str, code.parameters))
@@ -88,8 +100,13 @@ class _Printer:
                 self._unpack()
             self._tiles.find_blocks()
             self._statements(code.body)
-        draws = any(isinstance(node, Apply) and node.op.name == "philox" for node in nodes)
-        return HEADER + _PHILOX * draws + _FIND_ROW * code.packed + str(text)
+        helpers = {
+            "philox(": _PHILOX,
+            "quick_exp(": _QUICK_EXP[self._gpu.backend],
+            "find_row(": _FIND_ROW,
+        }
+        body = str(text).replace(f"def {code.name}(", "")
+        return HEADER + "".join(h for call, h in helpers.items() if call in body) + str(text)
 
     def _unpack(self) -> None:
         code, line, index = self._code, self._text.line, TYPES[self._tiles.index_type]
@@ -183,8 +200,7 @@ class _Printer:
         elif store.mask is None and (span := tiles.grouped(offset)) is not None:
             axis, inside = span.axis, tiles.vectors(span, store.out, inside=True)
             line(f"tl.store({operands}, {tiles.mask(set(store.axes) - {axis}, inside)})")
-            edge = f"({axis}_at < {axis}_low) | ({axis}_at + {span.tile} > {axis}_end)"
-            with self._text.block(f"if {edge}:"):
+            with tiles.at_edge(span):
                 line(f"tl.store({operands}, {mask} & ~({inside}))")
         else:
             line(f"tl.store({operands}{'' if mask is None else f', {mask}'})")

@@ -1,6 +1,6 @@
 """Chooses tiles and warps. A tile has at most two dimensions; other axes are flattened.
 
-The constants were chosen by timing all `schedules` on an H100, over the sweep in `benchmarks/`.
+The constants were chosen by timing all `schedules` on Hopper, over the sweep in `benchmarks/`.
 """
 
 from __future__ import annotations
@@ -14,19 +14,22 @@ from braze.build.toolchain import ALIGNMENT
 from braze.gpu.folds import PER_THREAD
 from braze.gpu.online import with_fewer_sweeps
 from braze.hardware import Gpu
-from braze.ir.expr import lookups_in
+from braze.ir.expr import axes_of, lookups_in
 from braze.ir.kernel import Kernel, planned, step_along, traffic, volume
 from braze.ir.tile import Schedule, Span
-from braze.sizes import Axis, Size, Symbol
+from braze.sizes import Axis, Leaf, Size, Symbol
 from braze.tile.anonymise import Binding
 
-POINTWISE_TILE = 1024
+POINTWISE_BYTES = 4096  # of a tile of the largest operand
 ROW_TILE = 2048
-LONGEST_HELD_ROW = 16384  # elements that stay in registers across passes
+LOOP_TILE = 4096
+PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barriers
+HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across passes
 TRANSPOSE_TILE = 64
 COLUMN_TILE = 64
 SHORTEST_PEELED = 256  # elements of an unaligned run that are worth aligning tiles to
-MOST_THREADS = 512
+MOST_THREADS = 1024
+STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,27 @@ class _Plane:
     @property
     def is_skewed(self) -> bool:
         return sizes.known_factor(self.origin) % self.group != 0
+
+    def is_even(self, size: Size, group: int) -> bool:
+        """Whether `size` is likely to be known as a multiple of `group`."""
+        scaled: dict[Leaf, Size] = {symbol: symbol * ALIGNMENT for symbol in self.multiples}
+        return sizes.known_factor(sizes.substitute(size, scaled)) % group == 0
+
+    @property
+    def loses_vectors(self) -> bool:
+        """Whether a contiguous access is not aligned to the tiles, and so goes by elements."""
+        return not all(
+            self.is_even(at - axis - self.origin, ALIGNMENT // value.dtype.itemsize)
+            for value, at in self.kernel.accesses
+            for axis in self.kernel.axes
+            if step_along(at, axis) == 1 and self.inner in axes_of(at)
+        )
+
+    @property
+    def streams(self) -> list[int]:
+        """The element sizes of the loads that vary along both sides of a tile."""
+        axes = {self.outer, self.inner} - {None}
+        return [node.value.dtype.itemsize for node in self.kernel.loads if node.axes >= axes]
 
     @property
     def length(self) -> Size:
@@ -84,7 +108,7 @@ def _near(plane: _Plane, first: _Tiling, gpu: Gpu) -> Iterator[_Tiling]:
     for tall, wide, share in itertools.product(taller, wider, (1, 2, 4)):
         height, width = int(first.height * tall), int(first.width * wide)
         warps = height * width // (share * PER_THREAD * gpu.warp)
-        if height >= 1 and shortest <= width <= longest and 1 <= warps <= 1024 // gpu.warp:
+        if height >= 1 and shortest <= width <= longest and 1 <= warps <= MOST_THREADS // gpu.warp:
             loops = kernel.crossing or (kernel.folded and width * 4 <= longest)
             yield from (_Tiling(height, width, warps, n) for n in ((1, 3) if loops else (1,)))
 
@@ -111,7 +135,7 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         return plane, _columns(plane, gpu)
     peeled = _peeled(plane)
     longest, most = (sizes.bounds(p.length)[1] for p in (peeled, plane))
-    doubles = longest <= LONGEST_HELD_ROW and _power_of_two(int(longest)) >= 2 * most
+    doubles = longest <= _longest_held(plane) and _power_of_two(int(longest)) >= 2 * most
     plane = plane if doubles or (kernel.split and peeled.is_skewed) else peeled
     return plane, _rows(plane, gpu)
 
@@ -154,13 +178,8 @@ def _peeled(plane: _Plane) -> _Plane:
         return plane
     group = ALIGNMENT // min(value.dtype.itemsize for value, _ in runs)
     origin = max(runs, key=lambda run: traffic(*run))[1] - axis
-    scaled = {symbol: symbol * ALIGNMENT for symbol in plane.multiples}
-
-    def is_even(size: Size) -> bool:
-        return sizes.known_factor(sizes.substitute(size, scaled)) % group == 0  # type: ignore[arg-type]
-
-    if is_even(origin):
-        return plane if is_even(axis.extent) else replace(plane, group=group)
+    if plane.is_even(origin, group):
+        return plane if plane.is_even(axis.extent, group) else replace(plane, group=group)
     plain = sizes.proves_le(0, origin) and not lookups_in(origin)
     if plain and sizes.proves_le(1, axis.extent):
         return replace(plane, group=group, origin=origin)
@@ -168,7 +187,9 @@ def _peeled(plane: _Plane) -> _Plane:
 
 
 def _pointwise(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[_Plane, _Tiling]:
-    points, size = planned(kernel.rows, (), False)[0], POINTWISE_TILE
+    largest = max(kernel.accesses, key=lambda access: traffic(*access))[0]
+    points = planned(kernel.rows, (), False)[0]
+    size = POINTWISE_BYTES // min(max(largest.dtype.itemsize, 2), 4)
     while size > 128 and points < size * gpu.cores:
         size //= 2
     if (outer := kernel.transposed_axis) is not None:
@@ -180,7 +201,9 @@ def _pointwise(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         kernel = kernel.flattened(kernel.rows[:-1])
         plane, width = _peeled(_Plane(kernel, kernel.rows[0], kernel.rows[1], multiples)), even
         rows = planned(kernel.rows[:1], kernel.rows[1:], False)[0]
-        height = 1 if plane.is_skewed else _fitted(size // width, rows)
+        height = _fitted(size // width, rows)
+        if plane.is_skewed:
+            height, width = 1, min(width, POINTWISE_BYTES // 4)
     else:
         kernel = kernel.flattened(kernel.rows)
         plane = _peeled(_Plane(kernel, None, next(iter(kernel.rows), None), multiples))
@@ -196,7 +219,7 @@ def _even_width(axis: Axis, size: int) -> int | None:
     width = min(axis.extent & -axis.extent, size)
     if width >= 64 or width == axis.extent >= PER_THREAD:
         return width
-    return size if axis.extent >= 4 * size else None
+    return size if axis.extent >= 2 * size else None
 
 
 def _parts(kernel: Kernel, gpu: Gpu) -> int:
@@ -215,31 +238,73 @@ def _likely_length(plane: _Plane) -> int:
 
 
 def _columns(plane: _Plane, gpu: Gpu) -> _Tiling:
-    rows = volume(plane.kernel.rows)
-    height = _fitted(COLUMN_TILE, rows)
+    rows, scalar = volume(plane.kernel.rows), plane.loses_vectors
+    height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE, rows)
     while height > 16 and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
-    width = max(2, _fitted(ROW_TILE // height, _likely_length(plane)))
-    return _Tiling(height, width, _folding_warps(plane, rows, height, width, gpu))
+    length = _likely_length(plane)
+    width = max(2, _fitted(max(COLUMN_TILE, ROW_TILE // height), length))
+    stages = STAGES if length >= 8 * width and not scalar else 1
+    share = _share(plane, rows, height, gpu) // (2 if scalar else 1)
+    return _Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)
+
+
+def _longest_held(plane: _Plane) -> int:
+    """A second sweep over one operand is cheap, since it stays in the cache."""
+    if not plane.kernel.revisits:
+        return ROW_TILE
+    if len(plane.streams) < 2:
+        return 2 * LOOP_TILE
+    return max(ROW_TILE, _power_of_two(HELD_BYTES // sum(plane.streams) + 1) // 2)
 
 
 def _rows(plane: _Plane, gpu: Gpu) -> _Tiling:
     kernel = plane.kernel
     rows, longest = planned(kernel.rows, kernel.folded, False)[0], sizes.bounds(plane.length)[1]
-    if longest <= (LONGEST_HELD_ROW if kernel.revisits else ROW_TILE):
+    if longest <= _longest_held(plane):
         width = _power_of_two(int(longest))
+    elif (length := _likely_length(plane)) > LOOP_TILE and with_fewer_sweeps(kernel).revisits:
+        return _revisited(plane, length, gpu)
     else:
-        width = _fitted(LONGEST_HELD_ROW if kernel.revisits else ROW_TILE, _likely_length(plane))
-    height = 1 if plane.is_skewed else _fitted(ROW_TILE // width, rows)
+        width = _fitted(LOOP_TILE, length)
+    shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
+    size = _shared_tile(width) if shares else ROW_TILE
+    height = 1 if plane.is_skewed else _fitted(size // width, rows)
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
         height //= 2
     width = max(width, 2)
-    return _Tiling(height, width, _folding_warps(plane, rows, height, width, gpu))
+    share = min(_share(plane, rows, height, gpu), _per_thread(width))
+    return _Tiling(height, width, _warps(height * width, share, gpu))
 
 
-def _folding_warps(plane: _Plane, rows: int, height: int, width: int, gpu: Gpu) -> int:
-    busy = rows * _parts(plane.kernel, gpu) >= 2 * height * gpu.cores
-    return _warps(height * width, 2 * PER_THREAD if busy else PER_THREAD, gpu)
+def _shared_tile(width: int) -> int:
+    """The elements of a tile whose rows share an operand, such as a weight.
+
+    Triton gives that operand the layout of the rest only if its row has a vector for each thread,
+    or fewer elements than there are threads. Otherwise each tile goes through shared memory.
+    """
+    threads = max(2 * width, 128) if width <= 128 else min(width // PER_THREAD, 128)
+    return threads * _per_thread(width)
+
+
+def _per_thread(width: int) -> int:
+    return 2 * PER_THREAD if width <= 128 else PER_FOLDING_THREAD
+
+
+def _revisited(plane: _Plane, length: int, gpu: Gpu) -> _Tiling:
+    """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache."""
+    crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
+    most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
+    threads = min(max(_power_of_two(int(MOST_THREADS * crowding)), 256), most)
+    share = PER_FOLDING_THREAD if len(plane.streams) < 2 and not plane.is_skewed else 2 * PER_THREAD
+    width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
+    return _Tiling(1, width, threads // gpu.warp)
+
+
+def _share(plane: _Plane, rows: int, height: int, gpu: Gpu) -> int:
+    """Elements for each thread. With few programs, more threads hide the latency."""
+    programs = rows * _parts(plane.kernel, gpu) // height
+    return PER_FOLDING_THREAD if programs >= gpu.cores * 3 // 2 else PER_THREAD
 
 
 def _crossing(plane: _Plane, gpu: Gpu) -> _Tiling:
@@ -247,8 +312,9 @@ def _crossing(plane: _Plane, gpu: Gpu) -> _Tiling:
     kernel = plane.kernel
     width = max(2, _power_of_two(int(sizes.bounds(plane.length)[1])))
     if kernel.transposed_axis is not None:
-        height = max(1, min(16, LONGEST_HELD_ROW // width))
+        height = max(1, min(16, 4 * LOOP_TILE // width))
     else:
-        height = max(1, 2 * ROW_TILE // width)
+        height = max(1, _shared_tile(width) // width)
     height = _fitted(height, planned(kernel.rows, kernel.folded, False)[0])
-    return _Tiling(height, width, _warps(height * width, 4 * PER_THREAD, gpu), 3)
+    stages = 1 if plane.loses_vectors else STAGES
+    return _Tiling(height, width, _warps(height * width, _per_thread(width), gpu), stages)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
+from contextlib import AbstractContextManager
 
 from braze import sizes
 from braze.build.toolchain import ALIGNMENT, Variant
@@ -91,6 +92,12 @@ class Tiles:
             line(f"{axis} = {place} - {axis}_low")
         if span.is_ragged:
             line(f"{axis}_live = ({place} < {axis}_end)" + f" & ({axis} >= 0)" * (span.skew != 0))
+
+    def at_edge(self, span: Span) -> AbstractContextManager[None]:
+        """A block that runs only for a tile that reaches beyond the axis."""
+        axis = span.axis
+        before = f" | ({axis}_at < {axis}_low)" * (span.skew != 0)
+        return self._text.block(f"if ({axis}_at + {span.tile} > {axis}_end){before}:")
 
     def size(self, size: Size) -> str:
         def leaf(leaf: Leaf) -> str:

@@ -38,7 +38,7 @@ class TritonToolchain:
         return schedules(binding, self.target)
 
     def source(self, code: TileCode, variant: Variant) -> str:
-        return print_triton(code, variant, self.target.warp)
+        return print_triton(code, variant, self.target)
 
     def build(self, code: TileCode, variant: Variant) -> Load:
         if self.target.backend != "cuda":

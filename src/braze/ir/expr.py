@@ -407,6 +407,10 @@ def _fold_logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
 
 def _fold_identity(name: str, args: tuple[Expr, ...]) -> Expr | None:
     """Multiplying by one changes nothing; adding zero changes -0.0, so only integers fold."""
+    if name == "div" and isinstance(divisor := args[1], Const):
+        fraction, exponent = math.frexp(divisor.number)
+        if abs(fraction) == 0.5 and abs(exponent) < 100:  # its reciprocal is exact
+            return args[0] * (1 / divisor.number)
     if name in ("mul", "div") or (name in ("add", "sub") and not args[0].type.is_float):
         a, b = args
         neutral = const(name in ("mul", "div"), a.type)

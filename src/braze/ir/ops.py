@@ -86,8 +86,8 @@ OPS: Mapping[str, Op] = {
         *(Op(name, CHEAP) for name in ("floor", "ceil", "trunc", "copysign")),
         Op("rint", CHEAP, "libdevice.nearbyint({0})"),
         *(Op(name, TRANSCENDENTAL) for name in _LIBRARY.split()),
-        # Up to 100 ulp off in float32, where the result is tiny. For results of half precision.
-        Op("quick_exp", SLOW, "tl.exp({0})", "exp_{t}({0})", None, "libdevice.exp({0})"),
+        # Up to 100 ulp off in float32, where the result is tiny. It flushes subnormals to zero.
+        Op("quick_exp", SLOW, "quick_exp({0})", "exp_{t}({0})", None, "libdevice.exp({0})"),
         # Without contraction, libdevice's float32 form is 2.2 ulp off.
         Op("asin", TRANSCENDENTAL, "libdevice.asin({0}.to(tl.float64)).to({0}.dtype)"),
         # The first word of Philox-4x32-10, from a 64-bit key and the two halves of a counter.
