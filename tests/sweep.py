@@ -47,7 +47,11 @@ def main(words):
                 failures += 1
         print(*sweep.summary(records), sep="\n")
         print(f"{len(records)} of {len(jobs)} jobs, {failures} failures", flush=True)
-    return 1 if failures or not records else 0
+    kinds = [verdict["is"] for record in records for verdict in sweep.verdicts_in(record)]
+    if 2 * kinds.count("passed") <= len(kinds):
+        print("Most cases did not pass, so the sweep proves little.")
+        return 1
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

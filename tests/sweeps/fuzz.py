@@ -129,12 +129,16 @@ def judge(program, engine):
     return {**verdict, "facts": facts}
 
 
+def verdicts_in(record):
+    return record.get("verdicts", {}).values()
+
+
 def failures(record):
     job = record["job"]
     where = f"--seed {job['seed']} --first {job['first']} --programs {job['count']}"
     if "crash" in record:
         return [f"{where} crashed: {record['crash']}"]
-    failed = [v for v in record["verdicts"].values() if v["is"] in FAILURES]
+    failed = [v for v in verdicts_in(record) if v["is"] in FAILURES]
     return [f"{where} {v['is']}: {v['because']}\n{v['program']}\n" for v in failed]
 
 

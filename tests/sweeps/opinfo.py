@@ -31,6 +31,12 @@ EXCEPTIONS = {
 }
 """The ops that may raise under braze alone, and why. None may give a wrong result."""
 
+UNINITIALISED = (
+    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
+    "torch.ops.aten._flash_attention_forward", "torch.ops.aten._efficient_attention_forward",
+)  # fmt: skip
+"""The ops that leave some of a result unwritten, so that its values are not compared."""
+
 NOTHING_TO_COMPUTE = "its result is empty"  # the reason that such a fallback gives
 SEED = 42  # which OpInfo's wrappers give to the random ops
 ERROR_RATIO = 2  # how much further from float64's result than eager's a result may lie
@@ -113,7 +119,7 @@ def _verdicts(info, samples, engine):
             return want
 
     def check(backend):
-        _compare(run(backend), want, in_float64, not info.has_nondeterministic_output)
+        _compare(run(backend), want, in_float64, info.name not in UNINITIALISED)
 
     try:
         want = run()
@@ -179,13 +185,13 @@ def _as_accurate(got, eager, truth):
     return bool((agrees | ((got - truth).abs() <= allowed + step * truth.abs())).all())
 
 
-def _verdicts_in(record):
+def verdicts_in(record):
     return record.get("verdicts", [{"is": "crashed", "because": record.get("crash")}])
 
 
 def failures(record):
     op, mode = record["job"]["op"], record["job"]["mode"]
-    failed = [v for v in _verdicts_in(record) if v["is"] in FAILURES]
+    failed = [v for v in verdicts_in(record) if v["is"] in FAILURES]
     failed = [v for v in failed if not (v["is"] == "raised" and op in EXCEPTIONS)]
     return [f"{op}:{mode} {v['is']}: {v['because']}\n  {v.get('sample', '')}" for v in failed[:1]]
 
@@ -194,7 +200,7 @@ def summary(records):
     """A sample is lowered if braze's kernels and library calls compute all of its graph."""
     counts, ops = {mode: Counter() for mode in (*MODES, "all")}, defaultdict(set)
     for record in records:
-        for verdict in _verdicts_in(record):
+        for verdict in verdicts_in(record):
             kinds = ["samples", verdict["is"], *["lowered"] * (verdict.get("fallbacks") == {})]
             counts[record["job"]["mode"]].update(kinds)
             counts["all"].update(kinds)
