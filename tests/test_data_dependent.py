@@ -129,6 +129,14 @@ def test_slice_by_bounds_of_either_sign(native, dynamic):
     native.matches_eager(fn, *calls[0], then=calls[1:], dynamic=dynamic, **SUMS)
 
 
+def test_tensor_split_at_places_from_data(native):
+    def fn(x, places):
+        return [part * 2 for part in x.tensor_split(places.cpu(), 1)]
+
+    calls = [(randn(3, 7), torch.tensor(places)) for places in [(2, 5), (1, -2)]]
+    native.matches_eager(fn, *calls[0], then=calls[1:], fallbacks=None)
+
+
 def test_an_input_is_updated_at_a_place_from_data(engine):
     def fn(x, at):
         row, start = at.tolist()

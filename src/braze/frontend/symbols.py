@@ -149,7 +149,7 @@ class Symbols:
         )
 
     def complete_bindings(self, node: Node) -> None:
-        """torch does not always note the symbols that a region or a mutating op defines."""
+        """torch does not always note the symbols that a region, a mutating op or a read defines."""
         found = {
             n.node.expr: path
             for path, n in _numbers_in(node.meta.get("val"))

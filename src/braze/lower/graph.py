@@ -131,7 +131,8 @@ class Lowering:
             if node.op == "get_attr":
                 self.env[node] = self._constant(module, node)
             elif node.op == "call_function" and not assertions.covers(node):
-                if nodes.is_op(node.target) and not nodes.is_builtin(node.target):
+                custom = nodes.is_op(node.target) and not nodes.is_builtin(node.target)
+                if custom or node.target is aten._local_scalar_dense.default:
                     self.symbols.complete_bindings(node)
                 self.env[node] = self._call_function(node, forms)
                 if node.meta.get("unbacked_bindings"):
