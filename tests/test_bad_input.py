@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from harness import randn
 from torch._subclasses import FakeTensorMode
 
+from braze.explain.report import Report
 from braze.frontend.autograd import Phase
 from braze.options import Options
 from braze.pipeline import compile_graph, native_toolchain
@@ -200,17 +201,23 @@ def test_eight_threads_share_one_compiled_function(native):
     def fn(x, w):
         return ((x @ w).softmax(1) @ w).sort(1)[0] * 2
 
-    compiled, start = native.compile(fn, dynamic=True), threading.Barrier(8)
+    # In torch 2.11, `fullgraph` saves and restores a global setting, which threads corrupt.
+    compiled = native.compile(fn, graphs := [], dynamic=True, fullgraph=False)
+    start = threading.Barrier(8)
     calls = [native.copies([randn(20 + 7 * k, 16), randn(16, 16)]) for k in range(8)]
+    if torch.__version__ < "2.14":  # with any backend, 2.11 crashes after a race to compile
+        for args in calls:
+            compiled(*args)
 
     def work(args):
-        start.wait()  # the first calls, which compile, race too
+        start.wait()
         return [compiled(*args) for _ in range(200)]
 
     with ThreadPoolExecutor(8) as pool:
         for args, results in zip(calls, pool.map(work, calls), strict=True):
             torch.testing.assert_close(results[0], fn(*args), rtol=1e-4, atol=1e-4)
             assert all(torch.equal(result, results[0]) for result in results)
+    assert Report.of(graphs).kernels
 
 
 def resident_bytes():
