@@ -94,3 +94,14 @@ def test_results_repeat_bit_for_bit(native):
     first, *others = (torch.autograd.grad(compiled(*args), args, upstream) for _ in range(4))
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(300, 8192), (2000, 2048)])
+def test_many_operands_fit_in_shared_memory(native, shape):
+    def fn(*xs):
+        total = sum(xs)
+        return total.amax(0), total.amax(1) if shape[0] < 1000 else None
+
+    x = native.copies([randn(shape[0] + 9, shape[1])])[0]
+    xs = [x[k : k + shape[0]] for k in range(9)]
+    torch.testing.assert_close(native.compile(fn)(*xs), fn(*xs))

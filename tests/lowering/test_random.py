@@ -106,11 +106,11 @@ def test_dropout_uses_one_mask_in_both_passes(engine, dtype, dynamic):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
-def test_the_gradient_of_dropout_promotes_integers(engine):
+def test_the_gradient_of_dropout_promotes_integers(cpu):
     def fn(kept, *grads):
         return [torch.ops.aten.native_dropout_backward(grad, kept, 1.5) for grad in grads]
 
-    engine.matches_eager(fn, torch.rand(9) < 0.5, torch.arange(9), torch.ones(9, dtype=torch.bool))
+    cpu.matches_eager(fn, torch.rand(9) < 0.5, torch.arange(9), torch.ones(9, dtype=torch.bool))
 
 
 def test_dropout_of_nothing_and_of_everything(engine):

@@ -99,7 +99,7 @@ def _corrected(op: Any, layout: Layout) -> Callable[..., Any]:
 
 
 def _along_first_dimension(op: Any, position: int) -> Callable[..., Any]:
-    """Eager moves `dim` to the front and back again. The fake also misreads a negative one."""
+    """A CPU moves `dim` to the front and back again. The fake also misreads a negative one."""
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         x, *rest = positional(op, args, kwargs)
@@ -107,7 +107,8 @@ def _along_first_dimension(op: Any, position: int) -> Callable[..., Any]:
             return NotImplemented
         rest[position] = 0
         values, *others = op(x.movedim(dim, 0), *rest)
-        return values.movedim(0, dim), *others
+        values = values.movedim(0, dim)
+        return values if x.is_cpu else values.contiguous(), *others
 
     return decompose
 

@@ -11,7 +11,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load, Reduce, Test, Value
 from braze.ir.graph import Call, Graph, Stage, storage_owners
 from braze.ir.kernel import step_along, volume
-from braze.ir.ops import SUM
+from braze.ir.ops import SUM, TRANSCENDENTAL
 from braze.ir.walk import Rewriter, cost, masked, still_checked, walk
 from braze.sizes import Axis, Leaf, Size
 
@@ -159,6 +159,8 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:
     repeated = uses.points > volume(axes)
     if repeated and work > BROADCAST_COST and work * uses.points > LAUNCH_COST[out.device.type]:
         return False
+    if repeated and not axes and work >= TRANSCENDENTAL:
+        return False  # as for an optimizer's corrections, which then share one launch
     if stored:
         return work <= RECOMPUTED_COST and read * 4 <= out.bytes * 3
     return uses.sites == 1 or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)

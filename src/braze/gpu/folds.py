@@ -51,17 +51,17 @@ class Folds:
         if self._span(fold).loops:
             term = self._reduced(fold, term) if self._folds_each_tile(fold) else term
             term = applied(fold.monoid.op, fold.type, [name, term])
-        elif fold.monoid is SUM and fold.type.is_float:
-            term += " + 0.0"  # a sum of negative zeros is zero
         self._text.line(f"{name} = {term}")
 
     def finish(self, fold: Reduce) -> None:
-        if not isinstance(fold, Spread):
-            name = self._text.name(fold)
-            done = self._span(fold).loops and self._folds_each_tile(fold)
-            self._text.line(
-                f"{name} = {f'{name}_acc' if done else self._reduced(fold, f'{name}_acc')}"
-            )
+        if isinstance(fold, Spread):
+            return
+        name, loops = self._text.name(fold), self._span(fold).loops
+        total = f"{name}_acc"
+        total = total if loops and self._folds_each_tile(fold) else self._reduced(fold, total)
+        if fold.monoid is SUM and fold.type.is_float and not loops:
+            total += " + 0.0"  # a sum of negative zeros is zero
+        self._text.line(f"{name} = {total}")
 
     def advance(self, fold: Scan) -> None:
         line, name, op = self._text.line, self._text.name(fold), fold.monoid.op
@@ -135,7 +135,7 @@ class Folds:
         if live is None:
             return term
         span, name, identity = self._span(fold), f"{self._text.name(fold)}_term", _identity(fold)
-        if not span.loops or fold in tiles.schedule.kernel.crossing:
+        if not span.loops:
             return f"tl.where({live}, {term}, {full(identity)})"
         self._text.line(f"{name} = {term}")
         with tiles.at_edge(span):

@@ -14,7 +14,7 @@ from braze.build.toolchain import ALIGNMENT
 from braze.gpu.folds import PER_THREAD
 from braze.gpu.online import with_fewer_sweeps
 from braze.hardware import Gpu
-from braze.ir.expr import axes_of, lookups_in
+from braze.ir.expr import Scan, axes_of, lookups_in
 from braze.ir.kernel import Kernel, planned, step_along, traffic, volume
 from braze.ir.tile import Schedule, Span
 from braze.sizes import Axis, Leaf, Size, Symbol
@@ -30,6 +30,7 @@ COLUMN_TILE = 64
 SHORTEST_PEELED = 256  # elements of an unaligned run that are worth aligning tiles to
 MOST_THREADS = 1024
 STAGES = 3
+PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class _Tiling:
     width: int
     warps: int
     stages: int = 1
+    steps: int = 1  # pointwise: tiles of a row that one program takes
 
 
 def schedules(binding: Binding, gpu: Gpu) -> Iterator[Schedule]:
@@ -110,7 +112,11 @@ def _near(plane: _Plane, first: _Tiling, gpu: Gpu) -> Iterator[_Tiling]:
         warps = height * width // (share * PER_THREAD * gpu.warp)
         if height >= 1 and shortest <= width <= longest and 1 <= warps <= MOST_THREADS // gpu.warp:
             loops = kernel.crossing or (kernel.folded and width * 4 <= longest)
-            yield from (_Tiling(height, width, warps, n) for n in ((1, 3) if loops else (1,)))
+            yield _Tiling(height, width, warps)
+            if loops and _stages(plane, height * width, gpu.shared_bytes * 3 // 5) > 1:
+                yield _Tiling(height, width, warps, STAGES)
+            if plane.is_skewed and not kernel.folded:
+                yield _Tiling(height, width, warps, steps=PEELED_STEPS)
 
 
 def _multiples(binding: Binding) -> tuple[Symbol, ...]:
@@ -129,13 +135,16 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
     across = kernel.across_rows
     kernel = kernel.flattened(kernel.rows)
     plane = _Plane(kernel, next(iter(kernel.rows), None), kernel.folded[0], multiples)
+    if any(isinstance(node, Scan) and plane.outer not in node.axes for node in kernel.nodes):
+        # Triton scans wrongly when a tile's rows are copies of one row.
+        plane, across = replace(plane, outer=None), False
     if kernel.crossing:
         return plane, _crossing(plane, gpu)
     if across:
         return plane, _columns(plane, gpu)
     peeled = _peeled(plane)
     longest, most = (sizes.bounds(p.length)[1] for p in (peeled, plane))
-    doubles = longest <= _longest_held(plane) and _power_of_two(int(longest)) >= 2 * most
+    doubles = _is_held(plane, gpu) and _power_of_two(int(longest)) >= 2 * most
     plane = plane if doubles or (kernel.split and peeled.is_skewed) else peeled
     return plane, _rows(plane, gpu)
 
@@ -144,7 +153,7 @@ def _scheduled(plane: _Plane, tiling: _Tiling) -> Schedule:
     kernel, spans = plane.kernel, []
     for axis in kernel.axes:
         if axis is plane.inner:
-            block = plane.length if kernel.folded else tiling.width
+            block = plane.length if kernel.folded else tiling.width * tiling.steps
             spans.append(Span(axis, tiling.width, block, plane.group, plane.origin))
         else:
             tile = tiling.height if axis is plane.outer else 1
@@ -244,32 +253,40 @@ def _columns(plane: _Plane, gpu: Gpu) -> _Tiling:
         height //= 2
     length = _likely_length(plane)
     width = max(2, _fitted(max(COLUMN_TILE, ROW_TILE // height), length))
-    stages = STAGES if length >= 8 * width and not scalar else 1
+    stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
     share = _share(plane, rows, height, gpu) // (2 if scalar else 1)
     return _Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)
 
 
-def _longest_held(plane: _Plane) -> int:
-    """A second sweep over one operand is cheap, since it stays in the cache."""
-    if not plane.kernel.revisits:
-        return ROW_TILE
-    if len(plane.streams) < 2:
-        return 2 * LOOP_TILE
-    return max(ROW_TILE, _power_of_two(HELD_BYTES // sum(plane.streams) + 1) // 2)
+def _stages(plane: _Plane, elements: int, room: int) -> int:
+    """Tiles that are loaded ahead wait in shared memory, of which they may take `room` bytes."""
+    loads = [node for node in plane.kernel.loads if {plane.outer, plane.inner} & node.axes]
+    each = sum(plane.streams) + len(loads) / 8  # the smaller loads too
+    return STAGES if (STAGES - 1) * elements * each <= room and not plane.loses_vectors else 1
+
+
+def _is_held(plane: _Plane, gpu: Gpu) -> bool:
+    """Whether a row stays in registers. A second sweep is cheap while it is served from L2."""
+    longest, each = sizes.bounds(plane.length)[1], sum(plane.streams)
+    if not plane.kernel.revisits or longest > 8 * LOOP_TILE:
+        return longest <= ROW_TILE
+    width = _power_of_two(int(longest))
+    fits = width * each <= HELD_BYTES and width * 4 <= gpu.shared_bytes
+    return fits and (width <= 2 * LOOP_TILE or longest * each > HELD_BYTES // 2)
 
 
 def _rows(plane: _Plane, gpu: Gpu) -> _Tiling:
     kernel = plane.kernel
     rows, longest = planned(kernel.rows, kernel.folded, False)[0], sizes.bounds(plane.length)[1]
-    if longest <= _longest_held(plane):
+    if _is_held(plane, gpu):
         width = _power_of_two(int(longest))
-    elif (length := _likely_length(plane)) > LOOP_TILE and with_fewer_sweeps(kernel).revisits:
+    elif (length := _likely_length(plane)) > LOOP_TILE and _needs_cache(plane):
         return _revisited(plane, length, gpu)
     else:
         width = _fitted(LOOP_TILE, length)
     shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
     size = _shared_tile(width) if shares else ROW_TILE
-    height = 1 if plane.is_skewed else _fitted(size // width, rows)
+    height = 1 if plane.is_skewed or plane.outer is None else _fitted(size // width, rows)
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
         height //= 2
     width = max(width, 2)
@@ -291,12 +308,18 @@ def _per_thread(width: int) -> int:
     return 2 * PER_THREAD if width <= 128 else PER_FOLDING_THREAD
 
 
+def _needs_cache(plane: _Plane) -> bool:
+    """A lone peeled operand is faster in small programs, even if it is then read twice."""
+    lone = plane.is_skewed and len(plane.streams) == 1 and not plane.loses_vectors
+    return not lone and with_fewer_sweeps(plane.kernel).revisits
+
+
 def _revisited(plane: _Plane, length: int, gpu: Gpu) -> _Tiling:
     """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache."""
     crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
     most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
-    threads = min(max(_power_of_two(int(MOST_THREADS * crowding)), 256), most)
-    share = PER_FOLDING_THREAD if len(plane.streams) < 2 and not plane.is_skewed else 2 * PER_THREAD
+    fewest, share = (256, PER_FOLDING_THREAD) if len(plane.streams) < 2 else (512, 2 * PER_THREAD)
+    threads = min(max(_power_of_two(int(MOST_THREADS * crowding)), fewest), most)
     width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
     return _Tiling(1, width, threads // gpu.warp)
 
@@ -316,5 +339,5 @@ def _crossing(plane: _Plane, gpu: Gpu) -> _Tiling:
     else:
         height = max(1, _shared_tile(width) // width)
     height = _fitted(height, planned(kernel.rows, kernel.folded, False)[0])
-    stages = 1 if plane.loses_vectors else STAGES
+    stages = _stages(plane, height * width, gpu.shared_bytes * 3 // 5)
     return _Tiling(height, width, _warps(height * width, _per_thread(width), gpu), stages)

@@ -32,13 +32,18 @@ class Gpu:
     cores: int  # multiprocessors
     threads_per_core: int
     l2_bytes: int
+    shared_bytes: int  # that one program may use
 
 
 Target: TypeAlias = Cpu | Gpu
 Targets: TypeAlias = Callable[[torch.device], Target]
 
-H100 = Gpu("cuda", 90, 32, cores=132, threads_per_core=2048, l2_bytes=50 << 20)
-MI300X = Gpu("hip", "gfx942", 64, cores=304, threads_per_core=2048, l2_bytes=4 << 20)
+H100 = Gpu(
+    "cuda", 90, 32, cores=132, threads_per_core=2048, l2_bytes=50 << 20, shared_bytes=227 << 10
+)
+MI300X = Gpu(
+    "hip", "gfx942", 64, cores=304, threads_per_core=2048, l2_bytes=4 << 20, shared_bytes=64 << 10
+)
 
 _X86_LEVELS = (
     (64, ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq")),
@@ -73,4 +78,5 @@ def gpu(index: int) -> Gpu:
         facts.multi_processor_count,
         facts.max_threads_per_multi_processor,
         facts.L2_cache_size,
+        getattr(facts, "shared_memory_per_block_optin", 64 << 10),
     )

@@ -50,10 +50,14 @@ def _reinterpretation(to: Type, spelled: str) -> Op:
     return Op(f"bits_{to.value}", FREE, triton, f"({to.value}v){{0}}", to)
 
 
+def _through_double(name: str, operands: str) -> Op:
+    return Op(name, TRANSCENDENTAL, f"libdevice.{name}({operands}).to({{0}}.dtype)")
+
+
 _PROPAGATE = "propagate_nan=tl.PropagateNan.ALL"
 _LIBRARY = (
     "exp exp2 expm1 log log2 log10 log1p sin cos tan acos atan atan2 sinh cosh tanh "
-    "asinh acosh atanh erf erfc lgamma pow hypot fmod"
+    "asinh atanh erf erfc lgamma hypot fmod"
 )
 
 OPS: Mapping[str, Op] = {
@@ -88,8 +92,10 @@ OPS: Mapping[str, Op] = {
         *(Op(name, TRANSCENDENTAL) for name in _LIBRARY.split()),
         # Up to 100 ulp off in float32, where the result is tiny. It flushes subnormals to zero.
         Op("quick_exp", SLOW, "quick_exp({0})", "exp_{t}({0})", None, "libdevice.exp({0})"),
-        # Without contraction, libdevice's float32 form is 2.2 ulp off.
-        Op("asin", TRANSCENDENTAL, "libdevice.asin({0}.to(tl.float64)).to({0}.dtype)"),
+        # Without contraction, libdevice's float32 forms of these are 2.2 to 6.4 ulp off.
+        _through_double("asin", "{0}.to(tl.float64)"),
+        _through_double("acosh", "{0}.to(tl.float64)"),
+        _through_double("pow", "{0}.to(tl.float64), {1}.to(tl.float64)"),
         # The first word of Philox-4x32-10, from a 64-bit key and the two halves of a counter.
         Op("philox", 4 * TRANSCENDENTAL, "philox({args})", "philox({args})"),
         _conversion(I32, "int32"),

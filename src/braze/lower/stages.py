@@ -28,6 +28,7 @@ TAKE_EMPTY = (
     aten.cat.default,
     aten.log_sigmoid_backward.default,
     aten.native_batch_norm_backward.default,
+    aten.slice_backward.default,
 )
 
 
