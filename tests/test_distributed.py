@@ -49,7 +49,7 @@ def collectives_match_eager(engine):
             funcol.all_reduce(turned, "sum", group),
             funcol.broadcast(turned, 0, group),
             *funcol.all_reduce_coalesced([turned, x.exp()], "max", group),
-            funcol.all_gather_tensor(turned.contiguous(), 1, group),
+            funcol.all_gather_tensor(turned.contiguous(), 0, group),
             funcol.reduce_scatter_tensor(x[:, ::2] * 2, "sum", 0, group),
             funcol.all_to_all_single(x + 1, None, None, group),
             funcol.wait_tensor(funcol.all_gather_tensor(state, 0, group)),
