@@ -220,6 +220,15 @@ def test_a_mutating_op_may_return_a_size_from_data(cpu):
         cpu.matches_eager(lambda x: op(x).exp(), randn(9), then=[(randn(9),)], fallbacks=[str(op)])
 
 
+@pytest.mark.skipif(not hasattr(torch.Tag, "out"), reason="this torch has no such tag")
+def test_an_out_variant_runs(cpu):
+    name = f"op{next(_numbers)}"
+    LIBRARY.define(f"{name}(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", tags=[torch.Tag.out])
+    LIBRARY.impl(name, lambda x, *, out: out.copy_(x * 2), "CompositeExplicitAutograd")
+    op = getattr(torch.ops.custom_tests, name).default
+    cpu.matches_eager(lambda x: op(x, out=torch.empty_like(x)) + 1, randn(3), fallbacks=[str(op)])
+
+
 WRONG = {
     "shape": ("Tensor", lambda x: x[1:].clone(), torch.empty_like, r"shape \(2, 4\)"),
     "dtype": ("Tensor", lambda x: x.double(), torch.empty_like, "torch.float64"),

@@ -89,6 +89,17 @@ def test_a_check_is_made_at_run_time(cpu, name):
         compiled(x, torch.tensor([bad, 0]))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="tracing drops the message")
+def test_a_failed_check_raises_the_users_message(cpu):
+    def fn(count):
+        n = count[0].item()
+        torch._check(n > 2, lambda: "too few rows")
+        return torch.ones(n)
+
+    with pytest.raises(RuntimeError, match="too few rows"):
+        cpu.compile(fn)(torch.tensor([1, 0]))
+
+
 def test_a_failed_check_of_a_float_raises(cpu):
     def fn(x):
         torch._check(x.sum().item() > 0.5)

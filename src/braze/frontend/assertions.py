@@ -22,6 +22,7 @@ from braze.ir.graph import Number
 from braze.sizes import Size, bounds
 
 ASSERT = torch.ops.aten._assert_scalar.default
+_STOCK_MESSAGE = "Runtime assertion failed"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Assertions:
         """One check of all that has become decidable."""
         symbols = self._symbols
         ready: dict[Any, str] = {}
-        for node, value in list(self._written.items()):
+        for node, value in sorted(self._written.items(), key=lambda item: _is_torchs(item[0])):
             condition = symbols.expression(value)
             if symbols.defines(condition):
                 ready.setdefault(condition, str(node.args[1]))
@@ -66,7 +67,7 @@ class Assertions:
             if not math.isinf(high):
                 ranges[sympy.Le(symbol, int(high), evaluate=False)] = (number.size, int(high))
         for condition in (*filter(symbols.defines, self._deferred), *ranges):
-            ready.setdefault(condition, f"Runtime assertion failed for expression {condition}")
+            ready.setdefault(condition, f"{_STOCK_MESSAGE} for expression {condition}")
         self._deferred = [condition for condition in self._deferred if condition not in ready]
         ready.pop(sympy.true, None)
         if not ready:
@@ -79,6 +80,10 @@ class Assertions:
             tuple(map(symbols.number_of, parts)),
             None if None in margins else pairs,
         )
+
+
+def _is_torchs(assertion: Node) -> bool:
+    return str(assertion.args[1]).startswith(_STOCK_MESSAGE)
 
 
 def keep_equalities(module: GraphModule) -> None:
@@ -97,9 +102,7 @@ def keep_equalities(module: GraphModule) -> None:
 
 def _require_equal(element: torch.Tensor, size: int) -> None:
     difference = (element.long() - size).item()
-    ASSERT(
-        difference == 0, "Runtime assertion failed: a number differs from a size that it must equal"
-    )
+    ASSERT(difference == 0, f"{_STOCK_MESSAGE}: a number differs from a size that it must equal")
 
 
 def _verify(messages: Mapping[Any, str], parts: Sequence[Any], *numbers: float) -> tuple[()]:

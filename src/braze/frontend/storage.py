@@ -53,8 +53,10 @@ def may_overwrite(writer: Node, operand: Node, results: Iterable[Node], *, infer
     An input qualifies if the graph overwrites it in the end anyway. In training its new value
     must not be saved, since the caller may change the input again before the backward pass.
     """
-    source = root(operand)
-    family = set(_sharing([source]))
+    latest = operand  # nothing reads what came before a `take`
+    while latest.target is not take and (viewed := _viewed(latest)) is not None:
+        latest = viewed
+    source, family = root(latest), set(_sharing([latest]))
     uses = [x for x in nodes.leaves((writer.args, writer.kwargs)) if _is_among(x, family)]
     later = {user for member in family for user in member.users if user > writer}
     write_backs = {user for user in later if _writes_back(user, source, family)}
@@ -63,7 +65,7 @@ def may_overwrite(writer: Node, operand: Node, results: Iterable[Node], *, infer
     if source.op != "placeholder":
         return source.op == "call_function" and not _may_return_operands(source)
     saved = any(user.op == "output" for member in _sharing(results) for user in member.users)
-    return bool(write_backs) and (inference or not saved)
+    return (bool(write_backs) or latest is not source) and (inference or not saved)
 
 
 def mutated_inputs(graph: Graph) -> set[Node]:

@@ -144,8 +144,9 @@ def _functionalized_v2(wrapper: _Wrapper) -> None:
     node = wrapper.node
     op: Any = node.args[0]
     kwargs: dict[str, Any] = dict(node.kwargs)
-    if "_all_bases" not in kwargs:
-        return  # an op that allocates its own `out` tensors
+    if "out" in (tag.name for tag in getattr(op, "tags", ())):
+        node.meta[nodes.STANDS_FOR] = op  # the wrapper stays, to allocate the op's results
+        return
     given = kwargs.pop("_all_bases")
     results = len(wrapper.example) - len(given)
     bases = [wrapper.writable(base, key) for key, base in enumerate(given, results)]

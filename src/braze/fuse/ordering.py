@@ -77,7 +77,7 @@ def _predecessors(
         reads = _with_owners(step.reads, owners)
         earlier = {*barrier, *(writer[value] for value in reads if value in writer)}
         for value in _with_owners(step.overwrites, owners):
-            earlier.update(readers[value])
+            earlier.update(readers.pop(value, ()))
             writer[value] = k
         if isinstance(step, Call) and (step.ordered or step.barrier):
             earlier.update(effect)

@@ -279,11 +279,11 @@ class Graph:
 
 
 def storage_owners(steps: Iterable[object]) -> dict[Value, frozenset[Value]]:
-    """For each result of a call that may return a view, the values that it may be a view of."""
+    """For each result of a call that may return a view, the first holders of its storage."""
     owners: dict[Value, frozenset[Value]] = {}
     for step in steps:
         if isinstance(step, Call) and step.aliases:
-            shared = frozenset(step.reads).union(*(owners.get(value, ()) for value in step.reads))
+            shared = frozenset[Value]().union(*(owners.get(v) or [v] for v in step.reads))
             owners.update(dict.fromkeys(step.writes, shared))
     return owners
 
