@@ -65,7 +65,7 @@ def test_cond_takes_either_branch_in_both_passes(native, dynamic):
     assert {kernel.phase for kernel in report.kernels} == {"forward", "backward"}
 
 
-def test_branches_nest_and_may_differ_in_size(engine):
+def test_branches_nest_and_may_differ_in_size(native):
     def fn(x):
         def inner(x):
             return torch.cond(x[0, 0] > 0, lambda x: x[1:].exp(), lambda x: x[x[:, 0] > 0], (x,))
@@ -78,7 +78,7 @@ def test_branches_nest_and_may_differ_in_size(engine):
         return (x[1:].exp() if x[0, 0] > 0 else x[x[:, 0] > 0]).sum(0)
 
     calls = [(randn(6, 3).abs(),), (-randn(7, 3).abs(),), (randn(3, 3),), (randn(9, 3),)]
-    matches(engine, fn, plain, *calls, dynamic=True, fallbacks=["aten.index.Tensor"])
+    matches(native, fn, plain, *calls, dynamic=True, fallbacks=["aten.index.Tensor"])
 
 
 def test_the_branch_not_taken_raises_nothing(cpu):
