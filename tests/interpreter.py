@@ -107,6 +107,15 @@ def _binary(builder, a, b, op, original=interpreter.InterpreterBuilder.binary_op
 
 
 interpreter.InterpreterBuilder.binary_op = _binary
+
+
+def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 takes `int` of an array for a loop's bounds, which NumPy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = _patch_tensor
 interpreter.InterpreterBuilder.create_fp_trunc = _narrow
 interpreter.InterpreterBuilder.create_fp_ext = _widen
 

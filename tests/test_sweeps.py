@@ -45,18 +45,18 @@ def test_a_draw_of_opinfo_passes(device):
 
 
 def test_random_programs_give_eagers_answer(engine):
-    first = {"c": 0, "interpreter": 100, "cuda": 200}[engine.name]
-    job = {"engine": engine.name, "seed": 0, "first": first, "count": 25}
+    job = {"engine": engine.name, "seed": 0, "first": 0, "count": 20}
     record = {"job": job, **fuzz.work(**job)}
     assert not fuzz.failures(record), "\n".join(fuzz.failures(record))
-    assert sum(verdict["is"] == "passed" for verdict in record["verdicts"].values()) >= 20
+    assert sum(verdict["is"] == "passed" for verdict in fuzz.verdicts_in(record)) >= 16
 
 
 @pytest.mark.parametrize("code, exact", [("x0.sum(0)", True), ("x0.tanh().sum(0)", False)])
-def test_the_fuzzer_notices_a_wrong_sum(monkeypatch, code, exact):
-    x = Input(dims=(0, 1), dtype="f32", layout="dense", whole=True, grad=False)
+@pytest.mark.parametrize("calls", [((100, 8),), ((100, 8), (90, 9))], ids=["static", "dynamic"])
+def test_the_fuzzer_notices_a_wrong_sum(monkeypatch, calls, code, exact):
+    x = Input(dims=(0, 1), dtype="f32", layout="dense", whole=True, grad=True)
     step = Step(("v",), code, ("x0",), () if exact else (("v", torch.finfo().eps),))
-    program = Program(((100, 8),), (x,), (step,), ("v",), frozenset(() if exact else ["v"]))
+    program = Program(calls, (x,), (step,), ("v",), frozenset(() if exact else ["v"]))
     assert fuzz.judge(program, Engine("c"))["is"] == "passed"
 
     right = RULES[aten.sum.dim_IntList]

@@ -83,6 +83,7 @@ class Program:
 
     def function(self, dtypes=DTYPES):
         exec(self.source, names := scope(dtypes))
+        names["program"].__module__ = __name__  # FX asks for one
         return names["program"]
 
     def __str__(self):
@@ -94,7 +95,7 @@ def listed(result):
 
 
 def scope(dtypes):
-    return {**HELPERS, **dtypes, "listed": listed, "__name__": "program"}
+    return {**HELPERS, **dtypes, "listed": listed}
 
 
 def programs(salt, most):
