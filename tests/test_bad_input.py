@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import Engine, randn
 from torch._subclasses import FakeTensorMode
 
 from braze.explain.report import Report
@@ -277,3 +277,13 @@ def test_a_forked_process_calls_and_compiles(cpu):
             os._exit(1)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_integer_division_by_zero_on_a_gpu_gives_eagers_numbers(dtype):
+    def fn(x, y):
+        return x % y, x.fmod(y), x // y, x.div(y, rounding_mode="trunc")
+
+    x = torch.tensor([-7, 0, 7, 1 << 40]).to(dtype)
+    Engine("cuda").matches_eager(fn, x, torch.zeros_like(x))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn, sample
+from harness import Engine, randn, sample
 
 from braze.runtime import catalogue, tuning
 
@@ -119,3 +119,20 @@ def test_tuning_touches_no_operand_and_is_cached(native, monkeypatch, tmp_path):
     timed.clear()
     native.matches_eager(fn, *args, mode="max-autotune")
     assert not timed
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_peeled_load_stays_inside_its_tensor(monkeypatch, dynamic):
+    from interpreter import interpreter
+
+    builder, read = interpreter.InterpreterBuilder, []
+
+    def load(self, pointers, mask, *rest, original=builder.create_masked_load):
+        read.extend(pointers.data[mask.data].tolist())
+        return original(self, pointers, mask, *rest)
+
+    monkeypatch.setattr(builder, "create_masked_load", load)
+    x = randn(5, 2101, dtype=torch.float16)
+    for fn in (lambda x: x.softmax(1), lambda x: x + 1, lambda x: x[:, 3:] * 2):
+        torch.testing.assert_close(Engine("interpreter").compile(fn, dynamic=dynamic)(x), fn(x))
+    assert (min(read), max(read)) == (x.data_ptr(), x[-1, -1].data_ptr())

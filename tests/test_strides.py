@@ -65,3 +65,10 @@ def test_unique_slices_lie_along_their_dimension(native):
 
     x = torch.randint(2, (2, 9, 3)).repeat_interleave(2, 2)
     native.matches_eager(fn, x, fallbacks=None)
+
+
+def test_an_expanded_operand_of_another_dtype(native):
+    def fn(x, y):
+        return y == x, y + x, y * x, torch.maximum(y, x), x - y
+
+    native.matches_eager(fn, randn(33, 64).t(), randn(33, dtype=torch.bfloat16).expand(64, 33))

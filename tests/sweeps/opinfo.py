@@ -32,6 +32,13 @@ EXCEPTIONS = {
     "broadcasting, and braze checks that bound, as every backend does behind Dynamo",
 }
 """The ops that may raise under braze alone, and why. None may give a wrong result."""
+if torch.__version__ < "2.14":
+    EXCEPTIONS |= {
+        "bincount": "the fake kernel ignores the dtype of the weights, and braze reports that",
+        "masked_select": "the fake kernel bounds the size before broadcasting; braze checks bounds",
+        "unique": "the fake kernel gives indices the input's dtype, and braze reports that",
+        "unique_consecutive": "as for unique",
+    }
 
 UNINITIALISED = (
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
@@ -143,6 +150,8 @@ def _as_function(info, samples):
     def samples_of_op(*tensors):
         given = dict(zip(places, tensors, strict=True))
         calls = tree_unflatten(list(itertools.starmap(given.get, enumerate(leaves))), shape)
+        if info.name == "_softmax_backward_data":  # the last argument names the operands' dtype
+            calls = [(x, (*args[:-1], x.dtype), kwargs) for x, args, kwargs in calls]
         return tree_leaves([info.op(x, *args, **kwargs) for x, args, kwargs in calls])
 
     return samples_of_op, [_leaf(leaves[k]) for k in places]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from braze.frontend.nodes import positional
+from braze.frontend.nodes import is_constant, positional
 
 aten = torch.ops.aten
 
@@ -98,6 +98,28 @@ def _corrected(op: Any, layout: Layout) -> Callable[..., Any]:
     return decompose
 
 
+def _promoting(op: Any) -> Callable[..., Any]:
+    """The fake lays out a promoted copy of an expanded operand, as a CPU does. A GPU makes none."""
+
+    def layout(result: Tensor, args: Sequence[Any]) -> Tensor:
+        alike = (result.new_empty_strided(x.shape, x.stride()) for x in args[:2])
+        return aten.mul(*alike)  # type: ignore[no-any-return]
+
+    corrected = _corrected(op, layout)
+
+    def decompose(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        on_gpu = all(isinstance(x, Tensor) and x.is_cuda for x in (a, b))
+        if (
+            on_gpu
+            and a.dtype != b.dtype
+            and any(is_constant(n, 0) for n in a.stride() + b.stride())
+        ):
+            return corrected(a, b, *args, **kwargs)
+        return NotImplemented
+
+    return decompose
+
+
 def _along_first_dimension(op: Any, position: int) -> Callable[..., Any]:
     """A CPU moves `dim` to the front and back again. The fake also misreads a negative one."""
 
@@ -113,7 +135,16 @@ def _along_first_dimension(op: Any, position: int) -> Callable[..., Any]:
     return decompose
 
 
+_PROMOTING = [
+    *(getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div", "remainder", "fmod")),
+    *(getattr(aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *(getattr(aten, f"bitwise_{name}").Tensor for name in ("and", "or", "xor")),
+    *(getattr(aten, name).default for name in ("maximum", "minimum", "atan2")),
+    aten.pow.Tensor_Tensor,
+]
+
 WITH_EAGERS_STRIDES = {
+    **{op: _promoting(op) for op in _PROMOTING},
     **{op: _corrected(op, layout) for op, layout in _LAYOUTS.items()},
     aten.unique_dim.default: _along_first_dimension(aten.unique_dim.default, 0),
     aten.unique_consecutive.default: _along_first_dimension(aten.unique_consecutive.default, 2),

@@ -75,6 +75,12 @@ def _element(buffer: Value) -> str:
     return "tl.uint8" if name == "bool" else f"tl.{name}"
 
 
+def _loaded(node: Load, operands: str) -> str:
+    if node.type is BOOL:
+        return f"tl.load({operands}) != 0"
+    return f"tl.load({operands})" + f".to({TYPES[node.type]})" * FORMATS[node.value.dtype].is_narrow
+
+
 class _Printer:
     def __init__(self, code: TileCode, variant: Variant, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -120,6 +126,14 @@ class _Printer:
             line(f"{parameter} = {word}" + f".to({index})" * (parameter in code.symbols))
 
     def _statements(self, body: Sequence[Statement]) -> None:
+        # These all start before any waits for its tail.
+        nodes = (statement.node for statement in body if isinstance(statement, Let))
+        tailed = [node for node in nodes if isinstance(node, Load) and self._tiles.overruns(node)]
+        for load in tailed:
+            self._text.line(f"{self._use(load)}_stop = {self._tiles.last_vector(load)}")
+            self._text.line(f"{self._use(load)} = {self._load(load, f'{self._use(load)}_stop')}")
+        for load in tailed:
+            self._load_tail(load)
         for statement in body:
             match statement:
                 case Loop():
@@ -129,7 +143,7 @@ class _Printer:
                         self._tiles.enter(statement.span, start)
                         self._statements(statement.body)
                     self._loop, self._fenced = None, False
-                case Let(node):
+                case Let(node) if node not in tailed:
                     self._text.line(f"{self._use(node)} = {self._value(node)}")
                 case Store():
                     self._store(statement)
@@ -164,11 +178,10 @@ class _Printer:
         grows = shape != tiles.shape(node.arg.axes)
         return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
 
-    def _load(self, node: Load) -> str:
-        """An aligned vector lies within one page, so reading the whole of it is always safe."""
+    def _load(self, node: Load, stop: str | None = None) -> str:
         tiles, (offset,) = self._tiles, node.coords
-        if node.mask is None and (span := tiles.grouped(offset)) is not None:
-            vectors = tiles.vectors(span, node.value, inside=False)
+        if (span := tiles.peels(node)) is not None:
+            vectors = tiles.vectors(span, node.value, inside=False, stop=stop)
             mask = tiles.mask(node.axes - {span.axis}, vectors)
         else:
             mask = tiles.mask(node.axes, node.mask)
@@ -178,10 +191,21 @@ class _Printer:
             shared = not node.axes.issuperset(self._code.schedule.kernel.axes)
             policy = "last" if shared or node.value in self._loop.again else "first"
             operands += f", eviction_policy='evict_{policy}'"
-        if node.type is BOOL:
-            return f"tl.load({operands}) != 0"
-        widening = f".to({TYPES[node.type]})" * FORMATS[node.value.dtype].is_narrow
-        return f"tl.load({operands}){widening}"
+        return _loaded(node, operands)
+
+    def _load_tail(self, node: Load) -> None:
+        """Fills in, one by one, the elements of a vector that the buffer ends in."""
+        tiles, name, span = self._tiles, self._use(node), self._tiles.peels(node)
+        assert span is not None
+        axis, others = span.axis, node.axes - {span.axis}
+        self._text.line(f"place = tl.maximum({name}_stop, {axis}_at)")
+        with self._text.block(f"while place < tl.minimum({axis}_end, {axis}_at + {span.tile}):"):
+            mask = tiles.mask(others)
+            operands = tiles.address(node.value, node.coords[0], others, place="place")
+            element = _loaded(node, operands + f", {mask}, other=0" * (mask is not None))
+            self._text.line(f"{name} = tl.where({axis}_place == place, {element}, {name})")
+            # This is 1. A known step would get the loop unrolled, and the registers doubled.
+            self._text.line("place += tl.num_programs(1)")
 
     def _store(self, store: Store) -> None:
         kernel, tiles, line = self._code.schedule.kernel, self._tiles, self._text.line

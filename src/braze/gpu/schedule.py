@@ -16,7 +16,9 @@ from braze.gpu.online import with_fewer_sweeps
 from braze.hardware import Gpu
 from braze.ir.expr import Scan, axes_of, lookups_in
 from braze.ir.kernel import Kernel, planned, step_along, traffic, volume
+from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import Schedule, Span
+from braze.ir.walk import cost
 from braze.sizes import Axis, Leaf, Size, Symbol
 from braze.tile.anonymise import Binding
 
@@ -161,7 +163,9 @@ def _scheduled(plane: _Plane, tiling: _Tiling) -> Schedule:
             spans.append(Span(axis, tile, rows if kernel.crossing else tile))
     if kernel.folded and spans[-1].loops and not kernel.across_rows:
         kernel = with_fewer_sweeps(kernel)
-    return Schedule(kernel, tuple(spans), tiling.warps, tiling.stages, plane.multiples)
+    # The code for a peeled row's ends must not take the registers of a second program.
+    limit = 64 if plane.is_skewed and spans[-1].loops and tiling.warps == 16 else None
+    return Schedule(kernel, tuple(spans), tiling.warps, tiling.stages, limit, plane.multiples)
 
 
 def _power_of_two(n: int) -> int:
@@ -218,7 +222,8 @@ def _pointwise(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         plane = _peeled(_Plane(kernel, None, next(iter(kernel.rows), None), multiples))
         height, width = 1, _fitted(size, points)
     warps = max(_warps(height * width, 2 * PER_THREAD, gpu), min(4, _warps(height * width, 2, gpu)))
-    return plane, _Tiling(height, width, warps)
+    plenty = plane.is_skewed and points >= 64 * PEELED_STEPS * width * gpu.cores
+    return plane, _Tiling(height, width, warps, steps=PEELED_STEPS if plenty else 1)
 
 
 def _even_width(axis: Axis, size: int) -> int | None:
@@ -272,7 +277,9 @@ def _is_held(plane: _Plane, gpu: Gpu) -> bool:
         return longest <= ROW_TILE
     width = _power_of_two(int(longest))
     fits = width * each <= HELD_BYTES and width * 4 <= gpu.shared_bytes
-    return fits and (width <= 2 * LOOP_TILE or longest * each > HELD_BYTES // 2)
+    costly = any(cost([n]) >= TRANSCENDENTAL for n in plane.kernel.nodes if plane.inner in n.axes)
+    brief = width <= (2 if costly else 4) * LOOP_TILE  # else programs must overlap their passes
+    return fits and (brief or longest * each > HELD_BYTES // 2)
 
 
 def _rows(plane: _Plane, gpu: Gpu) -> _Tiling:
@@ -286,6 +293,8 @@ def _rows(plane: _Plane, gpu: Gpu) -> _Tiling:
         width = _fitted(LOOP_TILE, length)
     shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
     size = _shared_tile(width) if shares else ROW_TILE
+    if shares and plane.loses_vectors:
+        size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
     height = 1 if plane.is_skewed or plane.outer is None else _fitted(size // width, rows)
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
         height //= 2

@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager
 
 from braze import sizes
 from braze.build.toolchain import ALIGNMENT, Variant
-from braze.ir.expr import Const, Expr, Lookup, Value, axes_of, const
+from braze.ir.expr import Const, Expr, Load, Lookup, Value, axes_of, const, lookups_in
+from braze.ir.kernel import step_along
 from braze.ir.ops import Op
 from braze.ir.tile import Loop, Schedule, Span
 from braze.ir.types import BOOL, F32, F64, I32, I64, Type
@@ -118,15 +119,16 @@ class Tiles:
         parts += (x if isinstance(x, str) else self._text.name(x) for x in others if x is not None)
         return " & ".join(parts) or None
 
-    def address(self, buffer: Value, offset: Size, axes: Container[Axis]) -> str:
+    def address(self, buffer: Value, offset: Size, axes: Container[Axis], place: str = "") -> str:
+        """Along a span with groups, `place` stands in for those of the tile."""
         if (span := self.grouped(offset)) is not None:
             start = sizes.floordiv(span.origin, span.group) * span.group
             rest = self.size(offset - span.axis - span.origin + start)
-            address = f"{buffer} + ({rest} + {span.axis}_place)"
+            address = f"{buffer} + ({rest} + {place or f'{span.axis}_place'})"
         else:
             address = f"{buffer} + ({self.size(offset)})"
         shape = self.shape(axes)
-        varies = self.shape(axes_of(offset)) == shape
+        varies = self.shape({a for a in axes_of(offset) if a in axes}) == shape
         return address if varies else f"{address} + tl.zeros({shape}, tl.int32)"
 
     def grouped(self, offset: Size) -> Span | None:
@@ -138,16 +140,47 @@ class Tiles:
                 return span
         return None
 
-    def vectors(self, span: Span, buffer: Value, *, inside: bool) -> str:
+    def peels(self, load: Load) -> Span | None:
+        """The span along which `load` may read whole vectors, its neighbours' elements included."""
+        (offset,) = load.coords
+        steps = [step_along(offset, axis) for axis in load.axes]
+        rises = all(step is not None and sizes.proves_le(0, step) for step in steps)
+        plain = load.mask is None and rises and not lookups_in(offset)
+        return self.grouped(offset) if plain else None
+
+    def overruns(self, load: Load) -> bool:
+        """Whether the last vector that `load` reads may reach past its last element."""
+        last: dict[Leaf, Size] = {span.axis: span.axis.extent - 1 for span in self.schedule.spans}
+        if (span := self.peels(load)) is None:
+            return False
+        end = sizes.substitute(load.coords[0], last) + 1
+        return sizes.known_factor(end) % _vector(span, load.value) != 0
+
+    def last_vector(self, load: Load) -> str:
+        """The place at which a load that overruns must stop reading whole vectors."""
+        (offset,), spans, blocks = load.coords, self.schedule.spans, self.schedule.blocks
+        span = self.peels(load)
+        assert span is not None
+        count = _vector(span, load.value)
+        beyond = [sizes.maximum(s.axis.extent - (blocks[s.axis] + 1) * s.block, 0) for s in spans]
+        gap = sizes.dot(beyond, [sizes.coefficient(offset, s.axis) for s in spans])
+        room = f"tl.where({self._bound(gap)} < {count}, 0, {count - 1})"
+        return f"({span.axis}_end + {room}) // {count} * {count}"
+
+    def vectors(self, span: Span, buffer: Value, *, inside: bool, stop: str | None = None) -> str:
         """Masks the 16-byte vectors of `buffer` that the axis touches, or that lie `inside` it."""
-        axis, count = span.axis, min(span.group, ALIGNMENT // buffer.dtype.itemsize)
+        axis, count = span.axis, _vector(span, buffer)
 
         def rounded(end: str, up: bool) -> str:
             return f"({f'{end} + {count - 1}' if up else end}) // {count} * {count}"
 
-        below = f"({axis}_place < {rounded(f'{axis}_end', not inside)})"
+        below = f"({axis}_place < {stop or rounded(f'{axis}_end', not inside)})"
         above = f" & ({axis}_place >= {rounded(f'{axis}_low', inside)})"
         return below + above * (span.skew != 0)
+
+
+def _vector(span: Span, buffer: Value) -> int:
+    return min(span.group, ALIGNMENT // buffer.dtype.itemsize)
 
 
 def applied(op: Op, type: Type, args: Sequence[str]) -> str:

@@ -50,7 +50,7 @@ class TritonToolchain:
         """Needs no GPU. `form` is one of Triton's outputs, such as "ptx", "cubin" or "hsaco"."""
         gpu = self.target
         signature = _signature(code, variant)
-        options = {
+        options: dict[str, object] = {
             "num_warps": code.schedule.warps,
             "enable_fp_fusion": False,  # braze places every FMA itself
             "debug": any(fault.on_gpu for fault in code.faults),  # keeps the assertions
@@ -58,6 +58,7 @@ class TritonToolchain:
         }
         if gpu.backend == "cuda":
             options["enable_reflect_ftz"] = False  # keeps subnormals in libdevice
+            options["maxnreg"] = code.schedule.registers
         request = {
             "name": code.name,
             "source": self.source(code, variant),

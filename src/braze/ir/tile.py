@@ -74,6 +74,7 @@ class Schedule:
     spans: tuple[Span, ...]  # one per axis, outermost loop first
     warps: int = 0  # GPU: per program
     stages: int = 1  # GPU: tiles that a loop has loaded ahead, plus one
+    registers: int | None = None  # GPU: the most that a thread may take
     multiples: tuple[Symbol, ...] = ()  # GPU: symbols that it pays to know are multiples of 16
     unroll: int = 1  # CPU: tiles in flight in the innermost loop
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them

@@ -172,12 +172,20 @@ def trunc_divide(a: Expr, b: Expr) -> Expr:
         return apply("trunc", a / b)
     zero, negates = apply("eq", b, 0), apply("eq", b, -1)
     divisor = ex.check(where(zero | negates, 1, b), zero, ZERO_DIVISION)
-    return where(negates, -a, apply("quot", a, divisor))
+    return where(zero, _by_zero(a), where(negates, -a, apply("quot", a, divisor)))
+
+
+def _by_zero(a: Expr) -> Expr:
+    """What an NVIDIA GPU gives for a quotient or a remainder: all ones, in 32 bits if `a` fits."""
+    ones = ex.const(-1, a.type)
+    return ones if a.type.bits == 32 else where((a >= 0) & (a < 1 << 32), (1 << 32) - 1, ones)
 
 
 @RULES.formula("fmod.Tensor fmod.Scalar", exact=True)
 def fmod(a: Expr, b: Expr) -> Expr:
-    return apply("fmod", a, b) if a.type.is_float else a - trunc_divide(a, b) * b
+    if a.type.is_float:
+        return apply("fmod", a, b)
+    return where(apply("eq", b, 0), _by_zero(a), a - trunc_divide(a, b) * b)
 
 
 def _rounded_towards_zero(rest: Expr, divisor: Expr) -> Expr:
