@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from benchmarks.accuracy import mismatches
 from braze.explain.report import Report
 
-QUICK = {("qwen3", False), ("densenet", False), ("mixer", True)}
+QUICK = {("gpt_neox", False), ("densenet", False), ("mixer", False)}
 IN_ATEN = {"as_strided", "as_strided_scatter", "topk"}
 
 

@@ -178,8 +178,10 @@ def chain(links, length):
     return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
-@pytest.mark.parametrize("length", [1200, pytest.param(20_000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", LINKS)
+@pytest.mark.parametrize(
+    ("kind", "length"),
+    [("scans", 1200), *(pytest.param(kind, 20_000, marks=pytest.mark.slow) for kind in LINKS)],
+)
 def test_no_pass_recurses_along_a_chain(kind, length):
     module, x = chain(LINKS[kind], length), torch.arange(16).view(4, 4)
     compiled = compile_graph(module, Phase.INFERENCE, Options(), native_toolchain)

@@ -210,13 +210,10 @@ PROCESSES = {
     ddp_trains_with_a_graph_per_bucket: 2,
     fsdp2_trains_compiled_blocks: 2,
 }
-SLOW = (
-    ranks_with_different_graphs_agree_on_the_order,
-    a_branch_on_a_size_recompiles_only_when_it_flips,
-    a_parallel_mlp_on_a_2d_mesh_takes_any_batch,
-)
-each_scenario = pytest.mark.parametrize(
-    "scenario", [pytest.param(fn, marks=[pytest.mark.slow] * (fn in SLOW)) for fn in PROCESSES]
+QUICK = (
+    collectives_match_eager,
+    collectives_are_issued_early_and_awaited_late,
+    a_sharded_function_compiles_once_for_all_sizes,
 )
 
 
@@ -235,7 +232,10 @@ def run_rank(rank, scenario, folder):
     dist.destroy_process_group()
 
 
-@each_scenario
+@pytest.mark.parametrize(
+    "scenario",
+    [fn if fn in QUICK else pytest.param(fn, marks=pytest.mark.slow) for fn in PROCESSES],
+)
 def test_on_gloo(scenario, tmp_path):
     heavy = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
     multiprocessing.set_forkserver_preload([*heavy, "braze"])  # imported once, not per rank
@@ -253,6 +253,6 @@ def nccl(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@each_scenario
+@pytest.mark.parametrize("scenario", PROCESSES)
 def test_on_nccl(scenario, nccl):
     scenario(Engine("cuda"))

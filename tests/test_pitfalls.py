@@ -146,8 +146,8 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
-def test_a_program_matches_eager(engine, program):
-    engine.matches_eager(program, *PROGRAMS[program](), fallbacks=None)
+def test_a_program_matches_eager(native, program):
+    native.matches_eager(program, *PROGRAMS[program](), fallbacks=None)
 
 
 def test_a_remainder_is_exact_in_whole_vectors_and_in_the_tail(native):

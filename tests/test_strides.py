@@ -26,7 +26,7 @@ def test_binary_ops_follow_their_operands(native):
     native.matches_eager(fn, pairs)
 
 
-@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_image_ops_follow_the_memory_format(native, grad):
     def fn(image, volume, sequence, mean, var):
         return (
