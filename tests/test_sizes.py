@@ -83,6 +83,19 @@ def test_a_product_divides_exactly(tree, factor):
     assert sizes.exact_div(symbolic(tree) * factor, factor) == symbolic(tree)
 
 
+@thorough
+@given(trees, trees)
+def test_exact_division_ends_whatever_the_signs(a, b):
+    n, d = symbolic(a), symbolic(b)
+    quotient = sizes.exact_div(n, d)
+    assert quotient is None or quotient * d == n
+
+
+def test_a_divisor_may_lead_with_a_negative_term():
+    assert sizes.exact_div(S, T - 5 * S) is None
+    assert sizes.exact_div(10 * S - 2 * T, T - 5 * S) == -2
+
+
 @given(st.permutations(AXES))
 def test_unflatten_undoes_flatten_with_no_division_left(axes):
     shape = [axis.extent for axis in axes]

@@ -112,10 +112,12 @@ def _leaf(x):
 
 def _verdicts(info, samples, engine):
     fn, tensors = _as_function(info, samples)
+    if not _is_strided(tensors):
+        return [{"is": "untraceable", "because": "Dynamo takes no sparse inputs"}] * len(samples)
     graphs = []
 
     def run(backend=None, inputs=tensors):
-        own = copy.deepcopy(inputs) if _is_strided(inputs) else [_leaf(x.clone()) for x in inputs]
+        own = copy.deepcopy(inputs)
         compiled = fn if backend is None else compile_for(backend, fn, own)
         torch.manual_seed(SEED)
         return observe(lambda *args: list(compiled(*args)), own)
@@ -181,7 +183,7 @@ def _facts(x, seen, kind):
     """All that must match exactly."""
     if not isinstance(x, torch.Tensor):
         return repr(x)
-    placed = kind == "output" and _is_strided([x, seen["input"]])
+    placed = kind == "output" and _is_strided(x)
     return x.dtype, tuple(x.shape), x.device.type, placed and layout(x, seen["input"])
 
 

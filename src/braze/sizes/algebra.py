@@ -99,7 +99,9 @@ def _long_division(n: Size, d: Size) -> tuple[Size, Size]:
     while n != 0:
         atoms, factor = terms(n)[0]
         others = _without(atoms, lead)
-        times = factor // lead_factor if factor > 0 or not atoms else -(-factor // lead_factor)
+        times = factor // lead_factor
+        if atoms and times < 0:  # round towards zero, so that the factor shrinks
+            times = -(-factor // lead_factor)
         if others is None or times == 0:
             kept.append((atoms, factor))
             n = collect(terms(n)[1:])
