@@ -122,3 +122,14 @@ def test_a_norm_in_float32_saves_its_narrow_input(engine):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         engine.compile(lambda x: F.layer_norm(x.float(), (300,)))(x)
     assert [t.data_ptr() for t in saved if t.numel() > 8] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((150_001,), 0), ((40_000, 3), 0)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_long_scan_with_few_rows_is_split(engine, shape, dim, dynamic):
+    def fn(x):
+        return (x * 3).cumsum(dim) - x, x.sign().bitwise_or(1).cumprod(dim)
+
+    x = torch.randint(-5, 6, shape)
+    others = [(x[:7],), (x[:33_000],)] * dynamic
+    assert len(engine.matches_eager(fn, x, then=others, dynamic=dynamic).kernels) == 3

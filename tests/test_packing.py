@@ -112,3 +112,21 @@ def test_a_cat_of_many_pieces_feeds_any_reader(engine):
 
     args = [randn(2 + k, 10) for k in range(12)], randn(10, 4), torch.tensor([0, 40])
     engine.matches_eager(fn, *args, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_thousand_tensors_are_clipped_and_stepped_in_a_handful_of_launches(native, name):
+    sizes = [9 + k * 37 % 5000 if k % 100 else 300_000 + k for k in range(1000)]
+    ours = [torch.nn.Parameter(x) for x in native.copies([randn(n) for n in sizes])]
+    theirs, graphs = copy.deepcopy(ours), []
+    for a, b in zip(ours, theirs, strict=True):
+        a.grad = torch.randn_like(a)
+        b.grad = a.grad.clone()
+    first, second = (getattr(torch.optim, name)(p, lr=0.1, foreach=True) for p in (ours, theirs))
+    native.compile(torch.nn.utils.clip_grad_norm_, graphs, fullgraph=False)(ours, 1.0)
+    torch.nn.utils.clip_grad_norm_(theirs, 1.0)
+    native.compile(first.step, graphs, fullgraph=False)()
+    second.step()
+    torch.testing.assert_close(ours, theirs)
+    assert 3 <= len(Report.of(graphs).kernels) <= 8

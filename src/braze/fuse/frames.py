@@ -60,7 +60,7 @@ class Frame:
             waits = not settled.isdisjoint(member.stage.reads)
             if waits and (member.folded or not member.axes.isdisjoint(self.folded)):
                 return True
-            if waits or member.folded:
+            if waits or (member.folded and not _scans(member)):
                 settled.add(member.stage.store.out)
         return False
 

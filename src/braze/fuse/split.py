@@ -1,6 +1,7 @@
 """Partial results for each program, and a kernel that finishes them.
 
-That serves reductions with too few rows to fill the device, and those that cross the rows.
+That serves reductions and scans with too few rows to fill the device, and reductions that cross
+the rows.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from braze import sizes
 from braze.fuse.layouts import coalesced
 from braze.hardware import Cpu, Target, Targets
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, Reduce, Value
+from braze.ir.expr import Expr, Fold, Reduce, Scan, Value
 from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan, Split, planned, volume
 from braze.ir.types import DTYPES
-from braze.ir.walk import Rewriter
+from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
 
 COLUMNS = 64  # rows that one program takes when they are neighbours in memory
@@ -64,6 +65,9 @@ def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     if kernel.crossing:
         kernel = kernel.flattened(kernel.rows)
         chunk = _rows_per_program(kernel, target)
+    elif _only_scans(kernel, target) and (chunk := _chunk(kernel, target)) is not None:
+        yield from _scanned_in_parts(kernel, chunk)
+        return
     else:
         chunk = _chunk(kernel, target) if _has_one_sweep(kernel) else None
     if chunk is None:
@@ -79,6 +83,17 @@ def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
 
 def _has_one_sweep(kernel: Kernel) -> bool:
     return any(kernel.passes.values()) and not kernel.revisits and not kernel.scans
+
+
+def _only_scans(kernel: Kernel, target: Target) -> bool:
+    """Whether its folds are independent scans, of rows so few that reading them twice pays."""
+    folds = [node for node in kernel.nodes if isinstance(node, Fold)]
+    inner = walk(fold.arg for fold in folds)
+    if not folds or any(kernel.passes.values()) or any(isinstance(node, Fold) for node in inner):
+        return False
+    rows, length = planned(kernel.rows, kernel.folded, kernel.across_rows)
+    few = starves(target, 2 * rows, length, kernel.across_rows)
+    return few and len(kernel.folded) == 1 and all(map(kernel.is_wide, kernel.stores))
 
 
 def _chunk(kernel: Kernel, target: Target) -> Size | None:
@@ -123,13 +138,46 @@ def _resident_programs(width: int) -> int:
     return 3072 // width if width > 128 else 4
 
 
-def _divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
-    crosses = bool(kernel.crossing)
-    axis, kept = (kernel.rows[0], kernel.folded) if crosses else (kernel.folded[0], kernel.rows)
+def _scanned_in_parts(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel, Kernel]:
+    """The total of each chunk; the running totals of those; and each chunk's scan after that."""
+    split, offset, length = _partition(kernel, kernel.folded[0], kernel.rows, chunk)
+    part, name = split.part, kernel.stores[0].out.name
+    totals: list[Store] = []
+    running: list[Store] = []
+
+    def continued(node: Expr) -> Expr:
+        if not isinstance(node, Scan):
+            return node
+        kind = ((length,), DTYPES[node.type], kernel.device)
+        own, so_far = (Value(f"{name}.{what}{len(totals)}", *kind) for what in ("part", "parts"))
+        totals.append(Store(own, kernel.rows, (offset,), Reduce(node.monoid, node.over, node.arg)))
+        scan = Scan(node.monoid, (part,), ex.load(own, (offset,)))
+        running.append(Store(so_far, (*kernel.rows, part), (offset,), scan))
+        follows = ex.at_least(part, 1)
+        before = ex.load(so_far, (sizes.substitute(offset, {part: part - 1}),), follows)
+        return ex.where(follows, ex.apply(node.monoid.op.name, before, node), node)
+
+    last = replace(kernel.rewritten({}, continued), split=split)
+    return replace(last, stores=tuple(totals)), Kernel(kernel.rows, (part,), tuple(running)), last
+
+
+def _partition(
+    kernel: Kernel, axis: Axis, kept: Sequence[Axis], chunk: Size
+) -> tuple[Split, Size, Size]:
+    """The split of `axis`, the offset of a partial result, and how many of those there are."""
     part = Axis(max(a.number for a in kernel.axes) + 1, sizes.ceildiv(axis.extent, chunk))
     extents = [a.extent for a in kept]
     row, rows = sizes.flatten(kept, extents), sizes.product(extents)
-    offset = part * rows + row if crosses or kernel.across_rows else row * part.extent + part
+    across = kernel.crossing or kernel.across_rows
+    offset = part * rows + row if across else row * part.extent + part
+    return Split(axis, part, chunk), offset, rows * part.extent
+
+
+def _divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
+    crosses = bool(kernel.crossing)
+    axis, kept = (kernel.rows[0], kernel.folded) if crosses else (kernel.folded[0], kernel.rows)
+    split, offset, length = _partition(kernel, axis, kept, chunk)
+    part = split.part
     late = [s for s in kernel.stores if axis not in s.axes]
     partials: list[Store] = []
 
@@ -137,12 +185,12 @@ def _divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
         if not isinstance(node, Reduce) or axis not in node.over:
             return node
         name = f"{late[0].out.name}.partial{part.number}.{len(partials)}"
-        value = Value(name, (rows * part.extent,), DTYPES[node.type], kernel.device)
+        value = Value(name, (length,), DTYPES[node.type], kernel.device)
         partials.append(Store(value, kept, (offset,), node))
         return Reduce(node.monoid, (part,), ex.load(value, (offset,)))
 
     rewrite = Rewriter(visit=from_partials)
     finals = tuple(store.rewritten(rewrite) for store in late)
     early = (store for store in kernel.stores if axis in store.axes)
-    first = replace(kernel, stores=(*early, *partials), split=Split(axis, part, chunk))
+    first = replace(kernel, stores=(*early, *partials), split=split)
     return first, Kernel(kept, (part,), finals)
