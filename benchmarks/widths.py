@@ -75,7 +75,7 @@ def timed(op, width, fns):
     return list(points.values())
 
 
-def work(points, barrier, turn):
+def work(points, barrier, turn, path):
     torch._dynamo.config.automatic_dynamic_shapes = False
     try:
         fns = [compiled(*point) for point in points]
@@ -84,18 +84,20 @@ def work(points, barrier, turn):
         barrier.abort()
         raise
     barrier.wait()
-    with turn:
-        found = [row for point, f in zip(points, fns, strict=True) for row in timed(*point, f)]
+    with turn, path.open("a", buffering=1) as file:
+        for point, own in zip(points, fns, strict=True):
+            file.writelines(f"{json.dumps(row)}\n" for row in timed(*point, own))
         torch.cuda.empty_cache()
-    return found
 
 
-def measure(jobs):
+def measure(jobs, path):
+    path.write_text("")
     points, context = list(itertools.product(OPS, WIDTHS)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        shared = manager.Barrier(jobs), manager.Lock()
+        shared = manager.Barrier(jobs), manager.Lock(), path
         futures = [pool.submit(work, points[k::jobs], *shared) for k in range(jobs)]
-        return [row for future in futures for row in future.result()]
+        for future in futures:
+            future.result()
 
 
 def plot(rows, path):
@@ -117,7 +119,7 @@ def plot(rows, path):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.widths", description=__doc__)
-    parser.add_argument("json", type=Path, help="the file to save results in")
+    parser.add_argument("json", type=Path, help="the file of JSON lines to save results in")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     parser.add_argument("--show", action="store_true", help="print saved results; run nothing")
     parser.add_argument("--plot", type=Path, metavar="IMAGE", help="needs matplotlib")
@@ -125,8 +127,8 @@ def main():
     if not settings.show:
         if not torch.cuda.is_available():
             parser.error("torch sees no CUDA device")
-        settings.json.write_text(json.dumps(measure(settings.jobs)))
-    rows = json.loads(settings.json.read_text())
+        measure(settings.jobs, settings.json)
+    rows = list(map(json.loads, settings.json.read_text().splitlines()))
     rows.sort(key=lambda row: (row["op"], row["direction"], row["width"]))
     print(f"{'microseconds':29}{''.join(f'{engine:>10}' for engine in COMPARED)}  braze / best")
     for row in rows:
