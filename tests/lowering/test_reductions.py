@@ -100,3 +100,10 @@ def test_long_rows_and_columns(native):
     x = torch.randint(-9, 9, (5, 70001)).float()
     check(native, ops, x)
     check(native, ops, x.t().contiguous())
+
+
+def test_a_column_of_equal_terms_sums_without_drift(cpu):
+    """Equal terms round the same way each time: added one by one, they drift."""
+    x = (torch.rand(48) + 1).expand(256, 48).contiguous()
+    total = cpu.compile(lambda x: x.sum(0))(x)
+    torch.testing.assert_close(total, x[0] * 256, rtol=10 * torch.finfo().eps, atol=0)

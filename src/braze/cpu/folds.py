@@ -84,7 +84,8 @@ class Folds:
         spans = [span for span in self._v.schedule.spans if span.axis in fold.over]
         additions = math.prod(sizes.bounds(span.block)[1] / span.tile for span in spans)
         rounds = fold.monoid is SUM and fold.type.is_float
-        return rounds and additions > 4 * SHORT_SUM and fold not in self._crossing
+        chains = self._v.schedule.unroll if self._v.lane in fold.over else 1
+        return rounds and additions > chains * SHORT_SUM and fold not in self._crossing
 
     def _identity(self, fold: Fold) -> str:
         return self._v.use(const(fold.monoid.identity(fold.type), fold.type), 0)
