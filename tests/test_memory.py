@@ -124,6 +124,11 @@ def test_odd_rows_are_padded_for_products_on_a_gpu(engine, dynamic):
     assert set(map(sizes.hint, pitches(graphs))) == (set() if engine.name == "c" else {304})
 
 
+def test_a_product_may_add_a_temporary_scalar(engine):
+    args = randn(5), randn(4, 5), randn(5, 6)
+    engine.matches_eager(lambda b, x, w: torch.addmm(b.sum(), x, w), *args)
+
+
 def test_rows_that_something_reads_across_are_not_padded(engine):
     def fn(x, w):
         return (x @ w).flatten().cumsum(0)[::5], (x @ w.tanh()).view(301, 80) @ x

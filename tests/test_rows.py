@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from harness import Engine, randn, sample
 
+from braze.frontend.symbols import UNKNOWN_SIZE_HINT
 from braze.runtime import catalogue, tuning
 
 LONG = 40_003
@@ -26,6 +27,40 @@ def test_a_long_softmax_keeps_special_values(engine):
     x[5, 20_000] = math.nan
     x[6] = torch.linspace(-300, 300, LONG)
     engine.matches_eager(lambda x: (x.softmax(-1), x.log_softmax(-1), x.logsumexp(-1)), x)
+
+
+def test_a_long_row_may_clamp_its_infinite_maximum_or_mean(engine):
+    def fn(x):
+        top, mean = (r.clamp(-1e4, 1e4) for r in (x.amax(1, True), x.mean(1, True)))
+        return (x - top).exp().sum(1), (x - mean).square().sum(1)
+
+    x = randn(6, LONG)
+    x[0], x[1, 5] = -math.inf, math.inf
+    engine.matches_eager(fn, x, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_several_sweeps_may_need_one_scan(engine, dim):
+    engine.matches_eager(lambda x: x.cumsum(dim).softmax(dim), randn(20, 2100) / 50)
+
+
+def test_kept_rows_take_a_bounded_part_of_the_stack(cpu):
+    xs = [randn(16, 1 << 16) for _ in range(6)]
+    report = cpu.matches_eager(lambda xs: sum(x.softmax(1) for x in xs), xs)
+    assert 0 < report.kernels[0].source.count("/ LANES + 1];") <= 4
+
+
+@pytest.mark.parametrize("whole", [torch.sum, lambda x: x.cumsum(0)])
+def test_threads_do_not_share_a_scatter_beside_a_split_fold(cpu, whole):
+    def fn(x, bins):
+        return whole(x), torch.zeros(3).index_add(0, bins, x)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        cpu.matches_eager(fn, torch.ones(1 << 22), torch.randint(3, (1 << 22,)))
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_a_long_variance_is_accurate_far_from_zero(engine):
@@ -119,6 +154,21 @@ def test_tuning_touches_no_operand_and_is_cached(native, monkeypatch, tmp_path):
     timed.clear()
     native.matches_eager(fn, *args, mode="max-autotune")
     assert not timed
+
+
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_tuning_stays_inside_its_buffers_when_a_size_comes_from_data(cpu, monkeypatch, tmp_path):
+    def fn(x, count):
+        n = count.item()
+        torch._check(n >= 0)
+        torch._check(n <= len(x))
+        return x.narrow(0, len(x) - n, n) * 2, x.narrow(0, n, len(x) - n).softmax(1)
+
+    made, scratch = [], tuning._scratch
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_scratch", lambda *args: made.append(scratch(*args)) or made[-1])
+    cpu.matches_eager(fn, randn(7, 30), torch.tensor(3), mode="max-autotune", dynamic=True)
+    assert made[0].storage_offset() >= (UNKNOWN_SIZE_HINT - 7) * 30
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

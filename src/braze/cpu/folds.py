@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.cpu.vectors import Lanes, Vectors, applied, suffix
-from braze.ir.expr import Fold, const
+from braze.ir.expr import Fold, Reduce, const
 from braze.ir.ops import SUM
 from braze.tile.text import Text
 
@@ -20,12 +20,13 @@ class Folds:
         self._text = text
         self._crossing = vectors.schedule.kernel.crossing
 
-    def begin(self, fold: Fold, lanes: Lanes) -> None:
+    def begin(self, fold: Fold, lanes: Lanes, *, again: bool) -> None:
+        """A scan begins `again`, in the same scope, for each later sweep that needs it."""
         names = self._accumulators(fold, lanes)
         if self._is_long_sum(fold):
             self._text.line(f"u32 {self._text.name(fold)}_steps = 0;")
             names += [f"{name}_high" for name in names]
-        declared = "" if fold in self._crossing else f"{fold.type.value}v "
+        declared = "" if again or fold in self._crossing else f"{fold.type.value}v "
         for name in names:
             self._text.line(f"{declared}{name} = {self._identity(fold)};")
 
@@ -83,7 +84,7 @@ class Folds:
     def _is_long_sum(self, fold: Fold) -> bool:
         spans = [span for span in self._v.schedule.spans if span.axis in fold.over]
         additions = math.prod(sizes.bounds(span.block)[1] / span.tile for span in spans)
-        rounds = fold.monoid is SUM and fold.type.is_float
+        rounds = isinstance(fold, Reduce) and fold.monoid is SUM and fold.type.is_float
         chains = self._v.schedule.unroll if self._v.lane in fold.over else 1
         return rounds and additions > chains * SHORT_SUM and fold not in self._crossing
 

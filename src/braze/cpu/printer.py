@@ -123,6 +123,7 @@ class _Printer:
         line(f"TRANSPOSE({form}, i{load.type.bits}, {block}, {corner}, {stride}, {extents})")
 
     def _statements(self, body: Sequence[Statement], lanes: Lanes) -> None:
+        begun: set[Expr] = set()
         for statement in body:
             match statement:
                 case Loop(span, inner):
@@ -134,7 +135,8 @@ class _Printer:
                     for k in self._v.copies(statement.axes, lanes):
                         self._store(statement, k, lanes)
                 case Begin(fold):
-                    self._folds.begin(fold, lanes)
+                    self._folds.begin(fold, lanes, again=fold in begun)
+                    begun.add(fold)
                 case Accumulate(fold):
                     self._folds.accumulate(fold, lanes)
                 case Finish(fold):

@@ -128,7 +128,7 @@ def _allows(step: Launch | Call, value: Value) -> bool:
 
 def _padding(window: Window, strides: Mapping[Value, tuple[Size, ...]]) -> _Padding | None:
     value, width = window.value, window.value.dtype.itemsize
-    length = max(window.strides[-2:], key=sizes.hint)
+    length = max(window.strides[-2:], key=sizes.hint, default=1)
     likely = sizes.hint(length)
     if likely * width % VECTOR_BYTES == 0 or likely < SHORTEST_ROW or value.bytes < SMALLEST_PADDED:
         return None

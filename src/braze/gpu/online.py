@@ -42,12 +42,12 @@ def _online(total: Expr) -> Expr:
     spread = Spread(monoid, total.over, x)
     if not r.axes.isdisjoint(total.over) or spread.leader not in walk([r]):
         return total
+    finite = ex.apply("abs", spread.leader) < math.inf  # else one term decides the sum
     if monoid is MAX:
-        shift = ex.where(ex.apply("abs", spread.leader) < math.inf, spread.leader, 0)
-        return spread * ex.apply("exp", shift - r)
+        return ex.where(finite, spread, 1) * ex.apply("exp", spread.leader - r)
     count = ex.index(sizes.product(axis.extent for axis in total.over), total.type)
     gap = spread.leader / count - r
-    return ex.where(count > 0, spread + count * gap * gap, 0)
+    return ex.where(count > 0, ex.where(finite, spread, 0) + count * gap * gap, 0)
 
 
 def _is(node: Expr, *names: str) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from braze import sizes
 from braze.build import cache
-from braze.build.toolchain import Load, Toolchain, Variant
+from braze.build.toolchain import ALIGNMENT, Load, Toolchain, Variant
 from braze.errors import InternalError
 from braze.frontend.tensors import outside_tracing
 from braze.ir.expr import Value
@@ -35,7 +35,7 @@ FLUSHED_BYTES = 128 << 20  # before each timing on a GPU; this also hides the co
 
 def fastest(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -> TileCode:
     """The first of `codes` is the preferred one. The choice is cached on disk."""
-    if len(codes) == 1:
+    if len(codes) == 1 or any(sizes.hint(axis.extent) < 1 for axis in binding.kernel.axes):
         return codes[0]
 
     def choose(result: Path) -> None:
@@ -74,10 +74,15 @@ def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -
 
 
 def _scratch(buffer: Value, binding: Binding, generator: torch.Generator) -> Tensor:
-    offsets = (offset for value, offset in binding.kernel.accesses if value is buffer)
+    """Sizes from data have guessed hints, with which an offset can be negative."""
+    offsets = [offset for value, offset in binding.kernel.accesses if value is buffer]
     length = 1 + max(sizes.hint(magnitude(offset)) for offset in offsets)
-    tensor = torch.zeros(length, dtype=buffer.dtype, device=buffer.device)
-    return tensor.uniform_(0.5, 1, generator=generator) if tensor.is_floating_point() else tensor
+    forward = all(sizes.proves_le(0, offset) for offset in offsets)
+    before = 0 if forward else -(-length // ALIGNMENT) * ALIGNMENT
+    tensor = torch.zeros(before + length, dtype=buffer.dtype, device=buffer.device)
+    if tensor.is_floating_point():
+        tensor.uniform_(0.5, 1, generator=generator)
+    return tensor[before:]
 
 
 def _launcher(

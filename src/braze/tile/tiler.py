@@ -39,6 +39,7 @@ from braze.sizes import Axis
 from braze.tile.anonymise import Binding
 
 LONGEST_SCRATCH_ROW = 1 << 16  # elements; scratch rows are on the stack
+SCRATCH_ELEMENTS = 1 << 18  # in all of a kernel's scratch rows
 
 
 def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
@@ -167,9 +168,14 @@ class _Tiler:
             fresh = node in self._depth and node not in hoisted and node not in self._kept
             if fresh and cost(walk([node], {*hoisted, *self._kept})) >= TRANSCENDENTAL:
                 place = self._room_for(node)
-                if place or sizes.bounds(self._kernel.folded[0].extent)[1] <= LONGEST_SCRATCH_ROW:
+                if place or self._has_scratch_row():
                     self._kept[node] = place
                     self._bodies[-1].append(Keep(node, place))
+
+    def _has_scratch_row(self) -> bool:
+        length = sizes.bounds(self._kernel.folded[0].extent)[1]
+        rows = 1 + sum(place is None for place in self._kept.values())
+        return length <= LONGEST_SCRATCH_ROW and rows * length <= SCRATCH_ELEMENTS
 
     def _room_for(self, node: Expr) -> Store | None:
         """A row of output that is idle until the last sweep. It takes no more of the cache."""
