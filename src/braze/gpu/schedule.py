@@ -1,157 +1,64 @@
-"""Chooses tiles and warps. A tile has at most two dimensions; other axes are flattened.
-
-The constants were chosen by timing all `schedules` on Hopper, over the sweep in `benchmarks/`.
-"""
+"""Tells the kinds of kernel apart, and makes a schedule from a plane and a tiling."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from braze import sizes
-from braze.build.toolchain import ALIGNMENT
-from braze.gpu.folds import PER_THREAD
 from braze.gpu.online import with_fewer_sweeps
+from braze.gpu.plane import Plane, likely_multiples, peeled
+from braze.gpu.tilings import (
+    Tiling,
+    for_columns,
+    for_crossing,
+    for_points,
+    for_rows,
+    is_held,
+    near,
+    power_of_two,
+)
 from braze.hardware import Gpu
-from braze.ir.expr import Scan, axes_of, lookups_in
-from braze.ir.kernel import Kernel, planned, step_along, traffic, volume
-from braze.ir.ops import TRANSCENDENTAL
+from braze.ir.expr import Scan
+from braze.ir.kernel import Kernel
 from braze.ir.tile import Schedule, Span
-from braze.ir.walk import cost
-from braze.sizes import Axis, Leaf, Size, Symbol
+from braze.sizes import Symbol
 from braze.tile.anonymise import Binding
-
-POINTWISE_BYTES = 4096  # of a tile of the largest operand
-ROW_TILE = 2048
-LOOP_TILE = 4096
-PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barriers
-HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across passes
-TRANSPOSE_TILE = 64
-COLUMN_TILE = 64
-SHORTEST_PEELED = 256  # elements of an unaligned run that are worth aligning tiles to
-MOST_THREADS = 1024
-STAGES = 3
-PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
-
-
-@dataclass(frozen=True)
-class _Plane:
-    """A kernel with the axes that a tile's height and width lie along."""
-
-    kernel: Kernel
-    outer: Axis | None
-    inner: Axis | None
-    multiples: tuple[Symbol, ...]
-    group: int = 1  # and `origin`: as in the inner `Span`
-    origin: Size = 0
-
-    @property
-    def is_skewed(self) -> bool:
-        return sizes.known_factor(self.origin) % self.group != 0
-
-    def is_even(self, size: Size, group: int) -> bool:
-        """Whether `size` is likely to be known as a multiple of `group`."""
-        scaled: dict[Leaf, Size] = {symbol: symbol * ALIGNMENT for symbol in self.multiples}
-        return sizes.known_factor(sizes.substitute(size, scaled)) % group == 0
-
-    @property
-    def loses_vectors(self) -> bool:
-        """Whether a contiguous access is not aligned to the tiles, and so goes by elements."""
-        return not all(
-            self.is_even(at - axis - self.origin, ALIGNMENT // value.dtype.itemsize)
-            for value, at in self.kernel.accesses
-            for axis in self.kernel.axes
-            if step_along(at, axis) == 1 and self.inner in axes_of(at)
-        )
-
-    @property
-    def streams(self) -> list[int]:
-        """The element sizes of the loads that vary along both sides of a tile."""
-        axes = {self.outer, self.inner} - {None}
-        return [node.value.dtype.itemsize for node in self.kernel.loads if node.axes >= axes]
-
-    @property
-    def length(self) -> Size:
-        """What one program covers of the folded axis."""
-        assert self.inner is not None
-        split = self.kernel.split
-        if split is not None and split.axis is self.inner:
-            return split.chunk
-        return Span(self.inner, 1, 1, self.group, self.origin).reach
-
-
-@dataclass(frozen=True)
-class _Tiling:
-    height: int
-    width: int
-    warps: int
-    stages: int = 1
-    steps: int = 1  # pointwise: tiles of a row that one program takes
 
 
 def schedules(binding: Binding, gpu: Gpu) -> Iterator[Schedule]:
     """The preferred one, and then others near it."""
-    plane, first = _preferred(binding.kernel, gpu, _multiples(binding))
+    plane, first = _preferred(binding.kernel, gpu, likely_multiples(binding))
     yield _scheduled(plane, first)
     if plane.inner is None:
         return
-    yield from (_scheduled(plane, each) for each in _near(plane, first, gpu) if each != first)
+    yield from (_scheduled(plane, each) for each in near(plane, first, gpu) if each != first)
     if plane.is_skewed:
         plain = replace(plane, group=1, origin=0)
-        yield from (_scheduled(plain, each) for each in _near(plane, first, gpu))
+        yield from (_scheduled(plain, each) for each in near(plane, first, gpu))
 
 
-def _near(plane: _Plane, first: _Tiling, gpu: Gpu) -> Iterator[_Tiling]:
-    kernel = plane.kernel
-    assert plane.inner is not None
-    longest = _power_of_two(sizes.hint(plane.length if kernel.folded else plane.inner.extent))
-    shortest = min(longest, 512) if kernel.folded and not kernel.across_rows else 2
-    taller = (1,) if plane.outer is None or plane.is_skewed or first.width > 4096 else (0.5, 1, 2)
-    wider = (1,) if kernel.crossing else (0.25, 0.5, 1, 2)  # crossed rows must be held
-    for tall, wide, share in itertools.product(taller, wider, (1, 2, 4)):
-        height, width = int(first.height * tall), int(first.width * wide)
-        warps = height * width // (share * PER_THREAD * gpu.warp)
-        if height >= 1 and shortest <= width <= longest and 1 <= warps <= MOST_THREADS // gpu.warp:
-            loops = kernel.crossing or (kernel.folded and width * 4 <= longest)
-            yield _Tiling(height, width, warps)
-            if loops and _stages(plane, height * width, gpu.shared_bytes * 3 // 5) > 1:
-                yield _Tiling(height, width, warps, STAGES)
-            if plane.is_skewed and not kernel.folded:
-                yield _Tiling(height, width, warps, steps=PEELED_STEPS)
-
-
-def _multiples(binding: Binding) -> tuple[Symbol, ...]:
-    """The symbols that alignment hangs on, if they are likely to be multiples of 16."""
-    kernel = binding.kernel
-    deciding = [*kernel.indices, *(a.extent for a in kernel.axes if kernel.contiguous_bytes(a))]
-    uneven = (atoms for size in deciding for atoms, n in sizes.terms(size) if n % ALIGNMENT)
-    found = {leaf for atoms in uneven for atom in atoms for leaf in sizes.leaves(atom)}
-    likely = (s for s in binding.symbols if s in found and s.hint % ALIGNMENT == 0)
-    return () if binding.packed else tuple(likely)
-
-
-def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[_Plane, _Tiling]:
+def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[Plane, Tiling]:
     if not kernel.folded:
-        return _pointwise(kernel, gpu, multiples)
+        return for_points(kernel, gpu, multiples)
     across = kernel.across_rows
     kernel = kernel.flattened(kernel.rows)
-    plane = _Plane(kernel, next(iter(kernel.rows), None), kernel.folded[0], multiples)
+    plane = Plane(kernel, next(iter(kernel.rows), None), kernel.folded[0], multiples)
     if any(isinstance(node, Scan) and plane.outer not in node.axes for node in kernel.nodes):
         # Triton scans wrongly when a tile's rows are copies of one row.
         plane, across = replace(plane, outer=None), False
     if kernel.crossing:
-        return plane, _crossing(plane, gpu)
+        return plane, for_crossing(plane, gpu)
     if across:
-        return plane, _columns(plane, gpu)
-    peeled = _peeled(plane)
-    longest, most = (sizes.bounds(p.length)[1] for p in (peeled, plane))
-    doubles = _is_held(plane, gpu) and _power_of_two(int(longest)) >= 2 * most
-    plane = plane if doubles or (kernel.split and peeled.is_skewed) else peeled
-    return plane, _rows(plane, gpu)
+        return plane, for_columns(plane, gpu)
+    aligned = peeled(plane)
+    longest, most = (sizes.bounds(p.length)[1] for p in (aligned, plane))
+    doubles = is_held(plane, gpu) and power_of_two(int(longest)) >= 2 * most
+    plane = plane if doubles or (kernel.split and aligned.is_skewed) else aligned
+    return plane, for_rows(plane, gpu)
 
 
-def _scheduled(plane: _Plane, tiling: _Tiling) -> Schedule:
+def _scheduled(plane: Plane, tiling: Tiling) -> Schedule:
     kernel, spans = plane.kernel, []
     for axis in kernel.axes:
         if axis is plane.inner:
@@ -166,187 +73,3 @@ def _scheduled(plane: _Plane, tiling: _Tiling) -> Schedule:
     # The code for a peeled row's ends must not take the registers of a second program.
     limit = 64 if plane.is_skewed and spans[-1].loops and tiling.warps == 16 else None
     return Schedule(kernel, tuple(spans), tiling.warps, tiling.stages, limit, plane.multiples)
-
-
-def _power_of_two(n: int) -> int:
-    """The least one that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def _fitted(tile: int, extent: int) -> int:
-    return max(1, min(tile, _power_of_two(extent)))
-
-
-def _warps(elements: int, per_thread: int, gpu: Gpu) -> int:
-    return max(1, min(elements // (per_thread * gpu.warp), MOST_THREADS // gpu.warp))
-
-
-def _peeled(plane: _Plane) -> _Plane:
-    """With tiles aligned to the largest contiguous access, if vectors would be lost otherwise."""
-    axis, kernel = plane.inner, plane.kernel
-    if axis is None or sizes.hint(axis.extent) < SHORTEST_PEELED:
-        return plane
-    runs = [(value, at) for value, at in kernel.accesses if step_along(at, axis) == 1]
-    if not runs:
-        return plane
-    group = ALIGNMENT // min(value.dtype.itemsize for value, _ in runs)
-    origin = max(runs, key=lambda run: traffic(*run))[1] - axis
-    if plane.is_even(origin, group):
-        return plane if plane.is_even(axis.extent, group) else replace(plane, group=group)
-    plain = sizes.proves_le(0, origin) and not lookups_in(origin)
-    if plain and sizes.proves_le(1, axis.extent):
-        return replace(plane, group=group, origin=origin)
-    return plane
-
-
-def _pointwise(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[_Plane, _Tiling]:
-    largest = max(kernel.accesses, key=lambda access: traffic(*access))[0]
-    points = planned(kernel.rows, (), False)[0]
-    size = POINTWISE_BYTES // min(max(largest.dtype.itemsize, 2), 4)
-    while size > 128 and points < size * gpu.cores:
-        size //= 2
-    if (outer := kernel.transposed_axis) is not None:
-        inner = kernel.rows[-1]
-        kernel = kernel.flattened([axis for axis in kernel.rows if axis not in (outer, inner)])
-        plane = _Plane(kernel, outer, inner, multiples)
-        height, width = (_fitted(TRANSPOSE_TILE, sizes.hint(a.extent)) for a in (outer, inner))
-    elif len(kernel.rows) > 1 and (even := _even_width(kernel.rows[-1], size)) is not None:
-        kernel = kernel.flattened(kernel.rows[:-1])
-        plane, width = _peeled(_Plane(kernel, kernel.rows[0], kernel.rows[1], multiples)), even
-        rows = planned(kernel.rows[:1], kernel.rows[1:], False)[0]
-        height = _fitted(size // width, rows)
-        if plane.is_skewed:
-            height, width = 1, min(width, POINTWISE_BYTES // 4)
-    else:
-        kernel = kernel.flattened(kernel.rows)
-        plane = _peeled(_Plane(kernel, None, next(iter(kernel.rows), None), multiples))
-        height, width = 1, _fitted(size, points)
-    warps = max(_warps(height * width, 2 * PER_THREAD, gpu), min(4, _warps(height * width, 2, gpu)))
-    plenty = plane.is_skewed and points >= 64 * PEELED_STEPS * width * gpu.cores
-    return plane, _Tiling(height, width, warps, steps=PEELED_STEPS if plenty else 1)
-
-
-def _even_width(axis: Axis, size: int) -> int | None:
-    """A tile width that wastes few lanes on `axis` and keeps accesses long, if there is one."""
-    if not isinstance(axis.extent, int):
-        return _fitted(size, sizes.hint(axis.extent))
-    width = min(axis.extent & -axis.extent, size)
-    if width >= 64 or width == axis.extent >= PER_THREAD:
-        return width
-    return size if axis.extent >= 2 * size else None
-
-
-def _parts(kernel: Kernel, gpu: Gpu) -> int:
-    if kernel.split is None:
-        return 1
-    count = kernel.split.part.extent
-    return count if isinstance(count, int) else max(sizes.hint(count), gpu.cores)
-
-
-def _likely_length(plane: _Plane) -> int:
-    """Chunks are sized for long rows, and so are the partial results of a symbolic length."""
-    kernel = plane.kernel
-    if kernel.split is None and not kernel.across_rows:
-        return sizes.hint(plane.length)
-    return max(sizes.hint(plane.length), int(min(sizes.bounds(plane.length)[1], ROW_TILE)))
-
-
-def _columns(plane: _Plane, gpu: Gpu) -> _Tiling:
-    rows, scalar = volume(plane.kernel.rows), plane.loses_vectors
-    height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE, rows)
-    while height > 16 and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
-        height //= 2
-    length = _likely_length(plane)
-    width = max(2, _fitted(max(COLUMN_TILE, ROW_TILE // height), length))
-    stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
-    share = _share(plane, rows, height, gpu) // (2 if scalar else 1)
-    return _Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)
-
-
-def _stages(plane: _Plane, elements: int, room: int) -> int:
-    """Tiles that are loaded ahead wait in shared memory, of which they may take `room` bytes."""
-    loads = [node for node in plane.kernel.loads if {plane.outer, plane.inner} & node.axes]
-    each = sum(plane.streams) + len(loads) / 8  # the smaller loads too
-    return STAGES if (STAGES - 1) * elements * each <= room and not plane.loses_vectors else 1
-
-
-def _is_held(plane: _Plane, gpu: Gpu) -> bool:
-    """Whether a row stays in registers. A second sweep is cheap while it is served from L2."""
-    longest, each = sizes.bounds(plane.length)[1], sum(plane.streams)
-    if not plane.kernel.revisits or longest > 8 * LOOP_TILE:
-        return longest <= ROW_TILE
-    width = _power_of_two(int(longest))
-    fits = width * each <= HELD_BYTES and width * 4 <= gpu.shared_bytes
-    costly = any(cost([n]) >= TRANSCENDENTAL for n in plane.kernel.nodes if plane.inner in n.axes)
-    brief = width <= (2 if costly else 4) * LOOP_TILE  # else programs must overlap their passes
-    return fits and (brief or longest * each > HELD_BYTES // 2)
-
-
-def _rows(plane: _Plane, gpu: Gpu) -> _Tiling:
-    kernel = plane.kernel
-    rows, longest = planned(kernel.rows, kernel.folded, False)[0], sizes.bounds(plane.length)[1]
-    if _is_held(plane, gpu):
-        width = _power_of_two(int(longest))
-    elif (length := _likely_length(plane)) > LOOP_TILE and _needs_cache(plane):
-        return _revisited(plane, length, gpu)
-    else:
-        width = _fitted(LOOP_TILE, length)
-    shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
-    size = _shared_tile(width) if shares else ROW_TILE
-    if shares and plane.loses_vectors:
-        size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
-    height = 1 if plane.is_skewed or plane.outer is None else _fitted(size // width, rows)
-    while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
-        height //= 2
-    width = max(width, 2)
-    share = min(_share(plane, rows, height, gpu), _per_thread(width))
-    return _Tiling(height, width, _warps(height * width, share, gpu))
-
-
-def _shared_tile(width: int) -> int:
-    """The elements of a tile whose rows share an operand, such as a weight.
-
-    Triton gives that operand the layout of the rest only if its row has a vector for each thread,
-    or fewer elements than there are threads. Otherwise each tile goes through shared memory.
-    """
-    threads = max(2 * width, 128) if width <= 128 else min(width // PER_THREAD, 128)
-    return threads * _per_thread(width)
-
-
-def _per_thread(width: int) -> int:
-    return 2 * PER_THREAD if width <= 128 else PER_FOLDING_THREAD
-
-
-def _needs_cache(plane: _Plane) -> bool:
-    """A lone peeled operand is faster in small programs, even if it is then read twice."""
-    lone = plane.is_skewed and len(plane.streams) == 1 and not plane.loses_vectors
-    return not lone and with_fewer_sweeps(plane.kernel).revisits
-
-
-def _revisited(plane: _Plane, length: int, gpu: Gpu) -> _Tiling:
-    """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache."""
-    crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
-    most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
-    fewest, share = (256, PER_FOLDING_THREAD) if len(plane.streams) < 2 else (512, 2 * PER_THREAD)
-    threads = min(max(_power_of_two(int(MOST_THREADS * crowding)), fewest), most)
-    width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
-    return _Tiling(1, width, threads // gpu.warp)
-
-
-def _share(plane: _Plane, rows: int, height: int, gpu: Gpu) -> int:
-    """Elements for each thread. With few programs, more threads hide the latency."""
-    programs = rows * _parts(plane.kernel, gpu) // height
-    return PER_FOLDING_THREAD if programs >= gpu.cores * 3 // 2 else PER_THREAD
-
-
-def _crossing(plane: _Plane, gpu: Gpu) -> _Tiling:
-    """Few programs are resident, so each loads its next rows while it works on these."""
-    kernel = plane.kernel
-    width = max(2, _power_of_two(int(sizes.bounds(plane.length)[1])))
-    if kernel.transposed_axis is not None:
-        height = max(1, min(16, 4 * LOOP_TILE // width))
-    else:
-        height = max(1, _shared_tile(width) // width)
-    height = _fitted(height, planned(kernel.rows, kernel.folded, False)[0])
-    stages = _stages(plane, height * width, gpu.shared_bytes * 3 // 5)
-    return _Tiling(height, width, _warps(height * width, _per_thread(width), gpu), stages)
