@@ -11,7 +11,7 @@ from braze.ir.expr import Fold, Reduce, const
 from braze.ir.ops import SUM
 from braze.tile.text import Text
 
-SHORT_SUM = 64  # additions after which a partial sum is moved into a compensated one
+SHORT_SUM = 16  # additions after which a partial sum is moved into a compensated one
 
 
 class Folds:
