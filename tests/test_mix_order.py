@@ -105,3 +105,11 @@ def test_many_operands_fit_in_shared_memory(native, shape):
     x = native.copies([randn(shape[0] + 9, shape[1])])[0]
     xs = [x[k : k + shape[0]] for k in range(9)]
     torch.testing.assert_close(native.compile(fn)(*xs), fn(*xs))
+
+
+def test_a_column_total_that_needs_another_does_not_cross_with_it(engine):
+    def fn(x):
+        level = x.mean(0)
+        return x - x.mean(1, keepdim=True), level, (x - level).square().sum(0)
+
+    engine.matches_eager(fn, randn(300, 40), **SUMS)

@@ -62,3 +62,17 @@ def test_symbolic_sizes(engine):
 def test_joining_promotes(engine):
     args = sample(torch.int8, 5), sample(torch.float16, 3), sample(torch.bool, 2), torch.empty(0)
     engine.matches_eager(lambda *xs: torch.cat(xs), *args)
+
+
+def test_a_scatter_into_elements_that_share_memory(engine):
+    def fn(x, y):
+        windows = (y * 2).unfold(0, 4, 2)
+        return (
+            x.slice_scatter(y[:6].view(3, 2), 1, 1, None, 2),
+            x.select_scatter(y[:4], 0, -1),
+            x.diagonal_scatter(y[:3]),
+            windows.select_scatter(y[:4], 1, -1),
+        )
+
+    args = randn(4).expand(3, 4), randn(11)
+    engine.matches_eager(fn, *args, fallbacks=["aten.select_scatter.default"])

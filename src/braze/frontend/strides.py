@@ -120,6 +120,17 @@ def _promoting(op: Any) -> Callable[..., Any]:
     return decompose
 
 
+def _into_a_clone(op: Any) -> Callable[..., Any]:
+    """Eager clones an expanded base. The fake of torch 2.11 keeps its zero strides."""
+
+    def decompose(base: Tensor, *args: Any, **kwargs: Any) -> Any:
+        dims = zip(base.shape, base.stride(), strict=True)
+        expanded = any(is_constant(step, 0) and statically_known_true(n > 1) for n, step in dims)
+        return op(base.clone(), *args, **kwargs) if expanded else NotImplemented
+
+    return decompose
+
+
 def _along_first_dimension(op: Any, position: int) -> Callable[..., Any]:
     """A CPU moves `dim` to the front and back again. The fake also misreads a negative one."""
 
@@ -143,7 +154,10 @@ _PROMOTING = [
     aten.pow.Tensor_Tensor,
 ]
 
+_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
+
 WITH_EAGERS_STRIDES = {
+    **{op: _into_a_clone(op) for op in _SCATTERS},
     **{op: _promoting(op) for op in _PROMOTING},
     **{op: _corrected(op, layout) for op, layout in _LAYOUTS.items()},
     aten.unique_dim.default: _along_first_dimension(aten.unique_dim.default, 0),

@@ -271,12 +271,12 @@ def _misfit(frame: Frame) -> str | None:
     everything, rows = set(frame.axes), set(frame.rows)
     late = {member.stage.store.out for member in frame.members if member.crossing}
     for member in frame.members:
+        if (member.folded or not member.crossing) and not late.isdisjoint(member.stage.reads):
+            return "one needs a total over all rows of the other"
         if member.crossing:
             if member.axes != set(frame.folded) or set(member.folded) not in (set(), rows):
                 return DIFFERENT_AXES
             continue
-        if not late.isdisjoint(member.stage.reads):
-            return "one needs a total over all rows of the other"
         if member.folded and set(member.folded) != set(frame.folded):
             return DIFFERENT_AXES
         if member.folded != frame.folded and _scans(member):

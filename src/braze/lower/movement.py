@@ -19,6 +19,7 @@ from braze.lower.builder import (
     Result,
     Rules,
     Shape,
+    Unsupported,
     View,
     lazy,
     replaced,
@@ -144,6 +145,16 @@ def channel_shuffle(b: Builder, x: View, groups: Size) -> View:
     return _shuffled(b, x, split, (0, 2, 1, 3))
 
 
+def _require_apart(b: Builder) -> None:
+    """A scatter keeps the layout of its base. Where that overlaps, one update changes several."""
+    reach = 1
+    hints = zip(map(sizes.hint, b.like.strides), map(sizes.hint, b.like.shape), strict=True)
+    for stride, extent in sorted(hints):
+        if extent > 1 and stride < reach:
+            raise Unsupported("elements of its result share memory")
+        reach += stride * (extent - 1)
+
+
 def _zeros(b: Builder) -> View:
     return View((), b.like.dtype, element(0, (), b.like.dtype))
 
@@ -158,6 +169,7 @@ def slice_scatter(
     end: Size | None = None,
     step: Size = 1,
 ) -> Formula:
+    _require_apart(b)
     dim %= x.ndim
     first = sizes.maximum(wrapped(0 if start is None else start, b.like.shape[dim]), 0)
 
@@ -172,6 +184,7 @@ def slice_scatter(
 
 @RULES.lowers(aten.select_scatter.default)
 def select_scatter(b: Builder, base: View, x: View, dim: int, position: Size) -> Formula:
+    _require_apart(b)
     dim %= len(b.like.shape)
     chosen = checked_position(b, position, b.like.shape[dim])
     return lambda i: ex.where(
@@ -193,6 +206,7 @@ def select_backward(b: Builder, grad: View, shape: Shape, dim: int, position: Si
 def diagonal_scatter(
     b: Builder, base: View, x: View, offset: int = 0, rows: int = 0, columns: int = 1
 ) -> Formula:
+    _require_apart(b)
     rank = len(b.like.shape)
 
     def updated(i: Coords) -> Expr:

@@ -202,9 +202,9 @@ def remainder(a: Expr, b: Expr) -> Expr:
 @RULES.formula("floor_divide floor_divide.Scalar")
 def floor_divide(a: Expr, b: Expr) -> Expr:
     rest = fmod(a, b)
-    below = ex.cast(_rounded_towards_zero(rest, b), a.type)
     if not a.type.is_float:
-        return trunc_divide(a, b) - below
+        return trunc_divide(a, b) - ex.cast(apply("ne", rest, 0) & ((a < 0) ^ (b < 0)), a.type)
+    below = ex.cast(_rounded_towards_zero(rest, b), a.type)
     near = (a - rest) / b - below  # an integer, but for the rounding of the division
     whole = apply("floor", near)
     whole = where(near - whole > 0.5, whole + 1, whole)
