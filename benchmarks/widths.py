@@ -111,8 +111,9 @@ def plot(rows, path):
         for engine, colour in zip(COMPARED, ("0.6", "tab:blue", "tab:red"), strict=True):
             rates = [terabytes / (row[engine] / 1e6) for row in own]
             axes.semilogx([row["width"] for row in own], rates, ".-", color=colour, label=engine)
-        axes.set(title=f"{op}, {direction}", xlabel="width", ylabel="TB/s", ylim=(0, 3.3))
+        axes.set(title=f"{op}, {direction}", xlabel="width", ylabel="TB/s")
         axes.label_outer()
+    grid[0, 0].set_ylim(bottom=0)
     grid[0, 0].legend()
     figure.savefig(path, dpi=90)
 

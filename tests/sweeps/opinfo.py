@@ -35,7 +35,6 @@ EXCEPTIONS = {
 if torch.__version__ < "2.14":
     EXCEPTIONS |= {
         "bincount": "the fake kernel ignores the dtype of the weights, and braze reports that",
-        "masked_select": "the fake kernel bounds the size before broadcasting; braze checks bounds",
         "unique": "the fake kernel gives indices the input's dtype, and braze reports that",
         "unique_consecutive": "as for unique",
     }
