@@ -106,7 +106,7 @@ def test_cross_entropy_reads_its_logits_once_in_each_direction(engine):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_transposed_operands_are_turned_in_blocks(engine, dtype, dynamic):
-    args = sample(dtype, 2, 67, 139), sample(dtype, 2, 139, 67)
+    args = sample(dtype, 2, 37, 1039), sample(dtype, 2, 1039, 37)
     report = engine.matches_eager(lambda x, y: x + y.mT, *args, dynamic=dynamic)
     assert engine.name != "c" or "TRANSPOSE" in report.kernels[0].source
 

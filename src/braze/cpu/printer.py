@@ -115,7 +115,8 @@ class _Printer:
         """Transposes all that the program will load into a block on the stack."""
         (offset,), (outer, inner), line = load.coords, self._spans[-2:], self._text.line
         form, block = FORMATS[load.value.dtype].name, f"{self._text.name(load)}_block"
-        line(f"{form}_r {block}[{outer.block}][{inner.block} / LANES];")
+        # One spare vector keeps the rows out of each other's cache sets.
+        line(f"{form}_r {block}[{outer.block}][{inner.block} / LANES + 1];")
         i, j, step = outer.axis, inner.axis, sizes.coefficient(offset, inner.axis)
         stride, rest = f"({self._v.size(step)})", self._v.size(offset - i - j * step)
         corner = f"{load.value} + ({rest}) + {i}_start + {j}_start * {stride}"

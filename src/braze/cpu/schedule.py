@@ -18,8 +18,8 @@ BLOCK = 4096  # elements per program: long enough to hide finding them, short en
 THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
 ONE_THREAD = 1 << 62  # a grain that no grid exceeds
 FEWEST_LANES = 4
-TURNED_BLOCKS = ((32, 128), (16, 256), (64, 64), (32, 512), (64, 256), (128, 128))  # height, width
-MOST_TURNED = 8  # loads; their blocks are on the stack
+TURNED_BLOCKS = ((32, 1024), (16, 1024), (32, 512), (64, 256), (32, 128))  # height, width
+MOST_TURNED = 4  # loads; their blocks are on the stack
 
 
 def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[Schedule]:
