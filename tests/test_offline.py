@@ -42,7 +42,7 @@ def build(gpu, form, fn, *args, dynamic=False, **options):
         torch.compile(fn, backend=backend, dynamic=dynamic, options=options)(*args)
     if not isinstance(caught.value.inner_exception, Compiled):
         raise caught.value.inner_exception
-    return [path.read_bytes().partition(b"\n")[2] for path in toolchain.files]
+    return [file.partition(b"\n")[2] for file in toolchain.files]
 
 
 def mixture(x, y, ids):

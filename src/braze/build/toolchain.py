@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -15,7 +12,6 @@ from braze.ir.tile import Schedule, TileCode
 from braze.tile.anonymise import Binding
 
 ALIGNMENT = 16  # bytes for pointers, elements for sizes
-MOST_BUILDS = 12  # at once; each Triton process takes some hundred megabytes
 
 
 @dataclass(frozen=True)
@@ -50,12 +46,3 @@ class Toolchain(Protocol):
 
     def build(self, code: TileCode, variant: Variant) -> Load:
         """Start building. The result waits for that, and loads the kernel."""
-
-
-@functools.cache
-def builders() -> ThreadPoolExecutor:
-    """Threads that each wait for one compiler process."""
-    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_BUILDS), "braze-build")
-
-
-os.register_at_fork(after_in_child=builders.cache_clear)

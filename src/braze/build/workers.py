@@ -1,53 +1,154 @@
-"""Compiler processes that are started on demand, reused, and end when their parent does."""
+"""Compiler processes. One server imports the compiler, and each worker is a fork of that.
+
+The server leads a process group of its own, which it ends as soon as its parent is gone.
+"""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
+import multiprocessing.spawn
 import os
+import signal
+import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from braze.errors import InternalError
+from braze.errors import BrazeError, MissingTool
+
+_SERVER = Path(__file__).with_name("server.py")
+_ATTEMPTS = 3
+
+
+class Failed(BrazeError):
+    """A request raised this traceback, or its worker died each time."""
 
 
 class Workers:
-    """Processes running `script`, which takes the import path and then requests, a line each."""
+    """`script` defines `prepare()`, for the server, and `answer(request)`, which gives bytes."""
 
     def __init__(self, script: Path) -> None:
         self._script = script
-        self._idle: list[subprocess.Popen[str]] = []
-        os.register_at_fork(after_in_child=self._idle.clear)
+        self._lock = threading.Lock()
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._idle: list[Connection] = []
+        self._stops = 0
+        _all.append(self)
 
-    def ask(self, request: Mapping[str, object]) -> object:
-        """The answer to `request`. A worker that died, idle or not, is replaced once."""
-        for start in (self._take, self._start):
-            worker = start()
-            assert worker.stdin is not None and worker.stdout is not None
-            with contextlib.suppress(BrokenPipeError):
-                print(json.dumps(request), file=worker.stdin, flush=True)
-                if answer := worker.stdout.readline():
-                    self._idle.append(worker)
-                    return json.loads(answer)
-            worker.wait()
-        raise InternalError(f"a compiler process ended with status {worker.returncode}")
+    def warm_up(self) -> None:
+        """Starts the server without waiting for it."""
+        with self._lock:
+            self._running()
 
-    def _take(self) -> subprocess.Popen[str]:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._start()
+    def ask(self, request: Mapping[str, object]) -> bytes:
+        """A worker or a server that died is replaced."""
+        stops = self._stops
+        for attempt in range(_ATTEMPTS):
+            if self._stops != stops:
+                raise Failed("the compiler processes were stopped")
+            with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as unsure:
+                worker = unsure.enter_context(self._worker(fresh=attempt > 0))
+                worker.send(dict(request))
+                answer: bytes | str = worker.recv()
+                unsure.pop_all()
+                self._idle.append(worker)
+                if isinstance(answer, str):
+                    raise Failed(answer)
+                return answer
+        raise Failed(f"{_ATTEMPTS} compiler processes in turn died. Memory may have run out.")
 
-    def _start(self) -> subprocess.Popen[str]:
-        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-        worker = subprocess.Popen(
-            [sys.executable, "-P", str(self._script)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=environment,
+    def stop(self) -> None:
+        with self._lock:
+            self._stops += 1
+            self._end_server()
+
+    def disown(self) -> None:
+        """In a fork of the parent, whose copies of the sockets would keep the processes alive."""
+        self._lock = threading.Lock()
+        self._disconnect()
+
+    def _worker(self, *, fresh: bool) -> Connection:
+        with self._lock:
+            if self._idle and not fresh:
+                return self._idle.pop()
+            try:
+                return _connect(self._running())
+            except ConnectionError:
+                self._end_server()
+                return _connect(self._running())
+
+    def _running(self) -> socket.socket:
+        if self._server is None:
+            ours, theirs = _socket_pair()
+            with ours, theirs:
+                self._server = _start_server(self._script, theirs), ours.dup()
+        return self._server[1]
+
+    def _end_server(self) -> None:
+        if self._server is not None:
+            process, _ = self._server
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._server is not None:
+            self._server[1].close()
+        self._server = None
+        while self._idle:
+            self._idle.pop().close()
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    return pair
+
+
+def _connect(control: socket.socket) -> Connection:
+    ours, theirs = _socket_pair()
+    with ours, theirs:
+        socket.send_fds(control, [b"+"], [theirs.fileno()])
+        return Connection(ours.detach())
+
+
+def _start_server(script: Path, control: socket.socket) -> subprocess.Popen[bytes]:
+    """A program that embeds Python names its interpreter with `multiprocessing.set_executable`."""
+    interpreter = os.fsdecode(multiprocessing.spawn.get_executable() or "")
+    path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
+    try:
+        return subprocess.Popen(
+            [interpreter, "-P", _SERVER, script, path],
+            stdin=control.fileno(),
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
         )
-        print(json.dumps(sys.path), file=worker.stdin)
-        return worker
+    except OSError as error:
+        raise MissingTool(
+            f"braze could not start {interpreter!r} to compile kernels: {error.strerror}. "
+            "Name a Python interpreter with multiprocessing.set_executable."
+        ) from None
+
+
+_all: list[Workers] = []
+
+
+@atexit.register
+def stop_all() -> None:
+    for workers in _all:
+        workers.stop()
+
+
+def _disown_all() -> None:
+    for workers in _all:
+        workers.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib.util
 import os
@@ -13,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from braze.build import cache
-from braze.build.toolchain import Load, Variant, builders
+from braze.build import cache, jobs
+from braze.build.toolchain import Load, Variant
+from braze.cpu import library
 from braze.cpu.printer import ENTRY, lanes_of, print_c
 from braze.cpu.schedule import schedules
 from braze.errors import InternalError, MissingTool
@@ -50,11 +50,8 @@ class CToolchain:
     def build(self, code: TileCode, variant: Variant) -> Load:
         text = f"#define LANES {lanes_of(code)}\n{prelude()}\n{print_c(code)}"
         command = (*find_compiler(), *FLAGS, *(f"-m{name}" for name in self.target.features))
-        compile_to = functools.partial(_compile, command, text)
-        library = builders().submit(
-            cache.cached, cache.folder(), (command, text), ".so", compile_to
-        )
-        return lambda: _load(library.result())
+        job = jobs.start((command, text), ".so", functools.partial(_compile, command, text))
+        return lambda: _load(job.result())
 
 
 @functools.cache
@@ -82,18 +79,19 @@ def find_compiler() -> tuple[str, ...]:
     )
 
 
-def _compile(command: Sequence[str], text: str, library: Path) -> None:
-    source = library.with_suffix(".c")
-    source.write_text(text)
-    done = subprocess.run(
-        [*command, source, "-o", library], capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        kernel = text.partition(prelude())[2]
-        raise InternalError(f"{command[0]} could not build this kernel:\n{kernel}\n{done.stderr}")
+def _compile(command: Sequence[str], text: str) -> bytes:
+    with cache.scratch() as folder:
+        source, result = folder / "kernel.c", folder / "kernel.so"
+        source.write_text(text)
+        done = subprocess.run(
+            [*command, source, "-o", result], capture_output=True, text=True, check=False
+        )
+        if done.returncode == 0:
+            return result.read_bytes()
+    kernel = text.partition(prelude())[2]
+    raise InternalError(f"{command[0]} could not build this kernel:\n{kernel}\n{done.stderr}")
 
 
 @functools.cache
-def _load(library: Path) -> Entry:
-    function = getattr(ctypes.CDLL(str(library)), ENTRY)
-    return Entry(ctypes.cast(function, ctypes.c_void_p).value or 0)
+def _load(image: bytes) -> Entry:
+    return Entry(library.load(image, ENTRY))

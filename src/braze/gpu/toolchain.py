@@ -6,14 +6,13 @@ import functools
 import importlib
 import json
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from braze.build import cache
-from braze.build.toolchain import ALIGNMENT, Load, Variant, builders
-from braze.build.workers import Workers
+from braze.build import jobs
+from braze.build.toolchain import ALIGNMENT, Load, Variant
+from braze.build.workers import Failed, Workers
 from braze.errors import InternalError, MissingTool
 from braze.gpu import driver
 from braze.gpu.printer import print_triton
@@ -46,7 +45,7 @@ class TritonToolchain:
         binary = self.compile(code, variant, "cubin")
         return lambda: _load(binary.result(), self.device)
 
-    def compile(self, code: TileCode, variant: Variant, form: str) -> Future[Path]:
+    def compile(self, code: TileCode, variant: Variant, form: str) -> jobs.Job:
         """Needs no GPU. `form` is one of Triton's outputs, such as "ptx", "cubin" or "hsaco"."""
         gpu = self.target
         signature = _signature(code, variant)
@@ -68,8 +67,8 @@ class TritonToolchain:
             "options": options,
             "form": form,
         }
-        key, compile_to = (_triton_version(), request), functools.partial(_compile, request)
-        return builders().submit(cache.cached, cache.folder(), key, f".{form}", compile_to)
+        key = (_triton_version(), request)
+        return jobs.start(key, f".{form}", functools.partial(_compile, request))
 
 
 def _signature(code: TileCode, variant: Variant) -> list[tuple[str, str, bool]]:
@@ -96,14 +95,17 @@ def _triton_version() -> str:
         raise MissingTool("braze needs Triton for GPU kernels. Run: pip install triton") from None
 
 
-def _compile(request: dict[str, Any], result: Path) -> None:
-    if (error := _WORKERS.ask({**request, "result": str(result)})) is not None:
-        raise InternalError(f"Triton could not build this kernel:\n{request['source']}\n{error}")
+def _compile(request: dict[str, Any]) -> bytes:
+    try:
+        return _WORKERS.ask(request)
+    except Failed as error:
+        problem = f"Triton could not build this kernel:\n{request['source']}\n{error}"
+        raise InternalError(problem) from None
 
 
 @functools.cache
-def _load(path: Path, device: int) -> Entry:
-    header, _, binary = path.read_bytes().partition(b"\n")
+def _load(answer: bytes, device: int) -> Entry:
+    header, _, binary = answer.partition(b"\n")
     facts = json.loads(header)
     function = driver.load(binary, facts["name"], facts["shared_bytes"], device)
     return Entry(function, facts["threads"], facts["shared_bytes"])

@@ -10,7 +10,6 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -38,18 +37,16 @@ def fastest(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -
     if len(codes) == 1 or any(sizes.hint(axis.extent) < 1 for axis in binding.kernel.axes):
         return codes[0]
 
-    def choose(result: Path) -> None:
+    def choose() -> bytes:
         with contextlib.suppress(torch.OutOfMemoryError):
             seconds = timings(codes, binding, toolchain)
             best = min(range(len(codes)), key=seconds.__getitem__)
-            result.write_text(str(best if seconds[best] < seconds[0] * MARGIN else 0))
-            return
-        result.write_text("0")
+            return b"%d" % (best if seconds[best] < seconds[0] * MARGIN else 0)
+        return b"0"
 
     sources = [(toolchain.source(code, Variant()), code.schedule.warps) for code in codes]
     key = (toolchain.target, sources, [symbol.hint for symbol in binding.symbols])
-    chosen = cache.cached(cache.folder(), key, ".choice", choose).read_text()
-    return codes[int(chosen) if chosen.isdigit() and int(chosen) < len(codes) else 0]
+    return codes[int(cache.current().fetch(key, ".choice", choose))]
 
 
 def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -> list[float]:

@@ -1,0 +1,83 @@
+"""Builds that run in the background, while tracing and compiling go on."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from braze.build import cache, workers
+
+MOST_BUILDS = 16  # at once
+
+
+class Job:
+    """A thread that needs the result takes the job up itself, unless another is at it.
+
+    So a job that failed in the background, or was dropped by Ctrl-C or a fork, simply runs again.
+    """
+
+    def __init__(self, work: Callable[[], bytes]) -> None:
+        self.lock = threading.Lock()
+        self._work = work
+        self._result: bytes | None = None
+
+    def result(self) -> bytes:
+        with stopping_on_interrupt(), self.lock:
+            if self._result is None:
+                self._result = self._work()
+            return self._result
+
+
+_waiting: collections.deque[Job] = collections.deque()
+_jobs: weakref.WeakValueDictionary[Path, Job] = weakref.WeakValueDictionary()
+
+
+def start(key: object, suffix: str, produce: Callable[[], bytes]) -> Job:
+    """The job that reads an entry of the cache, or else produces it. Equal keys share one."""
+    store = cache.current()
+    new = Job(functools.partial(store.fetch, key, suffix, produce))
+    job = _jobs.setdefault(store.path(key, suffix), new)
+    if job is new:
+        _waiting.append(job)
+        if _vacancies().acquire(blocking=False):
+            threading.Thread(target=_work, name="braze-build", daemon=True).start()
+    return job
+
+
+@contextlib.contextmanager
+def stopping_on_interrupt() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        _waiting.clear()
+        workers.stop_all()
+        raise
+
+
+@functools.cache
+def _vacancies() -> threading.Semaphore:
+    """For threads, each of which mostly waits for one compiler process."""
+    return threading.Semaphore(min(len(os.sched_getaffinity(0)), MOST_BUILDS))
+
+
+def _work() -> None:
+    while _waiting:
+        with contextlib.suppress(Exception):  # whoever needs the result will meet the error
+            _waiting.popleft().result()
+    _vacancies().release()
+
+
+def _forget_threads() -> None:
+    _vacancies.cache_clear()
+    _waiting.clear()
+    for job in _jobs.values():
+        job.lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,30 @@
+"""`python -m braze`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from braze.commands import cache
+from braze.errors import BrazeError
+
+# Each has a docstring, `add_arguments(parser)`, and `run(settings)`, which gives the exit status.
+COMMANDS = {
+    "cache": cache,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m braze")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        text = module.__doc__ or ""
+        summary = text.partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=text))
+    settings = parser.parse_args(arguments)
+    try:
+        return int(COMMANDS[settings.command].run(settings))
+    except (BrazeError, OSError) as error:
+        print(f"braze {settings.command}: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,1 @@
+"""The subcommands of `python -m braze`, a module each."""
