@@ -139,6 +139,15 @@ def _function(source, name):
 
 
 @dataclass(frozen=True)
+class _Interpreted:
+    entry: object
+
+    def build(self):
+        entry = self.entry()
+        return lambda: entry
+
+
+@dataclass(frozen=True)
 class InterpreterToolchain(TritonToolchain):
     """Each kernel becomes a host function, which the executor launches like a CPU kernel."""
 
@@ -147,7 +156,10 @@ class InterpreterToolchain(TritonToolchain):
     def schedules(self, binding):
         return (replace(each, grain=1 << 62) for each in super().schedules(binding))
 
-    def build(self, code, variant):
+    def request(self, code, variant):
+        return _Interpreted(functools.partial(self._entry, code, variant))
+
+    def _entry(self, code, variant):
         function = _function(self.source(code, variant), code.name)
         index = (np.int32, tl.int32) if variant.narrow else (np.int64, tl.int64)
         kinds = [index] * len(code.symbols) + [(np.int64, tl.int64)] * len(code.scalars)
@@ -172,8 +184,7 @@ class InterpreterToolchain(TritonToolchain):
             return 0
 
         _alive.append(_KERNEL(launch))
-        entry = Entry(ctypes.cast(_alive[-1], ctypes.c_void_p).value)
-        return lambda: entry
+        return Entry(ctypes.cast(_alive[-1], ctypes.c_void_p).value)
 
 
 def _pointer(address, dtype, variant):

@@ -4,6 +4,9 @@ import pytest
 import torch
 from harness import randn
 
+from braze.ir.host import Invoke
+from braze.runtime import host
+
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 MASKED = ["aten.index.Tensor", "aten.index_put.default", "aten.nonzero.default"]
 
@@ -49,14 +52,12 @@ def test_the_maximum_of_nothing_raises(cpu):
 
 
 def test_item_reads_each_kind_of_number_without_python(native, monkeypatch):
-    from braze.lower.calls import _Invocation
-
     def fn(x, count, flag):
         n, scale = count.sum().item(), x.amax().item()
         torch._check(n >= 0)
         return x.new_ones(n).sum() * x, n + 1, scale, flag.item()
 
-    monkeypatch.setattr(_Invocation, "__call__", lambda call, *_: pytest.fail(str(call.target)))
+    monkeypatch.setitem(host._RUNNERS, Invoke, lambda call, *_: pytest.fail(str(call.target)))
     calls = [
         (randn(5), torch.tensor([n, 1], dtype=torch.int16), torch.tensor(n > 2)) for n in (4, -1, 0)
     ]

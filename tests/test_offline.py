@@ -1,7 +1,6 @@
 """Triton kernels compile for NVIDIA and AMD with no GPU present."""
 
 import re
-from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -19,30 +18,21 @@ class Compiled(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Offline(TritonToolchain):
-    form: str = "ptx"
-    files: list = field(default_factory=list)
-
-    def build(self, code, variant):
-        future = self.compile(code, variant, self.form)
-        return lambda: self.files.append(future.result())
-
-
 def build(gpu, form, fn, *args, dynamic=False, **options):
     """The kernels of the first graph."""
 
     def stop(compiled):
         assert not Report.of([compiled]).fallbacks
-        raise Compiled
+        raise Compiled(compiled.program)
 
-    toolchain = Offline(gpu, form=form)
+    toolchain = TritonToolchain(gpu, keeps_ptx=form == "ptx")
     backend = Backend(lambda device: toolchain, stop)
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as caught:
         torch.compile(fn, backend=backend, dynamic=dynamic, options=options)(*args)
     if not isinstance(caught.value.inner_exception, Compiled):
         raise caught.value.inner_exception
-    return [file.partition(b"\n")[2] for file in toolchain.files]
+    (program,) = caught.value.inner_exception.args
+    return [slot.binary.ptx or slot.binary.image for slot in program.kernels if slot.binary]
 
 
 def mixture(x, y, ids):

@@ -25,6 +25,18 @@ class FakeMismatch(BrazeError, RuntimeError):
         )
 
 
+class Unstorable(BrazeError):
+    """A compiled graph holds something that a file cannot."""
+
+    def __init__(self, problem: str, where: str = "") -> None:
+        super().__init__(f"{where}\nThis cannot be stored: {problem}.".lstrip())
+        self.problem, self.where = problem, where
+
+
+class Unreadable(BrazeError):
+    """What was stored is damaged, or needs something that this process lacks."""
+
+
 class InternalError(BrazeError):
     """A fault in braze itself."""
 

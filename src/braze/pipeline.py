@@ -8,7 +8,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class Compiled:
 def native_toolchain(device: torch.device) -> Toolchain:
     if device.type == "cpu":
         return CToolchain(hardware.host_cpu())
-    return TritonToolchain(hardware.gpu(device.index), device.index)
+    return TritonToolchain(hardware.gpu(device.index))
 
 
 @contextlib.contextmanager
@@ -117,6 +117,6 @@ def compile_graph(
     program, listings = timed(
         "generate", assemble, plan, bodies, catalogue, owns_inputs=phase is Phase.BACKWARD
     )
-    timed("build", catalogue.wait)
+    program = replace(program, kernels=timed("build", catalogue.built))
     log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
     return Compiled(phase, plan, tuple(bodies.values()), program, listings, timings)

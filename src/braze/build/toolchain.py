@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from braze.hardware import Target
-from braze.ir.program import Entry
+from braze.ir.program import Request
 from braze.ir.tile import Schedule, TileCode
 from braze.tile.anonymise import Binding
 
@@ -28,9 +28,6 @@ class Variant:
         return Variant(*(not failures >> k & 1 for k in range(3)))
 
 
-Load: TypeAlias = Callable[[], Entry]
-
-
 class Toolchain(Protocol):
     @property
     def target(self) -> Target: ...
@@ -44,5 +41,4 @@ class Toolchain(Protocol):
 
     def source(self, code: TileCode, variant: Variant) -> str: ...
 
-    def build(self, code: TileCode, variant: Variant) -> Load:
-        """Start building. The result waits for that, and loads the kernel."""
+    def request(self, code: TileCode, variant: Variant) -> Request: ...

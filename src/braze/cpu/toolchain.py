@@ -8,18 +8,17 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from braze.build import cache, jobs
-from braze.build.toolchain import Load, Variant
-from braze.cpu import library
+from braze.build.toolchain import Variant
 from braze.cpu.printer import ENTRY, lanes_of, print_c
 from braze.cpu.schedule import schedules
 from braze.errors import InternalError, MissingTool
 from braze.hardware import Cpu
-from braze.ir.program import Entry
+from braze.ir.program import Binary
 from braze.ir.tile import Schedule, TileCode
 from braze.tile.anonymise import Binding
 
@@ -47,11 +46,21 @@ class CToolchain:
     def source(self, code: TileCode, variant: Variant) -> str:
         return print_c(code)
 
-    def build(self, code: TileCode, variant: Variant) -> Load:
-        text = f"#define LANES {lanes_of(code)}\n{prelude()}\n{print_c(code)}"
-        command = (*find_compiler(), *FLAGS, *(f"-m{name}" for name in self.target.features))
+    def request(self, code: TileCode, variant: Variant) -> CSource:
+        return CSource(print_c(code), lanes_of(code), self.target.features)
+
+
+@dataclass(frozen=True)
+class CSource:
+    text: str  # without the prelude
+    lanes: int
+    features: tuple[str, ...]
+
+    def build(self) -> Callable[[], Binary]:
+        text = f"#define LANES {self.lanes}\n{prelude()}\n{self.text}"
+        command = (*find_compiler(), *FLAGS, *(f"-m{name}" for name in self.features))
         job = jobs.start((command, text), ".so", functools.partial(_compile, command, text))
-        return lambda: _load(job.result())
+        return lambda: Binary(job.result(), ENTRY)
 
 
 @functools.cache
@@ -90,8 +99,3 @@ def _compile(command: Sequence[str], text: str) -> bytes:
             return result.read_bytes()
     kernel = text.partition(prelude())[2]
     raise InternalError(f"{command[0]} could not build this kernel:\n{kernel}\n{done.stderr}")
-
-
-@functools.cache
-def _load(image: bytes) -> Entry:
-    return Entry(library.load(image, ENTRY))

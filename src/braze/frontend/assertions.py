@@ -6,9 +6,7 @@ before anything can rely on it. A check that the user wrote later goes first, fo
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +14,10 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from braze.frontend import nodes
+from braze.frontend import formulas, nodes
 from braze.frontend.symbols import Symbols
 from braze.ir.graph import Number
+from braze.ir.host import Verify
 from braze.sizes import Size, bounds
 
 ASSERT = torch.ops.aten._assert_scalar.default
@@ -29,7 +28,7 @@ _STOCK_MESSAGE = "Runtime assertion failed"
 class Check:
     """`verify` raises unless `operands` are valid, which they are if each pair is in order."""
 
-    verify: Callable[..., Sequence[Any]]
+    verify: Verify
     operands: tuple[Number, ...]
     pairs: tuple[tuple[Size, Size], ...] | None
 
@@ -75,8 +74,9 @@ class Assertions:
         parts = sorted({part for condition in ready for part in condition.free_symbols}, key=str)
         margins = [symbols.margin(condition) for condition in ready]
         pairs = (*ranges.values(), *((0, margin) for margin in margins if margin is not None))
+        conditions = tuple((formulas.of(c, parts), message) for c, message in ready.items())
         return Check(
-            functools.lru_cache(maxsize=1024)(functools.partial(_verify, ready, parts)),
+            Verify(conditions, tuple(map(str, parts))),
             tuple(map(symbols.number_of, parts)),
             None if None in margins else pairs,
         )
@@ -103,13 +103,3 @@ def keep_equalities(module: GraphModule) -> None:
 def _require_equal(element: torch.Tensor, size: int) -> None:
     difference = (element.long() - size).item()
     ASSERT(difference == 0, f"{_STOCK_MESSAGE}: a number differs from a size that it must equal")
-
-
-def _verify(messages: Mapping[Any, str], parts: Sequence[Any], *numbers: float) -> tuple[()]:
-    values = dict(zip(parts, map(sympy.sympify, numbers), strict=True))
-    for condition, message in messages.items():
-        unordered = any(values[part] is sympy.nan for part in condition.free_symbols)
-        if not (isinstance(condition, sympy.Ne) if unordered else condition.xreplace(values)):
-            given = (f"{part} = {values[part]}" for part in parts if condition.has(part))
-            raise RuntimeError(f"{message} ({', '.join(given)})")
-    return ()

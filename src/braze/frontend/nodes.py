@@ -45,6 +45,10 @@ def is_op(target: Any) -> bool:
     return isinstance(target, OpOverload | HigherOrderOperator)
 
 
+def is_overload(target: Any) -> bool:
+    return isinstance(target, OpOverload)
+
+
 def shape_env() -> Any:
     context = TracingContext.try_get()
     return context and context.fake_mode and context.fake_mode.shape_env

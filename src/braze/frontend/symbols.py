@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,21 +15,27 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import CallMethodKey, ConvertIntKey, DivideByKey
-from torch.utils._pytree import SequenceKey, tree_leaves_with_path
+from torch.fx.experimental.symbolic_shapes import (
+    CallMethodKey,
+    ConvertIntKey,
+    DivideByKey,
+    InnerTensorKey,
+)
+from torch.utils._pytree import GetAttrKey, SequenceKey, tree_leaves_with_path
 from torch.utils._sympy import functions as fn
 
 from braze import sizes
 from braze.errors import InternalError
-from braze.frontend import nodes
+from braze.frontend import formulas, nodes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number, Window
+from braze.ir.host import Formula, Path
 from braze.ir.types import F64
 from braze.sizes import Size, Symbol
 
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
-Evaluate: TypeAlias = Callable[[Callable[..., Sequence[Any]], Sequence[Number], Number], None]
+Evaluate: TypeAlias = Callable[[Formula, Sequence[Number], Number], None]
 
 UNKNOWN_SIZE_HINT = 4096  # what a size that depends on data is tuned for
 
@@ -71,12 +78,19 @@ _FLOAT_OPS: dict[type, str] = {
     fn.ToFloat: "",
 }
 
+_KEYS: dict[type, str] = {
+    CallMethodKey: "call",
+    DivideByKey: "divide",
+    GetAttrKey: "attribute",
+    InnerTensorKey: "attribute",
+}
+
 
 class Symbols:
     """The symbols of one graph.
 
     An expression outside the size algebra becomes a new symbol, and `evaluate` is asked to
-    compute it at run time: it gets a function, that function's operands and its result.
+    compute it at run time: it gets a formula, that formula's operands and its result.
     """
 
     def __init__(self, evaluate: Evaluate) -> None:
@@ -158,10 +172,10 @@ class Symbols:
         if not node.meta.get("unbacked_bindings"):
             node.meta["unbacked_bindings"] = found
 
-    def learned_by(self, node: Node) -> list[tuple[Number, Callable[[Any], Any]]]:
+    def learned_by(self, node: Node) -> list[tuple[Number, Path]]:
         """The symbols that `node` defines, each with the way to read it off the result."""
         bindings = node.meta.get("unbacked_bindings") or {}
-        return [(self._learn(s), functools.partial(_follow, path)) for s, path in bindings.items()]
+        return [(self._learn(s), _path(path)) for s, path in bindings.items()]
 
     def _learn(self, symbol: Any) -> Number:
         """Each tracing names the number anew, and may have assumed things under either name."""
@@ -279,7 +293,7 @@ class Symbols:
             if not all(part in self._known for part in parts):
                 raise InternalError(f"nothing in the graph defines {expr}")
             operands = [self._known[part] for part in parts]
-            self._evaluate(_evaluator(expr, parts, kind), operands, self._define(expr, kind))
+            self._evaluate(formulas.of(expr, parts), operands, self._define(expr, kind))
         return self._known[expr]
 
     def _define(self, expr: Any, kind: type) -> Number:
@@ -329,15 +343,10 @@ def _rounded_ratio(expr: Any) -> tuple[Any, Any] | None:
     return (n + d - 1 if isinstance(expr, fn.CeilToInt) else n), d
 
 
-def _follow(path: Sequence[Any], result: Any) -> Any:
-    for key in path:
-        result = key.get(result)
-    return result
-
-
-def _evaluator(expr: Any, parts: Sequence[Any], kind: type) -> Callable[..., Sequence[Any]]:
-    @functools.lru_cache(maxsize=1024)  # sympy takes milliseconds, and sizes repeat
-    def evaluate(*values: float) -> Sequence[Any]:
-        return (kind(expr.xreplace(dict(zip(parts, map(sympy.sympify, values), strict=True)))),)
-
-    return evaluate
+def _path(keys: Sequence[Any]) -> Path:
+    """torch's keys have one field each. A bool needs no conversion to be read as an integer."""
+    return tuple(
+        (_KEYS.get(type(key), "item"), getattr(key, dataclasses.fields(key)[0].name))
+        for key in keys
+        if not isinstance(key, ConvertIntKey)
+    )

@@ -5,13 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 
+from braze.errors import MissingTool
+
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _SHARED_BYTES_BY_DEFAULT = 48 << 10
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise MissingTool("braze launches GPU kernels through CUDA's driver only.") from None
 
 
 def describe(status: int) -> str:

@@ -6,10 +6,7 @@ outlive the call, and a CUDA graph records the words themselves.
 
 from __future__ import annotations
 
-import functools
-
-from braze.gpu import driver
-from braze.ir.program import Entry
+from braze.ir.program import Binary
 
 CAPACITIES = (128, 1024, 4088)  # words; parameters are limited to 32,764 bytes
 THREADS = 128
@@ -46,6 +43,5 @@ def source(capacity: int) -> str:
 """
 
 
-@functools.cache
-def writer(capacity: int, device: int) -> Entry:
-    return Entry(driver.load(source(capacity).encode(), NAME, 0, device), THREADS)
+def writer(capacity: int) -> Binary:
+    return Binary(source(capacity).encode(), NAME, THREADS)

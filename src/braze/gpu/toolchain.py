@@ -1,24 +1,23 @@
-"""Builds Triton source in worker processes, and loads the binaries through the driver."""
+"""Builds Triton source in worker processes. That needs no GPU."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from braze.build import jobs
-from braze.build.toolchain import ALIGNMENT, Load, Variant
+from braze.build.toolchain import ALIGNMENT, Variant
 from braze.build.workers import Failed, Workers
 from braze.errors import InternalError, MissingTool
-from braze.gpu import driver
 from braze.gpu.printer import print_triton
 from braze.gpu.schedule import schedules
 from braze.hardware import Gpu
-from braze.ir.program import Entry
+from braze.ir.program import Binary
 from braze.ir.tile import Schedule, TileCode
 from braze.ir.types import FORMATS
 from braze.tile.anonymise import Binding
@@ -30,7 +29,7 @@ _WORKERS = Workers(Path(__file__).with_name("worker.py"))
 @dataclass(frozen=True)
 class TritonToolchain:
     target: Gpu
-    device: int = 0
+    keeps_ptx: bool = False
     specialises = True
 
     def schedules(self, binding: Binding) -> Iterator[Schedule]:
@@ -39,14 +38,7 @@ class TritonToolchain:
     def source(self, code: TileCode, variant: Variant) -> str:
         return print_triton(code, variant, self.target)
 
-    def build(self, code: TileCode, variant: Variant) -> Load:
-        if self.target.backend != "cuda":
-            raise MissingTool("braze launches GPU kernels through CUDA's driver only.")
-        binary = self.compile(code, variant, "cubin")
-        return lambda: _load(binary.result(), self.device)
-
-    def compile(self, code: TileCode, variant: Variant, form: str) -> jobs.Job:
-        """Needs no GPU. `form` is one of Triton's outputs, such as "ptx", "cubin" or "hsaco"."""
+    def request(self, code: TileCode, variant: Variant) -> TritonSource:
         gpu = self.target
         signature = _signature(code, variant)
         options: dict[str, object] = {
@@ -58,17 +50,34 @@ class TritonToolchain:
         if gpu.backend == "cuda":
             options["enable_reflect_ftz"] = False  # keeps subnormals in libdevice
             options["maxnreg"] = code.schedule.registers
-        request = {
-            "name": code.name,
-            "source": self.source(code, variant),
-            "signature": {name: type for name, type, _ in signature},
-            "divisible": [(k, ALIGNMENT) for k, (*_, even) in enumerate(signature) if even],
-            "target": (gpu.backend, gpu.arch, gpu.warp),
-            "options": options,
-            "form": form,
-        }
+        return TritonSource(
+            code.name,
+            self.source(code, variant),
+            {name: type for name, type, _ in signature},
+            tuple((k, ALIGNMENT) for k, (*_, even) in enumerate(signature) if even),
+            (gpu.backend, gpu.arch, gpu.warp),
+            options,
+            self.keeps_ptx,
+        )
+
+
+@dataclass(frozen=True)
+class TritonSource:
+    """What `worker.py` is asked."""
+
+    name: str
+    source: str
+    signature: Mapping[str, str]
+    divisible: tuple[tuple[int, int], ...]  # positions of parameters, each with its factor
+    target: tuple[str, int | str, int]
+    options: Mapping[str, object]
+    keeps_ptx: bool
+
+    def build(self) -> Callable[[], Binary]:
+        request = asdict(self)
         key = (_triton_version(), request)
-        return jobs.start(key, f".{form}", functools.partial(_compile, request))
+        job = jobs.start(key, ".cubin", functools.partial(_compile, request))
+        return lambda: _binary(job.result())
 
 
 def _signature(code: TileCode, variant: Variant) -> list[tuple[str, str, bool]]:
@@ -103,9 +112,7 @@ def _compile(request: dict[str, Any]) -> bytes:
         raise InternalError(problem) from None
 
 
-@functools.cache
-def _load(answer: bytes, device: int) -> Entry:
-    header, _, binary = answer.partition(b"\n")
+def _binary(answer: bytes) -> Binary:
+    header, _, image = answer.partition(b"\n")
     facts = json.loads(header)
-    function = driver.load(binary, facts["name"], facts["shared_bytes"], device)
-    return Entry(function, facts["threads"], facts["shared_bytes"])
+    return Binary(image, ptx=facts.pop("ptx").encode(), **facts)

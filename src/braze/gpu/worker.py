@@ -39,11 +39,11 @@ def answer(request: dict[str, Any]) -> bytes:
         marks = {(k,): [["tt.divisibility", by]] for k, by in request["divisible"]}
         function = ASTSource(getattr(module, request["name"]), request["signature"], {}, marks)
         kernel = triton.compile(function, target=target, options=request["options"])
-        binary = kernel.asm[request["form"]]
+        binary: bytes = kernel.kernel
     facts = {
-        "name": kernel.metadata.name,
+        "symbol": kernel.metadata.name,
         "threads": kernel.metadata.num_warps * target.warp_size,
         "shared_bytes": kernel.metadata.shared,
+        "ptx": kernel.asm["ptx"] if request["keeps_ptx"] else "",
     }
-    content: bytes = binary.encode() if isinstance(binary, str) else binary
-    return json.dumps(facts).encode() + b"\n" + content
+    return json.dumps(facts).encode() + b"\n" + binary

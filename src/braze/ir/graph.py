@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from braze import sizes
 from braze.interning import derived
 from braze.ir.expr import Expr, Fold, Load, Value, lookups_in
+from braze.ir.host import HostCall
 from braze.ir.ops import Monoid
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size, Symbol
@@ -155,7 +156,7 @@ class Call:
     makes each result its operand; a number made from a tensor is the bits of its one element.
     """
 
-    run: Callable[..., Sequence[Any]] | None
+    run: HostCall | None
     operands: tuple[Port, ...]
     results: tuple[Port | None, ...]  # None: dropped
     origins: tuple[Origin, ...]

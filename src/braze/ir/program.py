@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
+from braze.ir.host import HostCall
 from braze.ir.ops import Fault
 
 
@@ -40,7 +41,10 @@ class Step(enum.IntEnum):
 
 
 class Cell(enum.IntEnum):
-    """Where a port lives: in a slot, or in a register as one of three kinds of number."""
+    """Where a port lives: in a slot, or in a register as one of three kinds of number.
+
+    Packages hold these numbers, and those of `Argument`.
+    """
 
     SLOT = 0
     INT = 1
@@ -73,12 +77,33 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Binary:
+    """A built kernel: a module for CUDA's driver, or with no `threads` a shared library."""
+
+    image: bytes
+    symbol: str
+    threads: int = 0
+    shared_bytes: int = 0
+    ptx: bytes = b""  # the same kernel for later cards, if that was asked for
+
+
+class Request(Protocol):
+    """A record of all that goes into one build: the source and the compiler's settings."""
+
+    def build(self) -> Callable[[], Binary | Entry]:
+        """Start building. The result waits for that. An `Entry` exists in this process only."""
+
+
+@dataclass(frozen=True)
 class KernelSlot:
-    """One variant of a kernel. `load` builds it if need be, and is called on first use."""
+    """One variant of a kernel. With no `binary` it is built on first use."""
 
     name: str
-    faults: tuple[Fault, ...]
-    load: Callable[[], Entry]
+    faults: tuple[Fault, ...] = ()
+    request: Request | None = None  # None: no call can pick it, or there is only a binary
+    binary: Binary | Entry | None = None
+    device: int = 0  # which GPU
+    ahead: bool = False  # it is worth building before any call
 
 
 @dataclass(frozen=True)
@@ -93,4 +118,4 @@ class Program:
     outputs: tuple[int, ...]
     kernels: tuple[KernelSlot, ...]
     functions: tuple[str, ...]  # of torch's C shim
-    callbacks: tuple[Callable[..., Sequence[Any]], ...]
+    callbacks: tuple[HostCall, ...]

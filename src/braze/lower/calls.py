@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from braze import sizes
-from braze.errors import FakeMismatch
 from braze.frontend import constraints, nodes
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Native, Number, Opaque, Port, Window
+from braze.ir.host import Hole, Invoke, Path, Refuse, Verify, map_leaves
 from braze.lower.builder import Builder
 from braze.sizes import Size
 
@@ -40,47 +40,6 @@ LIBRARY: Mapping[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class _Hole:
-    position: int
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, list):
-        return [map_leaves(function, item) for item in tree]
-    if isinstance(tree, tuple):
-        items = [map_leaves(function, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, item) for key, item in tree.items()}
-    return function(tree)
-
-
-@dataclass(frozen=True)
-class _Invocation:
-    """Calls `target` with the holes in its arguments filled, and flattens what it returns."""
-
-    target: Any
-    arguments: tuple[Any, Any]
-    readers: Sequence[Callable[[Any], Any]]
-    results: int
-    constants: Mapping[int, float]  # the results that tracing took to be fixed
-
-    def __call__(self, *operands: Any) -> Sequence[Any]:
-        args, kwargs = map_leaves(
-            lambda leaf: operands[leaf.position] if isinstance(leaf, _Hole) else leaf,
-            self.arguments,
-        )
-        result = self.target(*args, **kwargs)
-        leaves = nodes.leaves(result) if self.results else []
-        if len(leaves) != self.results:
-            raise FakeMismatch(nodes.op_name(self.target), f"{len(leaves)} values", self.results)
-        for position, promised in self.constants.items():
-            if leaves[position] != promised:
-                raise FakeMismatch(nodes.op_name(self.target), leaves[position], promised)
-        return [*leaves, *(read(result) for read in self.readers)]
-
-
 def add_call(
     b: Builder,
     target: Any,
@@ -89,7 +48,7 @@ def add_call(
     results: Sequence[Any],
     *,
     reason: str | None = None,
-    learned: Sequence[tuple[Number, Callable[[Any], Any]]] = (),
+    learned: Sequence[tuple[Number, Path]] = (),
     given: Window | None = None,
 ) -> None:
     """Add a call whose arguments hold ports and sizes. Without a `reason` it is a library call.
@@ -104,12 +63,11 @@ def add_call(
         if not isinstance(leaf, Window | Number | Opaque):
             return leaf
         operands.append(leaf)
-        return _Hole(len(operands) - 1)
+        return Hole(len(operands) - 1)
 
     hollow_args, hollow_kwargs = map_leaves(hollow, (args, kwargs))
     if given is not None:
-        hollow_kwargs["out"] = _Hole(0)
-    readers = [read for _, read in learned]
+        hollow_kwargs["out"] = Hole(0)
     mutated = nodes.mutated_arguments(target, args, kwargs)
     ports = [x if isinstance(x, Window | Opaque) else None for x in results]
     constants = {k: x for k, x in enumerate(results) if isinstance(x, int | float)}
@@ -117,11 +75,13 @@ def add_call(
     trusted = not constraints.is_custom(target) or constraints.needs_contiguous(target)
     b.steps.append(
         Call(
-            run=_Invocation(
+            run=Invoke(
                 target,
-                (hollow_args, hollow_kwargs),
-                readers,
+                hollow_args,
+                hollow_kwargs,
+                str(b.origin),
                 len(results),
+                tuple(path for _, path in learned),
                 {} if trusted else constants,
             ),
             operands=tuple(operands[given is not None :]),
@@ -143,7 +103,7 @@ def add_call(
 
 def add_check(
     b: Builder,
-    verify: Callable[..., Sequence[Any]],
+    verify: Verify | Refuse,
     operands: Sequence[Number],
     pairs: Sequence[tuple[Size, Size]] | None,
 ) -> None:

@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 from braze import sizes
 from braze.frontend import nodes, storage
 from braze.ir.graph import Body, Branch, Call, Loop, Number, Opaque, Port, Window
+from braze.ir.host import Hole, Invoke, Refuse, map_leaves
 from braze.lower.builder import Like, Unsupported
-from braze.lower.calls import add_check, as_port, map_leaves
+from braze.lower.calls import add_check, as_port
 from braze.lower.graph import Form, Lowering
 from braze.lower.mutation import write
 from braze.lower.numbers import read, truth
@@ -41,10 +42,7 @@ def switch(
     bodies = [_body(lowering, node, module, operands) for module in branches]
     if isinstance(index, Window):
         index = read(lowering, index, lowering.symbols.fresh()).size
-
-    def refuse(given: int) -> Sequence[Any]:
-        raise IndexError(f"switch index {given} out of range for {len(bodies)} branches")
-
+    refuse = Refuse(IndexError, f"switch index {{0}} out of range for {len(bodies)} branches")
     add_check(lowering.b, refuse, (Number(index),), ((0, index), (index + 1, len(bodies))))
     return _branch(lowering, node, bodies, index, operands)
 
@@ -152,18 +150,19 @@ def stacking_while_loop(lowering: Lowering, node: Node, *args: Any, **settings: 
 
     def record(inner: Lowering, state: Sequence[Any]) -> None:
         operands: tuple[Port, ...] = (history, *map(inner.layouts.in_memory, state))
+        append = Invoke(_append, tuple(map(Hole, range(len(operands)))), {}, str(b.origin))
         inner.b.steps.append(
-            Call(_append, operands, (), (b.origin,), KEEPS_STATES, aliases=True, ordered=True)
+            Call(append, operands, (), (b.origin,), KEEPS_STATES, aliases=True, ordered=True)
         )
 
-    b.steps.append(Call(lambda: ([],), (), (history,), (b.origin,), KEEPS_STATES, ordered=True))
+    start = Invoke(list, (), {}, str(b.origin), paths=((),))
+    b.steps.append(Call(start, (), (history,), (b.origin,), KEEPS_STATES, ordered=True))
     last = while_loop(lowering, node, *args, each_turn=record, **settings)
     return lowering.call(node, _stack, (history, *last), {}, KEEPS_STATES)
 
 
-def _append(history: list[Any], *state: Tensor) -> tuple[()]:
+def _append(history: list[Any], *state: Tensor) -> None:
     history.append(state)
-    return ()
 
 
 def _stack(history: list[Any], *last: Tensor) -> tuple[Tensor, ...]:

@@ -11,9 +11,9 @@ from torch.fx import GraphModule
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
 from braze.ir.graph import Call, Stage, Window
+from braze.ir.host import map_leaves
 from braze.ir.walk import Rewriter, masked
 from braze.lower.builder import Formula, Like, Shape, Unsupported, View
-from braze.lower.calls import map_leaves
 from braze.lower.graph import Form, Lowering
 
 

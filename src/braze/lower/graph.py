@@ -29,8 +29,9 @@ from braze.ir.graph import (
     Port,
     Window,
 )
+from braze.ir.host import Evaluate, Formula, map_leaves
 from braze.lower.builder import Builder, Like, Rule, Unsupported
-from braze.lower.calls import LIBRARY, add_call, add_check, as_port, map_leaves
+from braze.lower.calls import LIBRARY, add_call, add_check, as_port
 from braze.lower.layouts import VIEWS, TracedLayouts
 from braze.lower.stages import Stages, is_strided, require_lowerable
 
@@ -201,14 +202,10 @@ class Lowering:
             return self.symbols.number(example, for_kernels=for_kernels)
         return self.env[item] if isinstance(item, Node) else item
 
-    def _evaluate(
-        self, function: Callable[..., Sequence[Any]], operands: Sequence[Number], result: Number
-    ) -> None:
+    def _evaluate(self, formula: Formula, operands: Sequence[Number], result: Number) -> None:
         origin = replace(self.b.origin, op="arithmetic on sizes")
-        reason = "it is not a polynomial"
-        self.b.steps.append(
-            Call(function, tuple(operands), (result,), (origin,), reason, barrier=True)
-        )
+        run, reason = Evaluate(formula, result.kind, str(origin)), "it is not a polynomial"
+        self.b.steps.append(Call(run, tuple(operands), (result,), (origin,), reason, barrier=True))
 
     def _call_function(self, node: Node, forms: Mapping[Any, Form]) -> Any:
         example, learns = node.meta.get("val"), node.meta.get("unbacked_bindings")

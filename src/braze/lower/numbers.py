@@ -20,7 +20,7 @@ aten = torch.ops.aten
 def read(lowering: Lowering, element: Window, number: Number) -> Number:
     """Add the step that makes `number` the one element of a tensor, on any device."""
     operand = lowering.layouts.in_memory(element)
-    learned = [(number, number.kind)]
+    learned = [(number, ())]
     add_call(lowering.b, aten._local_scalar_dense.default, (operand,), {}, [], learned=learned)
     return number
 

@@ -15,9 +15,10 @@ from braze.frontend.symbols import Symbols
 from braze.ir import expr as ex
 from braze.ir.expr import Value
 from braze.ir.graph import Stage, Window
+from braze.ir.host import map_leaves
 from braze.ir.types import F64, FORMATS, I32
 from braze.lower.builder import Builder, Like, Result, Rule, Unsupported, View
-from braze.lower.calls import map_leaves, read_bits
+from braze.lower.calls import read_bits
 from braze.lower.layouts import TracedLayouts
 
 aten = torch.ops.aten

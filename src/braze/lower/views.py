@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from braze import sizes
 from braze.ir.graph import Window
+from braze.ir.host import map_leaves
 from braze.lower.builder import Unsupported
-from braze.lower.calls import map_leaves
 from braze.lower.graph import Form, Lowering
 from braze.lower.layouts import VIEWS
 from braze.lower.positions import checked_position, wrapped

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from braze.build.toolchain import Load, Toolchain, Variant
+from braze.build.toolchain import Toolchain, Variant
 from braze.gpu import table
 from braze.interning import derived
 from braze.ir.graph import Origin
 from braze.ir.kernel import Kernel
-from braze.ir.program import Entry, KernelSlot
+from braze.ir.program import Binary, Entry, KernelSlot
 from braze.ir.tile import TileCode
 from braze.options import Options
 from braze.runtime.tuning import fastest
@@ -44,7 +43,7 @@ class Catalogue:
         self._toolchains = toolchains
         self._options = options
         self._listings: dict[tuple[Kernel, bool], Listing] = {}
-        self._started: list[Load] = []
+        self._started: dict[int, Callable[[], Binary | Entry]] = {}
 
     def listing(self, binding: Binding, origins: Sequence[Origin]) -> Listing:
         """The first time a kernel is seen, its likely variant starts to build."""
@@ -54,21 +53,21 @@ class Catalogue:
             code = self._code(_name(origins), binding, toolchain)
             checks = conditions(code) if toolchain.specialises else None
             self._listings[key] = Listing(code, toolchain, len(self.slots), checks)
-            ahead = self._options.build_ahead
-            wanted = [0] if checks is None else checks.possible if ahead else [checks.likely]
+            possible, likely = (checks.possible, checks.likely) if checks else ([0], 0)
             for number in range(VARIANTS if checks else 1):
-                build = functools.partial(toolchain.build, code, Variant.numbered(number))
-                if number in wanted:
-                    self._started.append(load := build())
-                else:
-                    load = functools.partial(_build_and_load, build)
-                self.slots.append(KernelSlot(code.name, code.faults, load))
+                variant = Variant.numbered(number)
+                request = toolchain.request(code, variant) if number in possible else None
+                ahead = request is not None and (number == likely or self._options.build_ahead)
+                if request and ahead:
+                    self._started[len(self.slots)] = request.build()
+                device = binding.kernel.device.index or 0
+                self.slots.append(KernelSlot(code.name, code.faults, request, None, device, ahead))
         return self._listings[key]
 
     def table_writer(self, capacity: int, device: torch.device) -> int:
         """The position among the program's kernels of one that writes `capacity` words."""
-        load = functools.partial(table.writer, capacity, device.index or 0)
-        self.slots.append(KernelSlot(table.NAME, (), load))
+        binary = table.writer(capacity)
+        self.slots.append(KernelSlot(table.NAME, binary=binary, device=device.index or 0))
         return len(self.slots) - 1
 
     def _code(self, name: str, binding: Binding, toolchain: Toolchain) -> TileCode:
@@ -77,13 +76,11 @@ class Catalogue:
             return fastest(list(codes), binding, toolchain)
         return next(codes)
 
-    def wait(self) -> None:
-        for load in self._started:
-            load()
-
-
-def _build_and_load(build: Callable[[], Load]) -> Entry:
-    return build()()
+    def built(self) -> tuple[KernelSlot, ...]:
+        """Waits for the builds that were started."""
+        for k, build in self._started.items():
+            self.slots[k] = replace(self.slots[k], binary=build())
+        return tuple(self.slots)
 
 
 def _name(origins: Sequence[Origin]) -> str:

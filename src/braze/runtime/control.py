@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
+from braze.ir.host import Poll
 from braze.ir.program import Cell, Step
 from braze.runtime.emitter import Emitter, Place
 
@@ -78,7 +79,7 @@ def emit_loop(
     out.emit(Step.ADD, turns, turns, out.size(1))
     out.emit(Step.MOD, rest, turns, out.size(TURNS_BETWEEN_POLLS))
     out.jump(polled, rest)
-    out.call_host(lambda: (), [], [])
+    out.call_host(Poll(), [], [])
     out.mark(polled)
     out.jump(top, again[1])
     out.mark(end)

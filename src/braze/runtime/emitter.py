@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from braze import sizes
 from braze.errors import InternalError
+from braze.ir.host import HostCall
 from braze.ir.program import Cell, Step
 from braze.sizes import Atom, Binary, Div, Max, Min, Mod, Size
 
@@ -24,7 +24,7 @@ class Emitter:
         self.code: list[int] = []
         self.registers: list[int] = []
         self.slots = 0
-        self.callbacks: list[Callable[..., Sequence[Any]]] = []
+        self.callbacks: dict[HostCall, int] = {}
         self._sizes: dict[Size, int] = {}
         self._computed: dict[tuple[Step, int, int], int] = {}
 
@@ -59,14 +59,11 @@ class Emitter:
         return [len(shape), *map(self.size, shape), *map(self.size, strides)]
 
     def call_host(
-        self,
-        callback: Callable[..., Sequence[Any]],
-        operands: Sequence[Place],
-        results: Sequence[Place],
+        self, call: HostCall, operands: Sequence[Place], results: Sequence[Place]
     ) -> None:
-        self.callbacks.append(callback)
+        index = self.callbacks.setdefault(call, len(self.callbacks))
         places = [number for place in (*operands, *results) for number in place]
-        self.emit(Step.HOST, len(self.callbacks) - 1, len(operands), *places)
+        self.emit(Step.HOST, index, len(operands), *places)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

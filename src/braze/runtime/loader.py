@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from braze.cpu import library
 from braze.errors import BrazeError, InternalError
 from braze.frontend.tensors import holds_its_handle_first
 from braze.gpu import driver
-from braze.ir.program import KernelSlot, Program, Step
-from braze.runtime import _native
+from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
+from braze.runtime import _native, host
 
 _KERNEL_FAULT, _DRIVER_FAILED = 2, 3  # `braze_status` in executor.h
 
@@ -37,9 +38,9 @@ def torch_library() -> ctypes.CDLL:
 
 
 def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
-    library = torch_library()
+    symbols = torch_library()
     functions = [
-        ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
+        ctypes.cast(getattr(symbols, name, 0), ctypes.c_void_p).value or 0
         for name in program.functions
     ]
     tables = (program.code, program.registers, program.inputs, program.outputs, functions)
@@ -53,9 +54,25 @@ def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
         program.slots,
         len(program.kernels),
         dict(program.constants),
-        program.callbacks,
+        tuple(map(host.callback, program.callbacks)),
         _Host(program.kernels),
     ).run
+
+
+def load_kernel(slot: KernelSlot) -> Entry:
+    """Builds it first, if need be."""
+    built = slot.binary or (slot.request.build()() if slot.request else None)
+    if built is None:
+        raise InternalError(f"a call picked a variant of {slot.name} that was ruled out")
+    return built if isinstance(built, Entry) else _entry(built, slot.device)
+
+
+@functools.cache
+def _entry(binary: Binary, device: int) -> Entry:
+    if not binary.threads:
+        return Entry(library.load(binary.image, binary.symbol))
+    function = driver.load(binary.image, binary.symbol, binary.shared_bytes, device)
+    return Entry(function, binary.threads, binary.shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -63,7 +80,7 @@ class _Host:
     kernels: tuple[KernelSlot, ...]
 
     def load_kernel(self, index: int) -> tuple[int, ...]:
-        return astuple(self.kernels[index].load())
+        return astuple(load_kernel(self.kernels[index]))
 
     def fail(self, status: int, kernel: int, detail: int) -> NoReturn:
         if status == _KERNEL_FAULT:

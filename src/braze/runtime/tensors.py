@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from braze import sizes
-from braze.errors import FakeMismatch
 from braze.ir.expr import Value
 from braze.ir.graph import Origin, Window
+from braze.ir.host import Allocate, Conform
 from braze.ir.kernel import Arena, Plan
 from braze.ir.program import Cell, Step
 from braze.runtime import shim
@@ -102,7 +101,7 @@ class Tensors:
         layout, place = self._out.layout(window.shape, window.strides), (Cell.SLOT, slot)
         if trusted and (dtype := shim.dtype_code(value.dtype)) is not None:
             self._out.emit(Step.EXPECT, slot, dtype, *layout)
-        conform = functools.partial(_conform, origin.op, value, trusted)
+        conform = Conform(origin.op, value.dtype, value.device, trusted)
         self._out.call_host(conform, [place, *_numbers(layout)], [place])
 
     def scratch(self, length: Size, device: torch.device, step: Step = Step.NEW) -> tuple[int, int]:
@@ -124,8 +123,7 @@ class Tensors:
         slot, layout = out.slot(), out.layout(window.shape, window.strides)
         if shim.dtype_code(value.dtype) is not None:
             out.emit(step, slot, *shim.kind(value), *layout)
-        allocate = functools.partial(_allocate, value.dtype, value.device)
-        out.call_host(allocate, _numbers(layout), [(Cell.SLOT, slot)])
+        out.call_host(Allocate(value.dtype, value.device), _numbers(layout), [(Cell.SLOT, slot)])
         return slot
 
     def _open(self, arena: Arena) -> None:
@@ -151,34 +149,3 @@ class Tensors:
 
 def _numbers(layout: Sequence[int]) -> list[Place]:
     return [(Cell.INT, register) for register in layout[1:]]
-
-
-def _halves(numbers: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
-    return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
-
-
-def _allocate(dtype: torch.dtype, device: torch.device, *layout: int) -> tuple[Tensor]:
-    return (torch.empty_strided(*_halves(layout), dtype=dtype, device=device),)
-
-
-def _conform(
-    op: str, value: Value, restrides: bool, tensor: Tensor | None, *layout: int
-) -> tuple[Tensor]:
-    shape, strides = _halves(layout)
-    promised = (value.dtype, value.device, shape)
-    if tensor is None or (tensor.dtype, tensor.device, tensor.shape) != promised:
-        got = tensor if tensor is None else _describe(tensor.dtype, tensor.device, tensor.shape)
-        raise FakeMismatch(op, got, _describe(*promised))
-    steps = zip(shape, strides, tensor.stride(), strict=True)
-    if 0 in shape or all(n == 1 or a == b for n, a, b in steps):
-        return (tensor,)
-    if not restrides:
-        raise FakeMismatch(op, f"strides {tensor.stride()}", f"strides {strides}")
-    (restrided,) = _allocate(value.dtype, value.device, *layout)
-    distinct = tuple(slice(None if step else 1) for step in strides)
-    restrided[distinct].copy_(tensor[distinct])
-    return (restrided,)
-
-
-def _describe(dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> str:
-    return f"{dtype} of shape {tuple(shape)} on {device}"

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from braze import sizes
 from braze.build import cache
-from braze.build.toolchain import ALIGNMENT, Load, Toolchain, Variant
+from braze.build.toolchain import ALIGNMENT, Toolchain, Variant
 from braze.errors import InternalError
 from braze.frontend.tensors import outside_tracing
 from braze.ir.expr import Value
-from braze.ir.program import KernelSlot, Program, Step
+from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
 from braze.ir.tile import TileCode
 from braze.runtime.emitter import Emitter
 from braze.runtime.loader import load
@@ -54,7 +54,7 @@ def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -
     # Scratch data may fail a check. Indices are clamped even so, which makes it safe to go on.
     codes = [replace(code, faults=()) for code in codes]
     variants = (Variant.numbered(conditions(code).likely) for code in codes)
-    builds = list(map(toolchain.build, codes, variants))
+    builds = [request.build() for request in map(toolchain.request, codes, variants)]
     device = binding.kernel.device
     with outside_tracing():
         generator = torch.Generator(device).manual_seed(0)
@@ -62,7 +62,7 @@ def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -
         runs: dict[int, Callable[[], object]] = {}
         for k, (code, build) in enumerate(zip(codes, builds, strict=True)):
             with contextlib.suppress(InternalError, RuntimeError):  # it needs too much of the chip
-                run = _launcher(code, build, binding, buffers)
+                run = _launcher(code, build(), binding, buffers)
                 run()
                 runs[k] = run
         clock = _on_cpu if device.type == "cpu" else functools.partial(_on_gpu, device)
@@ -83,7 +83,7 @@ def _scratch(buffer: Value, binding: Binding, generator: torch.Generator) -> Ten
 
 
 def _launcher(
-    code: TileCode, build: Load, binding: Binding, buffers: Sequence[Tensor]
+    code: TileCode, binary: Binary | Entry, binding: Binding, buffers: Sequence[Tensor]
 ) -> Callable[[], object]:
     out, schedule, device = Emitter(), code.schedule, binding.kernel.device
     if device.type == "cuda":
@@ -91,7 +91,7 @@ def _launcher(
     numbers = [0, schedule.programs, schedule.grain, *(tensor.data_ptr() for tensor in buffers)]
     numbers += (*binding.symbols, *binding.scalars.values())
     out.emit(Step.LAUNCH, 0, *(out.size(sizes.hint(number)) for number in numbers))
-    kernels = (KernelSlot(code.name, (), build),)
+    kernels = (KernelSlot(code.name, binary=binary, device=device.index or 0),)
     run = load(Program(tuple(out.code), tuple(out.registers), 0, {}, (), (), kernels, (), ()))
     return lambda: run([])
 

@@ -1,0 +1,110 @@
+"""Carries out a Program's host calls in Python."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.errors import FakeMismatch
+from braze.frontend import nodes
+from braze.ir import host
+from braze.ir.host import Hole, HostCall, map_leaves
+
+REMEMBERED = 1024  # results of each formula: sympy takes milliseconds, and sizes repeat
+
+_KEYS: Mapping[str, Callable[[Any, Any], Any]] = {
+    "item": operator.getitem,
+    "attribute": getattr,
+    "call": lambda found, name: getattr(found, name)(),
+    "divide": operator.floordiv,
+}
+
+
+def callback(call: HostCall) -> Callable[..., Sequence[Any]]:
+    run = functools.partial(_RUNNERS[type(call)], call)
+    return (
+        functools.lru_cache(REMEMBERED)(run) if type(call) in (host.Evaluate, host.Verify) else run
+    )
+
+
+def _invoke(call: host.Invoke, *operands: Any) -> Sequence[Any]:
+    args, kwargs = map_leaves(
+        lambda leaf: operands[leaf.position] if isinstance(leaf, Hole) else leaf,
+        (call.args, call.kwargs),
+    )
+    result = call.target(*args, **kwargs)
+    leaves = nodes.leaves(result) if call.leaves else []
+    if len(leaves) != call.leaves:
+        raise FakeMismatch(nodes.op_name(call.target), f"{len(leaves)} values", call.leaves)
+    for position, promised in call.constants.items():
+        if leaves[position] != promised:
+            raise FakeMismatch(nodes.op_name(call.target), leaves[position], promised)
+    return [*leaves, *(_follow(path, result) for path in call.paths)]
+
+
+def _follow(path: host.Path, found: Any) -> Any:
+    for kind, key in path:
+        found = _KEYS[kind](found, key)
+    return found
+
+
+def _halves(numbers: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    return numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+
+
+def _allocate(call: host.Allocate | host.Conform, *layout: int) -> tuple[Tensor]:
+    return (torch.empty_strided(*_halves(layout), dtype=call.dtype, device=call.device),)
+
+
+def _conform(call: host.Conform, tensor: Tensor | None, *layout: int) -> tuple[Tensor]:
+    shape, strides = _halves(layout)
+    promised = (call.dtype, call.device, shape)
+    if tensor is None or (tensor.dtype, tensor.device, tensor.shape) != promised:
+        got = tensor if tensor is None else _describe(tensor.dtype, tensor.device, tensor.shape)
+        raise FakeMismatch(call.op, got, _describe(*promised))
+    steps = zip(shape, strides, tensor.stride(), strict=True)
+    if 0 in shape or all(n == 1 or a == b for n, a, b in steps):
+        return (tensor,)
+    if not call.restrides:
+        raise FakeMismatch(call.op, f"strides {tensor.stride()}", f"strides {strides}")
+    (restrided,) = _allocate(call, *layout)
+    distinct = tuple(slice(None if step else 1) for step in strides)
+    restrided[distinct].copy_(tensor[distinct])
+    return (restrided,)
+
+
+def _describe(dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> str:
+    return f"{dtype} of shape {tuple(shape)} on {device}"
+
+
+def _evaluate(call: host.Evaluate, *numbers: float) -> tuple[Any]:
+    from braze.frontend import formulas  # sympy is slow to import, and few Programs need it
+
+    return (call.kind(formulas.value(call.formula, numbers)),)
+
+
+def _verify(call: host.Verify, *numbers: float) -> tuple[()]:
+    from braze.frontend import formulas
+
+    formulas.verify(call, numbers)
+    return ()
+
+
+def _refuse(call: host.Refuse, *numbers: float) -> tuple[()]:
+    raise call.exception(call.message.format(*numbers))
+
+
+_RUNNERS: Mapping[type, Callable[..., Sequence[Any]]] = {
+    host.Invoke: _invoke,
+    host.Allocate: _allocate,
+    host.Conform: _conform,
+    host.Evaluate: _evaluate,
+    host.Verify: _verify,
+    host.Refuse: _refuse,
+    host.Poll: lambda call: (),
+}
