@@ -33,7 +33,7 @@ def holds_totals(target: Target, columns: Sequence[Axis], totals: int) -> bool:
     width = sizes.bounds(sizes.product(axis.extent for axis in columns))[1]
     if isinstance(target, Cpu):
         return width * totals <= 1 << 17  # on the stack
-    return width <= 16384 and (1 << int(width - 1).bit_length()) * (totals + 2) <= 3 * 16384
+    return width <= 16384 and sizes.power_of_two(int(width)) * (totals + 2) <= 3 * 16384
 
 
 def starves(target: Target, rows: int, length: int, across: bool) -> bool:
@@ -113,7 +113,7 @@ def _chunk(kernel: Kernel, target: Target) -> Size | None:
     if not starves(target, rows, length, across):
         return None
     parts = min(-(-8 * target.cores * width // rows), length * width // (GPU_SHARE // 2))
-    step = max(16, 4096 // (1 << (width - 1).bit_length()))  # so that tiles fill a chunk
+    step = max(16, 4096 // sizes.power_of_two(width))  # so that tiles fill a chunk
     return sizes.maximum(sizes.ceildiv(axis.extent, parts * step), 1) * step
 
 
@@ -124,7 +124,7 @@ def _rows_per_program(kernel: Kernel, target: Target) -> Size | None:
         share = sizes.maximum(sizes.ceildiv(rows, 2 * target.cores), CPU_ROWS // 4)
         chunk = sizes.minimum(share, CPU_ROWS)
     else:
-        width = 1 << (volume(kernel.folded) - 1).bit_length()
+        width = sizes.power_of_two(volume(kernel.folded))
         step = max(16 if kernel.across_rows else 4, 4096 // width if width <= 128 else 1)
         programs = target.cores * _resident_programs(width)
         chunk = sizes.maximum(sizes.ceildiv(rows, programs * step), 1) * step

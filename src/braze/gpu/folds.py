@@ -38,7 +38,8 @@ class Folds:
         if isinstance(fold, Spread):
             for part in ("", "_pivot", "_total") if fold.monoid is SUM else ("",):
                 self._text.line(f"{name(fold)}{part} = {full(const(0, fold.type), shape)}")
-            self._text.line(f"{name(fold)}_seen = {full(const(0, tiles.index_type))}")
+            if fold.monoid is SUM:
+                self._text.line(f"{name(fold)}_seen = {full(const(0, tiles.index_type))}")
             self._text.line(f"{name(fold.leader)} = {full(_identity(fold), shape)}")
         else:
             self._text.line(f"{name(fold)}_acc = {full(_identity(fold), shape)}")

@@ -16,7 +16,6 @@ from braze.gpu.tilings import (
     for_rows,
     is_held,
     near,
-    power_of_two,
 )
 from braze.hardware import Gpu
 from braze.ir.expr import Scan
@@ -53,7 +52,7 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         return plane, for_columns(plane, gpu)
     aligned = peeled(plane)
     longest, most = (sizes.bounds(p.length)[1] for p in (aligned, plane))
-    doubles = is_held(plane, gpu) and power_of_two(int(longest)) >= 2 * most
+    doubles = is_held(plane, gpu) and sizes.power_of_two(int(longest)) >= 2 * most
     plane = plane if doubles or (kernel.split and aligned.is_skewed) else aligned
     return plane, for_rows(plane, gpu)
 

@@ -93,7 +93,7 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
     kernel = plane.kernel
     rows, longest = planned(kernel.rows, kernel.folded, False)[0], sizes.bounds(plane.length)[1]
     if is_held(plane, gpu):
-        width = power_of_two(int(longest))
+        width = sizes.power_of_two(int(longest))
     elif (length := _likely_length(plane)) > LOOP_TILE and _needs_cache(plane):
         return _revisited(plane, length, gpu)
     else:
@@ -115,7 +115,7 @@ def _revisited(plane: Plane, length: int, gpu: Gpu) -> Tiling:
     crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
     most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
     fewest, share = (256, PER_FOLDING_THREAD) if len(plane.streams) < 2 else (512, 2 * PER_THREAD)
-    threads = min(max(power_of_two(int(MOST_THREADS * crowding)), fewest), most)
+    threads = min(max(sizes.power_of_two(int(MOST_THREADS * crowding)), fewest), most)
     width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
     return Tiling(1, width, threads // gpu.warp)
 
@@ -123,7 +123,7 @@ def _revisited(plane: Plane, length: int, gpu: Gpu) -> Tiling:
 def for_crossing(plane: Plane, gpu: Gpu) -> Tiling:
     """Few programs are resident, so each loads its next rows while it works on these."""
     kernel = plane.kernel
-    width = max(2, power_of_two(int(sizes.bounds(plane.length)[1])))
+    width = max(2, sizes.power_of_two(int(sizes.bounds(plane.length)[1])))
     if kernel.transposed_axis is not None:
         height = max(1, min(16, 4 * LOOP_TILE // width))
     else:
@@ -136,7 +136,7 @@ def for_crossing(plane: Plane, gpu: Gpu) -> Tiling:
 def near(plane: Plane, first: Tiling, gpu: Gpu) -> Iterator[Tiling]:
     kernel = plane.kernel
     assert plane.inner is not None
-    longest = power_of_two(sizes.hint(plane.length if kernel.folded else plane.inner.extent))
+    longest = sizes.power_of_two(sizes.hint(plane.length if kernel.folded else plane.inner.extent))
     shortest = min(longest, 512) if kernel.folded and not kernel.across_rows else 2
     taller = (1,) if plane.outer is None or plane.is_skewed or first.width > 4096 else (0.5, 1, 2)
     wider = (1,) if kernel.crossing else (0.25, 0.5, 1, 2)  # crossed rows must be held
@@ -152,13 +152,8 @@ def near(plane: Plane, first: Tiling, gpu: Gpu) -> Iterator[Tiling]:
                 yield Tiling(height, width, warps, steps=PEELED_STEPS)
 
 
-def power_of_two(n: int) -> int:
-    """The least one that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def _fitted(tile: int, extent: int) -> int:
-    return max(1, min(tile, power_of_two(extent)))
+    return max(1, min(tile, sizes.power_of_two(extent)))
 
 
 def _warps(elements: int, per_thread: int, gpu: Gpu) -> int:
@@ -192,7 +187,7 @@ def is_held(plane: Plane, gpu: Gpu) -> bool:
     longest, each = sizes.bounds(plane.length)[1], sum(plane.streams)
     if not plane.kernel.revisits or longest > 8 * LOOP_TILE:
         return longest <= ROW_TILE
-    width = power_of_two(int(longest))
+    width = sizes.power_of_two(int(longest))
     fits = width * each <= HELD_BYTES and width * 4 <= gpu.shared_bytes
     costly = any(cost([n]) >= TRANSCENDENTAL for n in plane.kernel.nodes if plane.inner in n.axes)
     brief = width <= (2 if costly else 4) * LOOP_TILE  # else programs must overlap their passes

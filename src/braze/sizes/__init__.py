@@ -10,6 +10,7 @@ from braze.sizes.algebra import (
     maximum,
     minimum,
     mod,
+    power_of_two,
     recombine,
     stride_along,
     substitute,
@@ -44,6 +45,6 @@ __all__ = [
     "Atom", "Axis", "Binary", "Div", "Leaf", "Max", "Min", "Mod", "Poly", "Position", "Size",
     "Symbol", "atoms_of", "bounds", "ceildiv", "coefficient", "dense_strides", "dot", "evaluate",
     "exact_div", "flatten", "floordiv", "hint", "is_less", "known_factor", "leaves", "maximum",
-    "minimum", "mod", "product", "proves_le", "proves_within", "recombine", "spell",
-    "stride_along", "substitute", "terms", "unflatten", "varies",
+    "minimum", "mod", "power_of_two", "product", "proves_le", "proves_within", "recombine",
+    "spell", "stride_along", "substitute", "terms", "unflatten", "varies",
 ]  # fmt: skip

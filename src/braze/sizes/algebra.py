@@ -42,6 +42,11 @@ def ceildiv(n: Size, d: Size) -> Size:
     return floordiv(n + d - 1, d)
 
 
+def power_of_two(n: int) -> int:
+    """The least one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def exact_div(n: Size, d: Size) -> Size | None:
     """`n / d` if that is a polynomial."""
     if d == 0:
