@@ -51,16 +51,21 @@ def test_kept_rows_take_a_bounded_part_of_the_stack(cpu):
 
 
 @pytest.mark.parametrize("whole", [torch.sum, lambda x: x.cumsum(0)])
-def test_threads_do_not_share_a_scatter_beside_a_split_fold(cpu, whole):
+def test_threads_share_a_fold_but_not_the_scatter_beside_it(cpu, whole):
     def fn(x, bins):
         return whole(x), torch.zeros(3).index_add(0, bins, x)
 
+    args = torch.ones(1 << 22), torch.randint(3, (1 << 22,))
     threads = torch.get_num_threads()
     torch.set_num_threads(4)
     try:
-        cpu.matches_eager(fn, torch.ones(1 << 22), torch.randint(3, (1 << 22,)))
+        cpu.matches_eager(fn, *args)
     finally:
         torch.set_num_threads(threads)
+    cpu.compile(fn, graphs := [])(*args)
+    schedules = [listing.code.schedule for listing in graphs[0].listings.values()]
+    split = [schedule for schedule in schedules if schedule.kernel.split]
+    assert split and all(schedule.programs > schedule.grain for schedule in split)
 
 
 def test_a_long_variance_is_accurate_far_from_zero(engine):

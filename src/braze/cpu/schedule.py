@@ -16,7 +16,6 @@ from braze.sizes import Axis, Size
 
 BLOCK = 4096  # elements per program: long enough to hide finding them, short enough to share
 THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
-ONE_THREAD = 1 << 62  # a grain that no grid exceeds
 FEWEST_LANES = 4
 TURNED_BLOCKS = ((32, 1024), (16, 1024), (32, 512), (64, 256), (32, 128))  # height, width
 MOST_TURNED = 4  # loads; their blocks are on the stack
@@ -86,8 +85,6 @@ def _work(kernel: Kernel) -> int:
 
 
 def _grain(kernel: Kernel, spans: Sequence[Span]) -> Size:
-    if kernel.split is not None and _collides(kernel, kernel.split.axis):
-        return ONE_THREAD
     elements = sizes.product(sizes.minimum(span.block, span.axis.extent) for span in spans)
     return sizes.ceildiv(THREAD_WORK // _work(kernel) + 1, sizes.maximum(elements, 1))
 
@@ -139,11 +136,10 @@ def _unroll(kernel: Kernel, lane: Axis | None, lanes: int) -> int:
 
 
 def _serial(kernel: Kernel) -> list[Axis]:
-    """The row axes of which one program takes all."""
-    return [axis for axis in kernel.rows if _collides(kernel, axis)]
+    """The axes along which two points may store to one place, so that threads would race.
 
-
-def _collides(kernel: Kernel, axis: Axis) -> bool:
-    """Whether two points along `axis` may store to one place, so that threads would race."""
-    scatters = [s for s in kernel.stores if s.combine is not None or lookups_in(s.coords[0])]
-    return any(sizes.stride_along(store.coords[0], axis) in (0, None) for store in scatters)
+    One program takes all of them. Fusion keeps scatters out of kernels that fold.
+    """
+    offsets = [store.coords[0] for store in kernel.stores if store.scatters]
+    assert not (offsets and kernel.split)
+    return [a for a in kernel.rows if any(sizes.stride_along(at, a) in (0, None) for at in offsets)]

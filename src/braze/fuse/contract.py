@@ -125,6 +125,9 @@ class _Contraction:
         if nodes > LARGEST_KERNEL or len({value for value, _ in frame.reads}) > MOST_BUFFERS:
             return "the kernel would be too large"
         target = self._targets(frame.writes[0][0].device)
+        scatters = any(member.stage.store.scatters for member in frame.members)
+        if isinstance(target, Cpu) and scatters and frame.folded:
+            return "threads cannot share a scatter, so it would slow the reduction"
         if frame.crosses:
             totals = sum(bool(member.folded) for member in frame.members if member.crossing)
             if not holds_totals(target, frame.folded, totals):

@@ -59,6 +59,11 @@ class Store:
         found = [leaf.value for coord in self.coords for leaf in lookups_in(coord)]
         return [*found, *([] if self.mask is None else [self.mask]), self.body]
 
+    @property
+    def scatters(self) -> bool:
+        """Whether two points may store to one place."""
+        return self.combine is not None or any(map(lookups_in, self.coords))
+
     def rewritten(self, rewrite: Rewriter) -> Store:
         return replace(
             self,
