@@ -46,7 +46,17 @@ def test_every_dtype(engine, dtype):
         x = x.round()
     # Eager rounds the intermediates of a half-precision `logsumexp`.
     ops = EXACT + (SUMS[:-1] if dtype.itemsize == 2 else SUMS) + SCANS
-    check(engine, supported(engine, ops, x), x)
+    in_aten = ["aten.cumprod.default"] if dtype.is_floating_point and engine.name != "c" else []
+    check(engine, supported(engine, ops, x), x, fallbacks=in_aten)
+
+
+@pytest.mark.parametrize("shape", [(400_000,), (300, 5)], ids=str)
+def test_a_running_product_that_vanishes_stays_zero(engine, shape):
+    """Multiplied in groups, the rest would overflow, and zero times that is NaN."""
+    x = torch.full(shape, 1e6)
+    x[:70] = 1e-6
+    in_aten = [] if engine.name == "c" else ["aten.cumprod.default"]
+    engine.matches_eager(lambda x: x.cumprod(0), x, fallbacks=in_aten)
 
 
 def test_nans_infinities_and_ties(engine):

@@ -16,6 +16,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, Fold, Reduce, Scan, Value
 from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan, Split, planned, volume
+from braze.ir.ops import PRODUCT
 from braze.ir.types import DTYPES
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
@@ -91,6 +92,8 @@ def _only_scans(kernel: Kernel, target: Target) -> bool:
     inner = walk(fold.arg for fold in folds)
     if not folds or any(kernel.passes.values()) or any(isinstance(node, Fold) for node in inner):
         return False
+    if any(fold.monoid is PRODUCT and fold.type.is_float for fold in folds):
+        return False  # one chunk may underflow and the next overflow, which would make NaN
     rows, length = planned(kernel.rows, kernel.folded, kernel.across_rows)
     few = starves(target, 2 * rows, length, kernel.across_rows)
     return few and len(kernel.folded) == 1 and all(map(kernel.is_wide, kernel.stores))

@@ -23,6 +23,7 @@ from braze.lower.builder import (
     Rule,
     Rules,
     Scalar,
+    Unsupported,
     View,
     number,
     static,
@@ -215,6 +216,8 @@ def _running(
     monoid: Monoid, b: Builder, x: View, dim: int, dtype: torch.dtype | None = None
 ) -> View:
     result = b.like.dtype
+    if monoid is PRODUCT and result.is_floating_point and b.on_gpu:
+        raise Unsupported("the order of its products decides whether they overflow")
     doubles = result is torch.float32 and not b.on_gpu  # as eager accumulates there
 
     def term(i: Coords) -> Expr:
