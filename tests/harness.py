@@ -106,9 +106,9 @@ def _tensors(tree):
 
 
 def observe(fn, args):
+    leaves = [t for t in _tensors(args) if t.requires_grad]  # a mutation may make others need one
     seen = {"output": fn(*args), "input": args}
     roots = [t for t in _tensors(seen["output"]) if t.requires_grad]
-    leaves = [t for t in _tensors(args) if t.requires_grad]
     if roots and leaves:
         generator = torch.Generator().manual_seed(1)
         weights = [torch.randn(t.shape, generator=generator).to(t) for t in roots]

@@ -45,6 +45,15 @@ def read_a_view_after_its_base_changes(x):
     return column + 0, before, y
 
 
+def write_through_windows(gaps, rest, counts, x):
+    gaps.unfold(1, 2, 4).mul_(-0.0)
+    rest.unfold(-2, 3, 3)[1:].add_(1)
+    counts.unfold(0, 2, 3).unfold(1, 1, 2).neg_()
+    y = x.sin()
+    y.unfold(dimension=0, size=2, step=3).mul_(3)
+    return 1 / gaps, y
+
+
 def transpose_in_place(x):
     x.copy_(x.t().clone())
     return x.roll(1, 0)
@@ -130,6 +139,12 @@ PROGRAMS = {
     update_repeated_rows: lambda: (randn(5, 19), torch.tensor([2, 4, 2, 2, 1])),
     mix_each_with_its_mirror: lambda: ([randn(3, 20), randn(37), randn(3, 20)],),
     read_a_view_after_its_base_changes: lambda: (randn(6, 6),),
+    write_through_windows: lambda: (
+        randn(3, 11),
+        randn(8, 5),
+        sample(torch.int32, 9, 4),
+        randn(12, grad=True),
+    ),
     transpose_in_place: lambda: (randn(35, 35),),
     reduce_a_scalar: lambda: (torch.tensor(-2.5),),
     use_empty_tensors: lambda: (randn(0, 6), randn(2, 6)),
@@ -169,3 +184,27 @@ def test_each_call_uses_its_own_python_numbers(native):
 
     calls = [(randn(4, 9), bound, count) for bound, count in [(0.1, 1), (0.7, 5), (2.0, -3)]]
     native.matches_eager(fn, *calls[0], then=calls[1:])
+
+
+def test_a_write_through_overlapping_windows_is_refused(cpu):
+    x = randn(9)
+    before = x.clone()
+    with pytest.raises(RuntimeError, match="internal overlap"):
+        cpu.compile(lambda x: x.unfold(0, 3, 1)[2].zero_())(x)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_returned_view_of_a_mutated_input_is_where_eager_has_it(native, trains):
+    def fn(shifted, padded, w):
+        shifted[::2].add_(2)
+        row = shifted[shifted.shape[0] // 2]
+        row[1:].zero_()
+        padded.copy_(padded.flip(0) * w.detach())
+        return row, padded.chunk(2, 1)[1], padded[padded.shape[0] - 2 :].t(), w.sin()
+
+    def args(rows, columns):
+        shifted = randn(rows * columns + 3)[3:].view(rows, columns)
+        return shifted, randn(rows, columns + 3)[:, :columns], randn(columns, grad=trains)
+
+    native.matches_eager(fn, *args(7, 12), then=[args(9, 6)], dynamic=True)

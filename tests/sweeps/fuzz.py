@@ -98,9 +98,9 @@ def judge(program, engine):
 
     def check(backend):
         calls = [engine.copies(program.arguments(sizes)) for sizes in program.calls]
-        if len(calls) > 1:
+        if (dynamic := len(calls) > 1) or program.may_write_windows:
             torch._dynamo.reset()
-            fn = torch.compile(program.function(), backend=backend, dynamic=True, fullgraph=True)
+            fn = torch.compile(program.function(), backend=backend, dynamic=dynamic, fullgraph=True)
         else:
             fn = compile_for(backend, program.function(), calls[0])
         for oracle, args in zip(oracles, calls, strict=True):

@@ -14,12 +14,14 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
+from braze.frontend.aliases import take_views_of_inputs
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
 from braze.frontend.overlap import watch_overlap
 from braze.frontend.partition import partition
 from braze.frontend.strides import WITH_EAGERS_STRIDES
+from braze.frontend.windows import keep_between_windows, mark_windows
 
 
 class Phase(enum.Enum):
@@ -54,15 +56,19 @@ def trace(
     def compile_as(phase: Phase) -> Callable[[GraphModule, Any], _Boxed]:
         def compile_graph(graph: GraphModule, example_inputs: Any) -> _Boxed:
             if phase is Phase.INFERENCE:
+                keep_between_windows(graph)
                 nodes.share_equal_nodes(graph.graph)
             elif donated := getattr(_metadata(), "bw_donated_idxs", None):
                 donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
+            if phase is not Phase.BACKWARD:
+                take_views_of_inputs(graph.graph, _metadata())
             overlap_communication(graph.graph)
             return _Boxed(compiler(graph, phase))
 
         return compile_graph
 
     keep_equalities(module)
+    mark_windows(module)
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     backend = aot_autograd(
         fw_compiler=compile_as(Phase.FORWARD),

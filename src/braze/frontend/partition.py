@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import checkpoints, nodes
+from braze.frontend.windows import keep_between_windows
 
 aten = torch.ops.aten
 
@@ -24,6 +25,7 @@ _NORM_GRADIENTS = (
 def partition(
     joint: GraphModule, inputs: Any, *, eager_random: bool, **kwargs: Any
 ) -> tuple[GraphModule, GraphModule]:
+    keep_between_windows(joint)
     _drop_detaches(joint.graph)
     nodes.share_equal_nodes(joint.graph)
     _recompute_log_probabilities(joint.graph)

@@ -42,8 +42,8 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 
 def root(node: Node) -> Node:
     """The node whose storage `node` is a view, or a later value, of."""
-    while (viewed := _viewed(node)) is not None:
-        node = viewed
+    while (source := viewed(node)) is not None:
+        node = source
     return node
 
 
@@ -54,8 +54,8 @@ def may_overwrite(writer: Node, operand: Node, results: Iterable[Node], *, infer
     must not be saved, since the caller may change the input again before the backward pass.
     """
     latest = operand  # nothing reads what came before a `take`
-    while latest.target is not take and (viewed := _viewed(latest)) is not None:
-        latest = viewed
+    while latest.target is not take and (earlier := viewed(latest)) is not None:
+        latest = earlier
     source, family = root(latest), set(_sharing([latest]))
     uses = [x for x in nodes.leaves((writer.args, writer.kwargs)) if _is_among(x, family)]
     later = {user for member in family for user in member.users if user > writer}
@@ -83,12 +83,13 @@ def _writes_back(node: Node, source: Node, family: set[Node]) -> bool:
     return is_copy and node.args[0] is source and not _is_among(node.args[1], family)
 
 
-def _viewed(node: Node) -> Node | None:
+def viewed(node: Node) -> Node | None:
+    """The operand whose storage `node` shares, if it does."""
     target, first = node.target, next(iter(node.args), None)
     if node.op != "call_function" or not isinstance(first, Node):
         return None
     if target is operator.getitem:
-        return first if _viewed(first) is not None else None
+        return first if viewed(first) is not None else None
     if target in (take, part) or (nodes.is_builtin(target) and nodes.may_alias(target)):
         return first
     declares = isinstance(target, OpOverload) and any(r.alias_info for r in target._schema.returns)
@@ -110,4 +111,4 @@ def _sharing(starts: Iterable[Node]) -> Iterator[Node]:
         if (node := stack.pop()) not in seen:
             seen.add(node)
             yield node
-            stack += (u for u in node.users if _viewed(u) is node or _may_return_operands(u))
+            stack += (u for u in node.users if viewed(u) is node or _may_return_operands(u))

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from braze import sizes
+from braze.frontend.windows import with_windows
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Stage, Store, coordinates, only_axes
@@ -240,3 +241,17 @@ def unfold_backward(b: Builder, grad: View, shape: Shape, dim: int, size: int, s
         return ex.where(covers, grad.at((*replaced(i, dim, window), offset), covers), 0)
 
     return b.fold(SUM, b.like.shape, [sizes.ceildiv(size, step)], share)
+
+
+@RULES.lowers(with_windows)
+def unfold_scatter(
+    b: Builder, base: View, windows: View, dim: int, size: int, step: int
+) -> Formula:
+    dim %= base.ndim
+
+    def updated(i: Coords) -> Expr:
+        window, offset = sizes.floordiv(i[dim], step), sizes.mod(i[dim], step)
+        covers = ex.within(window, windows.shape[dim]) & ex.within(offset, size)
+        return ex.where(covers, windows.at((*replaced(i, dim, window), offset), covers), base.at(i))
+
+    return updated
