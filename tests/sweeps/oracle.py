@@ -8,7 +8,9 @@ eager's own error, and from runs in float64 with noise of one epsilon added afte
 import functools
 
 import torch
+import torch.nn.functional as F
 from harness import layout, observe
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -32,19 +34,43 @@ def _blur(x, epsilon, operands):
         x.data.add_((torch.randn(x.shape) + torch.randn(())).double() * size)
 
 
-class _NoisyBackward(TorchDispatchMode):
-    def __init__(self, epsilon):
-        super().__init__()
-        self._epsilon = epsilon
-        self.active = False
+def _norms(tensors):
+    return [x.square().sum().sqrt() for x in tensors]
+
+
+def _batch_norm(x, *args, eps, **kwargs):
+    dims = [dim for dim in range(x.ndim) if dim != 1]
+    centered = x - x.mean(dims, True)
+    result = centered / (centered.square().mean(dims, True) + eps).sqrt()
+    return torch.empty_like(F.batch_norm(x, *args, eps=eps, **kwargs)).copy_(result)
+
+
+class _BySums(TorchFunctionMode):
+    """Eager's norms add one term after another, which drifts. In float64 nothing would show it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        precise = {torch._foreach_norm: _norms, F.batch_norm: _batch_norm}
+        return precise.get(function, function)(*args, **kwargs or {})
+
+
+class _Noise(TorchDispatchMode):
+    """What single ops add, with `epsilon` set: a sum's inner roundings, and all in the backward."""
+
+    epsilon, backward = 0, False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if self.active and not op.is_view and "view" not in op.name():
-            for x in tree_leaves(result):
-                # Small integers are copies of exact data, which a gradient may compare.
-                if _largest([x]) > 256 or (_largest([x]) and x.frac().any()):
-                    _blur(x, self._epsilon, tree_leaves(args))
+        if not self.epsilon or op.is_view or "view" in op.name():
+            return result
+        for x in tree_leaves(result):
+            # Small integers are copies of exact data, which a gradient may compare.
+            if _largest([x]) > 256 or (_largest([x]) and x.frac().any()):
+                if op.overloadpacket is torch.ops.aten.sum:
+                    # Its partial sums are as large as this, however much of them cancels.
+                    walk = op(args[0].double().square(), *args[1:], **kwargs or {}).sqrt()
+                    x.add_(torch.randn(x.shape) * walk * min(self.epsilon, SINGLE))
+                if self.backward:
+                    _blur(x, self.epsilon, tree_leaves(args))
         return result
 
 
@@ -52,26 +78,31 @@ class Oracle:
     def __init__(self, program, sizes, engine):
         self._program, self._sizes = program, sizes
         self._eager = observe(program.function(), engine.copies(program.arguments(sizes)))
-        self._truth = observe(program.function(WIDE_DTYPES), program.arguments(sizes, WIDE_DTYPES))
+        with _BySums():
+            wide = program.arguments(sizes, WIDE_DTYPES)
+            self._truth = observe(program.function(WIDE_DTYPES), wide)
         self._noisy_run = functools.cache(self._noisy_run)
 
     def _noisy_run(self, number):
         program = self._program
         used = [dtype for name, dtype in DTYPES.items() if name in str(program)]
-        backward = _NoisyBackward(max(torch.finfo(d).eps for d in used if d.is_floating_point))
+        noise = _Noise()
 
         def run(*args):
             names = scope(WIDE_DTYPES) | dict(zip(program.parameters, args, strict=True))
             for step in program.steps:
+                noise.epsilon = max((epsilon for _, epsilon in step.rounded), default=0)
                 exec(str(step), names)
+                noise.epsilon = 0
                 for name, epsilon in step.rounded:
                     _blur(names[name], epsilon, [names[operand] for operand in step.operands])
-            backward.active = True
+            noise.epsilon = max(torch.finfo(d).eps for d in used if d.is_floating_point)
+            noise.backward = True
             return [names[name] for name in program.outputs]
 
         args = program.arguments(self._sizes, WIDE_DTYPES)
         torch.manual_seed(number)
-        with backward:
+        with _BySums(), noise:
             return observe(run, args)
 
     def check(self, seen):
