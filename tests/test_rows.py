@@ -74,6 +74,14 @@ def test_a_long_variance_is_accurate_far_from_zero(engine):
     torch.testing.assert_close(engine.compile(lambda x: x.var(-1))(x), want, rtol=1e-5, atol=0)
 
 
+def test_a_count_beside_a_long_variance_is_exact(engine):
+    (x,) = engine.copies(
+        [torch.randint(-3, 4, (300 if engine.name == "cuda" else 5, LONG)).float()]
+    )
+    total, _ = engine.compile(lambda x: (x.sum(1), x.var(1)))(x)
+    assert torch.equal(total, x.sum(1))
+
+
 def test_a_long_row_is_swept_twice_on_a_gpu(engine):
     for fn in (lambda x: x.softmax(-1), lambda x: F.layer_norm(x, x.shape[-1:])):
         report = engine.matches_eager(fn, randn(300 if engine.name == "cuda" else 5, LONG))

@@ -10,7 +10,9 @@ The sums on the right are `Spread`s, which need no earlier sweep.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Container
 
 from braze import sizes
 from braze.ir import expr as ex
@@ -23,10 +25,13 @@ from braze.ir.walk import walk
 
 def with_fewer_sweeps(kernel: Kernel) -> Kernel:
     """The result is final: rewriting a `Spread` again would lose it."""
-    return kernel.rewritten({}, _online)
+    whole = {x for node in kernel.nodes if not _is(node, "div") for x in node.operands}
+    whole.update(store.body for store in kernel.stores)
+    return kernel.rewritten({}, functools.partial(_online, whole))
 
 
-def _online(total: Expr) -> Expr:
+def _online(whole: Container[Expr], total: Expr) -> Expr:
+    """`whole` has the nodes that are used other than to divide."""
     if not (isinstance(total, Reduce) and total.monoid is SUM and total.type.is_float):
         return total
     term = total.arg
@@ -42,6 +47,8 @@ def _online(total: Expr) -> Expr:
     spread = Spread(monoid, total.over, x)
     if not r.axes.isdisjoint(total.over) or spread.leader not in walk([r]):
         return total
+    if monoid is SUM and spread.leader in whole:
+        return total  # Welford's sum suits a mean, but is not exact for whole numbers
     finite = ex.apply("abs", spread.leader) < math.inf  # else one term decides the sum
     if monoid is MAX:
         return ex.where(finite, spread, 1) * ex.apply("exp", spread.leader - r)
