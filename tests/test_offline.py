@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn, sample
+from harness import Engine, randn, sample
 
 from braze import Report, hardware
 from braze.backend import Backend
@@ -48,6 +48,32 @@ def test_a_selection_compiles(gpu, form, dynamic):
     args = randn(96, 200, dtype=BF16), randn(200, 96, dtype=BF16), torch.arange(9)
     binaries = build(gpu, form, mixture, *args, dynamic=dynamic)
     assert {binary[:4] for binary in binaries} == {b"\x7fELF"}
+
+
+def many_row_totals(x, turned, weights):
+    """Triton 3.6 fails on this kernel unless its layout conversions stay."""
+    total = x.sum(-1, True)
+    scale = total + 1
+    scaled = scale * weights
+    product = scale * scaled.sum(-1, True)
+    stepped = product + torch.arange(8, device=x.device).view(8, 1, 1) % 3
+    wide = torch.add(turned, x, alpha=3), x + 1, scaled.flatten(0, 1).sum(0)
+    return *wide, total, scale, product, stepped, turned.sum(-1)
+
+
+def row_operands():
+    turned = randn(24, 9, 8).permute(2, 1, 0)
+    return randn(8, 12, 27)[:, :9, :24], turned, torch.randint(3, (9, 24)).expand(8, 9, 24)
+
+
+def test_a_kernel_that_trips_an_optimisation_compiles(capfd):
+    assert build(hardware.H100, "cubin", many_row_totals, *row_operands())
+    assert "error" not in capfd.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_trips_an_optimisation_is_right():
+    Engine("cuda").matches_eager(many_row_totals, *row_operands(), rtol=1e-5, atol=1e-3)
 
 
 def widths(ptx):

@@ -5,12 +5,15 @@ An answer is one line of JSON facts followed by the binary.
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 
 def prepare() -> None:
@@ -22,7 +25,6 @@ def prepare() -> None:
 
 
 def answer(request: dict[str, Any]) -> bytes:
-    import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
@@ -38,7 +40,7 @@ def answer(request: dict[str, Any]) -> bytes:
         target = GPUTarget(*request["target"])
         marks = {(k,): [["tt.divisibility", by]] for k, by in request["divisible"]}
         function = ASTSource(getattr(module, request["name"]), request["signature"], {}, marks)
-        kernel = triton.compile(function, target=target, options=request["options"])
+        kernel = _compiled(function, target, request["options"])
         binary: bytes = kernel.kernel
     facts = {
         "symbol": kernel.metadata.name,
@@ -47,3 +49,30 @@ def answer(request: dict[str, Any]) -> bytes:
         "ptx": kernel.asm["ptx"] if request["keeps_ptx"] else "",
     }
     return json.dumps(facts).encode() + b"\n" + binary
+
+
+def _compiled(function: Any, target: Any, options: dict[str, object]) -> Any:
+    """Triton 3.6 breaks some kernels while it removes layout conversions, and notices.
+
+    They are right without that pass, only slower. The second attempt reports any other error.
+    """
+    import triton
+    from triton._C.libtriton import passes
+
+    with contextlib.suppress(RuntimeError), _silenced():
+        return triton.compile(function, target=target, options=options)
+    with mock.patch.object(passes.ttgpuir, "add_remove_layout_conversions"):
+        return triton.compile(function, target=target, options=options)
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """A pass that fails prints its whole module, from C++."""
+    stderr = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
