@@ -1,5 +1,6 @@
 """Builds the native executor. Everything else is declared in pyproject.toml."""
 
+import glob
 import os
 import shlex
 import shutil
@@ -34,8 +35,8 @@ setup(
     ext_modules=[
         Extension(
             "braze.runtime._native",
-            sources=[f"{RUNTIME}/executor.c", f"{RUNTIME}/module.c"],
-            depends=[f"{RUNTIME}/executor.h"],
+            sources=sorted(glob.glob(f"{RUNTIME}/*.c")),
+            depends=sorted(glob.glob(f"{RUNTIME}/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O2", "-fwrapv", "-fno-strict-aliasing", "-fvisibility=hidden"],
             py_limited_api=True,

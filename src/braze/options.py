@@ -26,6 +26,9 @@ class Options:
     autotune: bool = False
     """Time several schedules of each kernel and keep the fastest. The choice is cached on disk."""
 
+    cuda_graphs: bool = True
+    """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             value, kind = getattr(self, field.name), type(field.default)
@@ -38,7 +41,7 @@ MODES: Mapping[str, Mapping[str, object]] = {
     "lite": {},
     "reduce-overhead": {},
     "max-autotune": {"autotune": True},
-    "max-autotune-no-cudagraphs": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False},
 }
 
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}

@@ -29,6 +29,7 @@ from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
 from braze.lower import lower
 from braze.memory.checker import check_storage
+from braze.memory.partitions import partition
 from braze.memory.placement import place
 from braze.options import Options
 from braze.runtime.assemble import assemble
@@ -103,14 +104,17 @@ def compile_graph(
         "check": check_storage,
     }
 
-    def planned(graph: Any) -> Any:
+    def planned(graph: Any, owns_inputs: bool = False) -> Any:
         for name, run in passes.items():
             graph = timed(name, run, graph)
+        if options.cuda_graphs:
+            # Plan -> Plan: the runs of steps that CUDA graphs may record
+            graph = timed("partition", partition, graph, targets, owns_inputs)
         return graph
 
     # FX -> Graph: one stage per op; views become coordinate maps
     graph = timed("lower", lower, module, options, targets, inference=phase is Phase.INFERENCE)
-    plan = planned(graph)
+    plan = planned(graph, owns_inputs=phase is Phase.BACKWARD)
     bodies = {body: planned(body.graph) for body in dict.fromkeys(graph.bodies)}
 
     catalogue = Catalogue(toolchains, options)
@@ -119,4 +123,13 @@ def compile_graph(
     )
     program = replace(program, kernels=timed("build", catalogue.built))
     log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
+    _log_partitions([plan, *bodies.values()])
     return Compiled(phase, plan, tuple(bodies.values()), program, listings, timings)
+
+
+def _log_partitions(plans: list[Plan]) -> None:
+    count, gaps = sum(len(p.partitions) for p in plans), [gap for p in plans for gap in p.gaps]
+    if count or gaps:
+        log.info("partitions for CUDA graphs: %d", count)
+    for gap in dict.fromkeys(f"{gap.origin}, because {gap.reason}" for gap in gaps):
+        log.info("split at %s", gap)

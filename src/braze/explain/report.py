@@ -23,7 +23,7 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class CallReport:
-    """One op that runs in ATen or Python. A fallback has a `reason`."""
+    """One op that runs in ATen or Python, or that splits CUDA graphs. Most have a `reason`."""
 
     origin: Origin
     phase: str
@@ -40,6 +40,8 @@ class Report:
     library_calls: tuple[CallReport, ...]
     fallbacks: tuple[CallReport, ...]
     refusals: tuple[Refusal, ...]
+    partitions: int  # the runs of steps that CUDA graphs may record
+    splits: tuple[CallReport, ...]  # where and why they end
     timings: dict[str, float]  # seconds by pass, over all graphs
 
     @staticmethod
@@ -58,13 +60,14 @@ class Report:
                     calls.append(CallReport(step.origins[-1], phase, step.reason))
             for name, seconds in graph.timings.items():
                 timings[name] += seconds
+        plans = [(g.phase.value, plan) for g in graphs for plan in (g.plan, *g.bodies)]
         return Report(
             tuple(kernels),
             tuple(call for call in calls if call.reason is None),
             tuple(call for call in calls if call.reason is not None),
-            tuple(
-                r for graph in graphs for plan in (graph.plan, *graph.bodies) for r in plan.refusals
-            ),
+            tuple(refusal for _, plan in plans for refusal in plan.refusals),
+            sum(len(plan.partitions) for _, plan in plans),
+            tuple(CallReport(g.origin, phase, g.reason) for phase, p in plans for g in p.gaps),
             dict(timings),
         )
 
@@ -82,6 +85,9 @@ class Report:
             ),
         }
         lines = [line for title, items in sections.items() for line in _section(title, items)]
+        if self.partitions or self.splits:
+            splits = (f"{split.origin}\n      because {split.reason}" for split in self.splits)
+            lines += [f"CUDA graph partitions: {self.partitions}", *_section("Splits", splits)]
         spent = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.timings.items())
         return "\n".join([*lines, f"Seconds: {spent}"])
 

@@ -118,6 +118,10 @@ def positional(target: Any, args: Any, kwargs: Any) -> list[Any]:
     return [*args, *(kwargs.get(slot.name, slot.default_value) for slot in rest)]
 
 
+def argument_names(target: Any) -> list[str]:
+    return [slot.name for slot in target._schema.arguments]
+
+
 def argument_types(target: Any) -> list[str]:
     return [str(slot.type) for slot in target._schema.arguments]
 

@@ -12,6 +12,7 @@ from braze import sizes
 from braze.interning import derived
 from braze.ir.expr import Expr, Load, Reduce, Scan, Value, axes_of
 from braze.ir.graph import Call, Interface, Origin, Store, span
+from braze.ir.partition import Gap, Partition
 from braze.ir.walk import Rewriter, sizes_in, walk
 from braze.sizes import Axis, Leaf, Size
 
@@ -246,7 +247,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Plan:
-    """Steps in the order that they run. The last three fields are empty until placement."""
+    """Steps in the order that they run. The fields from `homes` on are empty until placement."""
 
     interface: Interface
     steps: tuple[Launch | Call, ...]
@@ -255,6 +256,8 @@ class Plan:
     homes: Mapping[Value, Value] = field(default_factory=dict)  # whose storage a value takes
     arenas: tuple[Arena, ...] = ()
     frees: Mapping[int, tuple[Value | Arena, ...]] = field(default_factory=dict)  # after a step
+    partitions: tuple[Partition, ...] = ()
+    gaps: tuple[Gap, ...] = ()
 
     def home(self, value: Value) -> Value:
         return self.homes.get(value, value)

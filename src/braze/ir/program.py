@@ -38,6 +38,8 @@ class Step(enum.IntEnum):
     SPARE = 23
     JUMP = 24
     SHARE = 25
+    PARTITION = 26
+    COPY = 27
 
 
 class Cell(enum.IntEnum):

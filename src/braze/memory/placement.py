@@ -10,6 +10,7 @@ from braze.ir.expr import Value, lookups_in
 from braze.ir.graph import Call, Join, Number, Store
 from braze.ir.kernel import Arena, Kernel, Launch, Plan
 from braze.memory.arena import Life, pack
+from braze.memory.partitions import BYTES_PER_LAUNCH, library_results
 
 
 def place(plan: Plan) -> Plan:
@@ -35,9 +36,16 @@ def _exposed(plan: Plan) -> set[Value]:
     return found.union(*(call.reads for call in calls if call.native is None))
 
 
+def _may_be_recorded(result: Value) -> bool:
+    """If so, it should die soon, since no CUDA graph can end while a library's result lives."""
+    return result.device.type == "cuda" and result.bytes < BYTES_PER_LAUNCH
+
+
 def _homes(plan: Plan) -> dict[Value, Value]:
     last_read = {value: k for k, step in enumerate(plan.steps) for value in step.reads}
     taken = _exposed(plan) | plan.interface.given | plan.interface.returned | plan.interface.mutated
+    results = (value for step in plan.steps for value in library_results(step))
+    taken |= set(filter(_may_be_recorded, results))
     joins = (step for step in plan.steps if isinstance(step, Join))
     homes = {piece: join.writes[0] for join in joins for piece in join.reads}
     for k, step in enumerate(plan.steps):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from braze.ir.expr import Value
 from braze.ir.graph import Body, Branch, Call, Join, Loop, Number, Opaque, Origin, Port, Window
-from braze.ir.kernel import Launch, Plan
+from braze.ir.kernel import Arena, Launch, Plan
+from braze.ir.partition import Partition
 from braze.ir.program import Cell, Program, Step
 from braze.runtime import shim
 from braze.runtime.catalogue import Catalogue, Listing
-from braze.runtime.control import Routine, emit_branch, emit_loop, emit_routine
+from braze.runtime.control import Routine, emit_branch, emit_loop, emit_partition, emit_routine
 from braze.runtime.emitter import Emitter, Place
 from braze.runtime.launches import emit_launch
 from braze.runtime.tensors import Tensors
@@ -69,6 +71,9 @@ class _Assembler:
         self._tensors = Tensors(plan, self._out)
         self._device: torch.device | None = None
         self._used = plan.interface.returned.union(*(step.reads for step in plan.steps))
+        self._copied = frozenset[Value]().union(*(each.copied for each in plan.partitions))
+        saved = plan.interface.inputs if owns_inputs else ()
+        self._unchecked = {p.value: p for p in saved if isinstance(p, Window) and _has_layout(p)}
 
     def run(self) -> tuple[list[Place], list[Place]]:
         """Where the inputs go, and where the outputs end up."""
@@ -80,24 +85,70 @@ class _Assembler:
         for fact in interface.facts:
             step = Step.STRIDE if fact.is_stride else Step.SIZE
             out.emit(step, out.define(fact.symbol), self._tensors.slot_of(fact.tensor), fact.dim)
-        saved = interface.inputs if self._owns_inputs else ()
-        unchecked = {p.value: p for p in saved if isinstance(p, Window) and _has_layout(p)}
-        for k, planned in enumerate(plan.steps):
-            for value in planned.reads:
-                if value in unchecked:
-                    self._tensors.expect(unchecked.pop(value), _HOOK)
-            if isinstance(planned, Launch):
-                self._select(planned.device)
-                whole.listings[planned] = emit_launch(
-                    planned, plan, whole.catalogue, self._tensors, out
-                )
-            elif not isinstance(planned, Join):
-                self._call(planned)
-            for freed in plan.frees.get(k, ()):
-                if self._owns_inputs or freed not in interface.given:
-                    self._tensors.free(freed)
+        done = 0
+        for partition in plan.partitions:
+            self._steps(range(done, partition.steps.start))
+            self._partition(partition)
+            done = partition.steps.stop
+        self._steps(range(done, len(plan.steps)))
         handed = {port: self._hand_over(port, []) for port in dict.fromkeys(interface.outputs)}
         return inputs, [handed[port] for port in interface.outputs]
+
+    def _steps(self, positions: range, kept: Container[Value | Arena] = ()) -> None:
+        plan, whole = self._plan, self._whole
+        for k in positions:
+            step = plan.steps[k]
+            self._check_inputs(step)
+            if isinstance(step, Launch):
+                self._select(step.device)
+                whole.listings[step] = emit_launch(
+                    step, plan, whole.catalogue, self._tensors, self._out
+                )
+            elif not self._copied.isdisjoint(step.writes):
+                self._call_and_copy(step)
+            elif not isinstance(step, Join):
+                self._call(step)
+            for dead in plan.frees.get(k, ()):
+                if dead not in kept:
+                    self._free(dead)
+
+    def _check_inputs(self, step: Launch | Call) -> None:
+        for value in step.reads:
+            if value in self._unchecked:
+                self._tensors.expect(self._unchecked.pop(value), _HOOK)
+
+    def _free(self, dead: Value | Arena) -> None:
+        if self._owns_inputs or dead not in self._plan.interface.given:
+            self._tensors.free(dead)
+
+    def _partition(self, partition: Partition) -> None:
+        """A replay skips the units, so all that outlasts one happens before or after them."""
+        plan, out = self._plan, self._out
+        self._select(partition.device)
+        dying = (dead for k in partition.steps for dead in plan.frees.get(k, ()))
+        kept = dict.fromkeys(dead for dead in dying if dead not in partition.inner)
+        units = [
+            (self._addresses(unit, partition), functools.partial(self._steps, unit, kept))
+            for unit in partition.units
+        ]
+        pays = out.combine(Step.LESS, [out.size(0), out.size(partition.headroom)])
+        emit_partition(out, pays, units)
+        for dead in kept:
+            self._free(dead)
+
+    def _addresses(self, unit: range, partition: Partition) -> list[int]:
+        """Allocates what the steps write, and gives the registers that hold all they touch."""
+        plan, tensors = self._plan, self._tensors
+        addresses: list[int] = []
+        for step in plan.steps[unit.start : unit.stop]:
+            self._check_inputs(step)
+            ports = () if isinstance(step, Launch | Join) else (*step.given, *step.results)
+            windows = {port.value: port for port in ports if isinstance(port, Window)}
+            for value in (*step.reads, *step.writes):
+                if plan.home(value) not in partition.inner:
+                    tensors.allocate(value, windows.get(value))
+                    addresses.append(tensors.address(value))
+        return addresses
 
     def _receive(self, port: Port | None) -> Place:
         if isinstance(port, Window):
@@ -122,6 +173,18 @@ class _Assembler:
         if device.type == "cuda" and device != self._device:
             self._out.emit(Step.DEVICE, device.index or 0)
             self._device = device
+
+    def _call_and_copy(self, call: Call) -> None:
+        raws: dict[Port | None, Window] = {
+            port: replace(port, value=_raw(port.value))
+            for port in call.results
+            if isinstance(port, Window) and port.value in self._copied
+        }
+        self._used |= {raw.value for raw in raws.values()}
+        self._call(replace(call, results=tuple(raws.get(port, port) for port in call.results)))
+        for port, raw in raws.items():
+            assert isinstance(port, Window)
+            self._tensors.move(port.value, raw)
 
     def _call(self, call: Call) -> None:
         out, tensors = self._out, self._tensors
@@ -199,6 +262,11 @@ class _Assembler:
             name = shim.function_name(call.native, values[0].device, results)
             functions = self._whole.functions
             self._out.emit(Step.NATIVE, functions.setdefault(name, len(functions)), *operands)
+
+
+def _raw(value: Value) -> Value:
+    """What a library returns, before it is copied to `value`."""
+    return Value(f"{value.name}.raw", value.shape, value.dtype, value.device)
 
 
 def _has_layout(window: Window) -> bool:

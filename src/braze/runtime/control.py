@@ -1,4 +1,7 @@
-"""The steps of branches and loops. A body is a subroutine with registers and slots of its own."""
+"""The steps of branches, loops and partitions.
+
+A body is a subroutine with registers and slots of its own.
+"""
 
 from __future__ import annotations
 
@@ -83,3 +86,23 @@ def emit_loop(
     out.mark(polled)
     out.jump(top, again[1])
     out.mark(end)
+
+
+def emit_partition(
+    out: Emitter, pays: int, units: Sequence[tuple[Sequence[int], Callable[[], None]]]
+) -> None:
+    """Steps that only a PARTITION step reaches. Each unit comes with its addresses' registers."""
+    after = out.register()
+    out.jump(after)
+    begin, first_slot = len(out.code), out.slots
+    table: list[int] = []
+    out.take_symbols()
+    for addresses, emit_unit in units:
+        with out.scope():
+            emit_unit()
+        key = dict.fromkeys([*addresses, *out.take_symbols()])
+        table += (len(out.code), len(key), *key)
+    out.mark(after)
+    bounds = (begin, len(out.code), first_slot, out.slots)
+    out.emit(Step.PARTITION, out.partitions, pays, *bounds, len(units), *table)
+    out.partitions += 1

@@ -25,6 +25,9 @@ class Emitter:
         self.registers: list[int] = []
         self.slots = 0
         self.callbacks: dict[HostCall, int] = {}
+        self.partitions = 0
+        self._asked: set[Size] = set()
+        self._constants: dict[int, int] = {}
         self._sizes: dict[Size, int] = {}
         self._computed: dict[tuple[Step, int, int], int] = {}
 
@@ -46,10 +49,13 @@ class Emitter:
 
     def size(self, size: Size) -> int:
         """A register that holds `size` from here on."""
+        if isinstance(size, int):
+            if size not in self._constants:
+                self._constants[size] = self.register(size)
+            return self._constants[size]
+        self._asked.add(size)
         if size not in self._sizes:
-            self._sizes[size] = (
-                self.register(size) if isinstance(size, int) else self._compute(size)
-            )
+            self._sizes[size] = self._compute(size)
         return self._sizes[size]
 
     def combine(self, step: Step, registers: Iterable[int]) -> int:
@@ -71,6 +77,12 @@ class Emitter:
         outer = dict(self._sizes), dict(self._computed)
         yield
         self._sizes, self._computed = outer
+
+    def take_symbols(self) -> list[int]:
+        """The registers of the symbols in all sizes that were asked for since the last time."""
+        asked, self._asked = self._asked, set()
+        symbols = {symbol for size in asked for symbol in sizes.leaves(size)}
+        return sorted(self._sizes[symbol] for symbol in symbols if symbol in self._sizes)
 
     def mark(self, label: int) -> None:
         """Make the register `label` hold the position of the next step."""

@@ -1,9 +1,9 @@
 #define _GNU_SOURCE
-#include "executor.h"
-
 #include <dlfcn.h>
 #include <stddef.h>
 #include <string.h>
+
+#include "core.h"
 
 enum { MAX_RANK = 64, MAX_DEVICES = 64, MAX_INTEGERS = 32, MAX_REALS = 4, MAX_CELLS = 256 };
 
@@ -27,14 +27,12 @@ static struct {
 
 static struct {
   int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
+  int (*copy)(int64_t, int64_t, int64_t, void *);
   int (*retain_primary)(void **, int);
   int (*get_context)(void **);
   int (*set_context)(void *);
   void *contexts[MAX_DEVICES];
 } cuda;
-
-#define BIND(library, field, name) \
-  if (!(*(void **)&field = dlsym(library, name))) return name
 
 const char *braze_bind(void) {
   BIND(RTLD_DEFAULT, torch.data, "aoti_torch_get_data_ptr");
@@ -59,9 +57,12 @@ static const char *bind_cuda(void) {
   void *driver = dlopen("libcuda.so.1", RTLD_NOW);
   if (!driver) return "libcuda.so.1";
   BIND(RTLD_DEFAULT, torch.current_stream, "aoti_torch_get_current_cuda_stream");
+  BIND(driver, cuda.copy, "cuMemcpyDtoDAsync_v2");
   BIND(driver, cuda.retain_primary, "cuDevicePrimaryCtxRetain");
   BIND(driver, cuda.get_context, "cuCtxGetCurrent");
   BIND(driver, cuda.set_context, "cuCtxSetCurrent");
+  const char *missing = braze_bind_graphs(driver);
+  if (missing) return missing;
   __atomic_thread_fence(__ATOMIC_RELEASE);
   BIND(driver, cuda.launch, "cuLaunchKernel");
   return NULL;
@@ -120,20 +121,16 @@ static void *take_spare(int64_t bytes) {
   return NULL;
 }
 
-// Where GPU work goes, and the caller's context if that had to be changed.
-typedef struct {
-  void *stream, *context_before;
-} gpu_state;
-
-static enum braze_status select_device(braze_run *run, gpu_state *gpu, int64_t index) {
+static enum braze_status select_device(braze_run *run, int64_t index) {
   run->detail = BRAZE_DEVICE;
   if (index >= MAX_DEVICES || (!cuda.launch && bind_cuda())) return BRAZE_TORCH_FAILED;
-  if (torch.current_stream(index, &gpu->stream)) return BRAZE_TORCH_FAILED;
+  if (torch.current_stream(index, &run->stream)) return BRAZE_TORCH_FAILED;
+  run->device = index;
   void *current = NULL;
   run->detail = cuda.contexts[index] ? 0 : cuda.retain_primary(&cuda.contexts[index], index);
   if (!run->detail) run->detail = cuda.get_context(&current);
   if (!run->detail && current != cuda.contexts[index]) {
-    if (!gpu->context_before) gpu->context_before = current;
+    if (!run->context_before) run->context_before = current;
     run->detail = cuda.set_context(cuda.contexts[index]);
   }
   return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
@@ -158,14 +155,14 @@ static braze_kernel *loaded_kernel(braze_run *run, int64_t index) {
 }
 
 static enum braze_status launch_on_gpu(braze_run *run, const braze_kernel *kernel, int64_t programs,
-                                       void *stream, void **parameters) {
+                                       void **parameters) {
   const unsigned grid = programs > UINT32_MAX ? UINT32_MAX : programs;  // too many is an error
   run->detail = cuda.launch(kernel->function, grid, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes,
-                            stream, parameters, NULL);
+                            run->stream, parameters, NULL);
   return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
 }
 
-static enum braze_status write_table(braze_run *run, void *stream, const int64_t *x, int64_t count) {
+static enum braze_status write_table(braze_run *run, const int64_t *x, int64_t count) {
   int64_t *r = run->registers, length = count - 3, staged[x[1]];
   int64_t *words = x[0] < 0 ? (int64_t *)r[x[2]] : staged;
   for (int64_t k = 0; k < length; k++) words[k] = r[x[3 + k]];
@@ -173,10 +170,10 @@ static enum braze_status write_table(braze_run *run, void *stream, const int64_t
   const braze_kernel *writer = loaded_kernel(run, x[0]);
   if (!writer) return BRAZE_HOST_FAILED;
   void *parameters[] = {&r[x[2]], &length, words};
-  return launch_on_gpu(run, writer, (length - 1) / writer->threads + 1, stream, parameters);
+  return launch_on_gpu(run, writer, (length - 1) / writer->threads + 1, parameters);
 }
 
-static enum braze_status launch(braze_run *run, void *stream, const int64_t *x, int64_t count) {
+static enum braze_status launch(braze_run *run, const int64_t *x, int64_t count) {
   int64_t *r = run->registers;
   const int64_t programs = r[x[2]], grain = r[x[3]];
   if (programs <= 0) return BRAZE_DONE;
@@ -189,7 +186,7 @@ static enum braze_status launch(braze_run *run, void *stream, const int64_t *x, 
     void *no_scratch = NULL, *parameters[count + 2];
     for (int64_t k = 0; k < count; k++) parameters[k] = &r[x[k]];
     parameters[count] = parameters[count + 1] = &no_scratch;
-    return launch_on_gpu(run, kernel, programs, stream, parameters);
+    return launch_on_gpu(run, kernel, programs, parameters);
   }
 
   int64_t args[count];
@@ -249,12 +246,17 @@ static int64_t floor_div(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
-enum braze_status braze_execute(braze_run *run) {
+// The host cannot be recorded, and may change torch's settings.
+static enum braze_status call_host(braze_run *run, const int64_t *x, int64_t count) {
+  run->host_calls++, run->settings = 0;
+  return run->is_recording || run->call(run, x, count) ? BRAZE_HOST_FAILED : BRAZE_DONE;
+}
+
+enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
   int64_t *r = run->registers, *extents;
   braze_slot *s = run->slots;
-  const int64_t *step = run->program->code, *end = step + run->program->length;
+  const int64_t *step = run->program->code + begin, *end = run->program->code + stop;
   enum braze_status status = BRAZE_DONE;
-  gpu_state gpu = {0};
   layout l;
 
   while (status == BRAZE_DONE && step < end) {
@@ -302,17 +304,26 @@ enum braze_status braze_execute(braze_run *run) {
         read_layout(&l, x + 2, r);
         succeeded = has_layout(s[x[0]].tensor, x[1], &l);
         break;
-      case BRAZE_DEVICE: status = select_device(run, &gpu, x[0]); break;
-      case BRAZE_LAUNCH: status = launch(run, gpu.stream, x, count); break;
-      case BRAZE_TABLE: status = write_table(run, gpu.stream, x, count); break;
+      case BRAZE_DEVICE: status = select_device(run, x[0]); break;
+      case BRAZE_LAUNCH: status = launch(run, x, count); break;
+      case BRAZE_TABLE: status = write_table(run, x, count); break;
+      case BRAZE_COPY:
+        if ((run->detail = cuda.copy(r[x[0]], r[x[1]], r[x[2]], run->stream))) status = BRAZE_DRIVER_FAILED;
+        break;
       case BRAZE_NATIVE: succeeded = !call_native(run, x, count); break;
-      case BRAZE_HOST: status = run->call(run, x, count) ? BRAZE_HOST_FAILED : BRAZE_DONE; break;
+      case BRAZE_HOST: status = call_host(run, x, count); break;
+      case BRAZE_PARTITION: status = braze_run_partition(run, x); break;
     }
     if (failed) status = BRAZE_TORCH_FAILED, run->detail = opcode;
     step = x + count;
     if (succeeded) step += 2 + step[1];
     if (opcode == BRAZE_JUMP && r[x[1]]) step = run->program->code + r[x[0]];
   }
-  if (gpu.context_before) cuda.set_context(gpu.context_before);
+  return status;
+}
+
+enum braze_status braze_execute(braze_run *run) {
+  const enum braze_status status = braze_run_steps(run, 0, run->program->length);
+  if (run->context_before) cuda.set_context(run->context_before);
   return status;
 }

@@ -39,6 +39,11 @@ enum braze_step {
   BRAZE_SPARE,   // s: as FREE, but keeps the block, since a fresh one would cost page faults
   BRAZE_JUMP,    // r(position in the code) r: unless the second is 0
   BRAZE_SHARE,   // s s: the first becomes another reference to the tensor in the second
+  // number r(pays) begin end s s count (end length r...)...: runs the code from `begin` to `end`,
+  // or CUDA graphs of it. That is `count` units, each with the registers that it depends on. It
+  // fills only slots from the first `s` up to the second, and each unit leaves them empty.
+  BRAZE_PARTITION,
+  BRAZE_COPY,  // r(to) r(from) r(bytes): within the GPU
 };
 
 enum braze_argument {
@@ -76,28 +81,52 @@ typedef struct {
   const int64_t *code;
   int64_t length;
   braze_kernel *kernels;
-  void **functions;  // null where torch lacks one
+  void **functions;                     // null where torch lacks one
+  struct braze_partition **partitions;  // `braze_prepare` makes these
 } braze_program;
 
-// The state of one call. A program holds none, so any number of calls may run at once.
+// The state of one call, which the host starts at zero. Any number of calls may run at once.
 typedef struct braze_run {
   const braze_program *program;
   int64_t *registers;
   braze_slot *slots;
   int64_t kernel, detail;
+  int64_t device;  // the GPU that work goes to,
+  void *stream;    // and its stream
+  void *context_before;
+  int64_t host_calls, settings;
+  int is_recording;
   // The host. Each returns nonzero on failure.
   int (*call)(struct braze_run *, const int64_t *operands, int64_t count);
   int (*load_kernel)(struct braze_run *, int64_t kernel);
   void (*release)(struct braze_run *, void *owner);
+  // Optional, as a set. Without them, steps that call a library or allocate are not recorded.
+  // Sets `settings` to a nonzero number for those of torch's settings that library calls obey.
+  int (*read_settings)(struct braze_run *);
+  // If `granted`, then until `close_pool` this thread allocates memory that is never given back,
+  // and that only other work for `stream` shares.
+  int (*open_pool)(struct braze_run *, int *granted);
+  int (*close_pool)(struct braze_run *);
 } braze_run;
+
+// CUDA graphs, over all programs.
+typedef struct {
+  int64_t recorded, kept, replayed;
+} braze_counts;
 
 // Binds to the torch libraries in the process. Returns the name of a missing function, or null.
 const char *braze_bind(void);
+
+// Lets a program record CUDA graphs; nonzero if memory runs out. `braze_forget` undoes it.
+int braze_prepare(braze_program *program);
+void braze_forget(braze_program *program);
 
 enum braze_status braze_execute(braze_run *run);
 void braze_clear(braze_run *run, int64_t slot);
 
 // Frees the one block of host memory that calls pass on to each other.
 void braze_drop_spare(void);
+
+braze_counts braze_count_graphs(void);
 
 #endif

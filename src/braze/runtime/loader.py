@@ -17,7 +17,7 @@ from braze.errors import BrazeError, InternalError
 from braze.frontend.tensors import holds_its_handle_first
 from braze.gpu import driver
 from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
-from braze.runtime import _native, host
+from braze.runtime import _native, host, pools
 
 _KERNEL_FAULT, _DRIVER_FAILED = 2, 3  # `braze_status` in executor.h
 
@@ -78,6 +78,10 @@ def _entry(binary: Binary, device: int) -> Entry:
 @dataclass(frozen=True)
 class _Host:
     kernels: tuple[KernelSlot, ...]
+
+    read_settings = staticmethod(pools.read_settings)
+    open_pool = staticmethod(pools.open_pool)
+    close_pool = staticmethod(pools.close_pool)
 
     def load_kernel(self, index: int) -> tuple[int, ...]:
         return astuple(load_kernel(self.kernels[index]))

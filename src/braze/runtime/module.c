@@ -27,7 +27,7 @@ typedef struct {
   int64_t slots;
   PyObject *constants;  // by slot
   PyObject *callbacks;  // a tuple
-  PyObject *host;       // has `load_kernel` and `fail`
+  PyObject *host;       // a `loader._Host`
 } Executor;
 
 typedef struct {
@@ -136,6 +136,39 @@ static void release(braze_run *base, void *owner) {
   leave_python((Run *)base, entered);
 }
 
+static int read_settings(braze_run *base) {
+  Run *run = (Run *)base;
+  const int entered = enter_python(run);
+  PyObject *number = PyObject_CallMethod(run->executor->host, "read_settings", NULL);
+  base->settings = number ? PyLong_AsLongLong(number) : -1;
+  Py_XDECREF(number);
+  leave_python(run, entered);
+  return base->settings < 0;
+}
+
+static PyObject *call_about_pool(Run *run, const char *method) {
+  return PyObject_CallMethod(run->executor->host, method, "LK", (long long)run->run.device,
+                             (unsigned long long)run->run.stream);
+}
+
+// The GIL is held until `close_pool`. CUDA refuses to synchronize a device during a capture, and
+// this keeps other threads from trying to.
+static int open_pool(braze_run *base, int *granted) {
+  enter_python((Run *)base);
+  PyObject *answer = call_about_pool((Run *)base, "open_pool");
+  *granted = answer == Py_True;
+  Py_XDECREF(answer);
+  leave_python((Run *)base, !*granted);
+  return !answer;
+}
+
+static int close_pool(braze_run *base) {
+  PyObject *answer = call_about_pool((Run *)base, "close_pool");
+  Py_XDECREF(answer);
+  leave_python((Run *)base, 1);
+  return !answer;
+}
+
 static PyObject *execute(Run *run, PyObject *inputs) {
   Executor *self = run->executor;
   braze_run *base = &run->run;
@@ -161,7 +194,8 @@ static PyObject *executor_run(PyObject *object, PyObject *inputs) {
   memcpy(state, self->registers.items, register_bytes);
   Run run = {
       .run = {.program = &self->program, .registers = (int64_t *)state, .slots = (braze_slot *)(state + register_bytes),
-              .call = call_back, .load_kernel = load_kernel, .release = release},
+              .call = call_back, .load_kernel = load_kernel, .release = release,
+              .read_settings = read_settings, .open_pool = open_pool, .close_pool = close_pool},
       .executor = self,
   };
   PyObject *outputs = execute(&run, inputs), *type, *value, *traceback;
@@ -199,7 +233,7 @@ static PyObject *executor_new(PyTypeObject *type, PyObject *args, PyObject *keyw
   self->constants = Py_NewRef(constants), self->callbacks = Py_NewRef(callbacks), self->host = Py_NewRef(host);
   self->program = (braze_program){self->code.items, self->code.length, calloc(kernels + 1, sizeof(braze_kernel)),
                                   (void **)self->functions.items};
-  if (self->program.kernels) return (PyObject *)self;
+  if (self->program.kernels && !braze_prepare(&self->program)) return (PyObject *)self;
   Py_DECREF(self);
   return PyErr_NoMemory();
 }
@@ -217,6 +251,7 @@ static void executor_dealloc(PyObject *object) {
   Executor *self = (Executor *)object;
   PyTypeObject *type = Py_TYPE(object);
   PyObject_GC_UnTrack(object);
+  braze_forget(&self->program);
   void *owned[] = {self->code.items, self->registers.items, self->inputs.items,
                    self->outputs.items, self->functions.items, self->program.kernels};
   for (size_t k = 0; k < sizeof owned / sizeof *owned; k++) free(owned[k]);
@@ -235,6 +270,11 @@ static PyObject *bind(PyObject *module, PyObject *unused) {
   return Py_BuildValue("z", missing);
 }
 
+static PyObject *count_graphs(PyObject *module, PyObject *unused) {
+  const braze_counts counts = braze_count_graphs();
+  return Py_BuildValue("LLL", (long long)counts.recorded, (long long)counts.kept, (long long)counts.replayed);
+}
+
 static PyMethodDef executor_methods[] = {
     {"run", executor_run, METH_O, "Run on a list of inputs, which is emptied."}, {0}};
 static PyType_Slot executor_slots[] = {
@@ -243,7 +283,9 @@ static PyType_Slot executor_slots[] = {
 static PyType_Spec executor_spec = {
     "braze.runtime._native.Executor", sizeof(Executor), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, executor_slots};
 static PyMethodDef module_methods[] = {
-    {"bind", bind, METH_NOARGS, "Find torch's functions; the name of one that is missing, or None."}, {0}};
+    {"bind", bind, METH_NOARGS, "Find torch's functions; the name of one that is missing, or None."},
+    {"count_graphs", count_graphs, METH_NOARGS, "How many CUDA graphs were recorded, are kept, and were replayed."},
+    {0}};
 static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "braze.runtime._native", NULL, -1, module_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -10,7 +10,7 @@ import torch
 
 from braze import sizes
 from braze.ir.expr import Value
-from braze.ir.graph import Origin, Window
+from braze.ir.graph import Origin, Window, span
 from braze.ir.host import Allocate, Conform
 from braze.ir.kernel import Arena, Plan
 from braze.ir.program import Cell, Step
@@ -103,6 +103,12 @@ class Tensors:
             self._out.emit(Step.EXPECT, slot, dtype, *layout)
         conform = Conform(origin.op, value.dtype, value.device, trusted)
         self._out.call_host(conform, [place, *_numbers(layout)], [place])
+
+    def move(self, target: Value, source: Window) -> None:
+        """Copy all that `source` reaches over, on a GPU, and free it."""
+        length = self._out.size(span(source.shape, source.strides) * target.dtype.itemsize)
+        self._out.emit(Step.COPY, self.address(target), self.address(source.value), length)
+        self.free(source.value)
 
     def scratch(self, length: Size, device: torch.device, step: Step = Step.NEW) -> tuple[int, int]:
         """A slot with `length` bytes that hold no value, and a register with their address."""

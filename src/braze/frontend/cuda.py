@@ -1,0 +1,75 @@
+"""torch's GPU allocator and library settings, as far as CUDA graphs depend on them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from braze.frontend.tensors import outside_tracing
+
+Pool = tuple[int, int]
+
+_C: Any = torch._C
+# Dynamo guards some of these, but not for a backward graph, and none of cuDNN's.
+_SWITCHES = [
+    getattr(_C, name)
+    for name in (
+        "_get_blas_preferred_backend",
+        "_get_cublas_allow_bf16_reduced_precision_reduction",
+        "_get_cublas_allow_fp16_accumulation",
+        "_get_cublas_allow_fp16_reduced_precision_reduction",
+        "_get_cudnn_benchmark",
+        "_get_cudnn_depthwise_kernel",
+        "_get_cudnn_deterministic",
+        "_get_cudnn_enabled",
+        "_get_deterministic_algorithms",
+        "_get_deterministic_algorithms_warn_only",
+        "_get_sm_carveout_experimental",
+        "_is_any_autocast_enabled",
+    )
+    if hasattr(_C, name)
+]
+
+
+def library_settings() -> tuple[object, ...]:
+    """All that can change which kernels a library call launches."""
+    precision = _C._get_fp32_precision_getter
+    return precision("cuda", "matmul"), precision("cuda", "conv"), *[get() for get in _SWITCHES]
+
+
+def new_pool() -> Pool:
+    return torch.cuda.graph_pool_handle()
+
+
+def enter_pool(device: int, pool: Pool) -> bool:
+    """Make this thread allocate from `pool`, whose memory is then kept for good.
+
+    That fails under another allocator, with caching turned off, and in a pool of the user's.
+    """
+    if torch.cuda.get_allocator_backend() != "native":
+        return False
+    _C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    entered = False
+    try:
+        with outside_tracing():
+            address = torch.empty(1, device=torch.device("cuda", device)).data_ptr()
+        entered = any(0 <= address - s["address"] < s["total_size"] for s in _segments(pool))
+    except torch.OutOfMemoryError:
+        pass
+    finally:
+        if not entered:
+            leave_pool(device, pool)
+    return entered
+
+
+def leave_pool(device: int, pool: Pool) -> None:
+    _C._cuda_endAllocateToPool(device, pool)
+
+
+def pool_bytes(pool: Pool) -> int:
+    return sum(segment["total_size"] for segment in _segments(pool))
+
+
+def _segments(pool: Pool) -> Any:
+    return torch.cuda.memory_snapshot(pool, include_traces=False)  # type: ignore[no-untyped-call]

@@ -1,0 +1,82 @@
+"""What it does to the peak of memory if a run of steps allocates first and frees last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+import torch
+
+from braze import sizes
+from braze.ir.expr import Value
+from braze.ir.graph import Call, Window
+from braze.ir.kernel import Arena, Plan
+from braze.memory.arena import SPARE_BYTES
+from braze.sizes import Size, Symbol
+
+SLACK = 1.05  # the factor by which partitions may raise the peak
+GROWTH = 64  # sizes may outgrow their hints, so the limit must hold at this multiple too
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """Bytes, summed over the steps before each position."""
+
+    taken: list[int]  # by the caller or by braze
+    freed: list[int]
+    libraries: list[int]  # what they hold during that one step
+    limit: float
+
+
+class Footprint:
+    def __init__(
+        self, plan: Plan, gpus: Container[torch.device], copied: set[Value], owns_inputs: bool
+    ) -> None:
+        calls = (step for step in plan.steps if isinstance(step, Call))
+        results = {port.value for c in calls for port in c.results if isinstance(port, Window)}
+        self._timelines = [
+            _timeline(plan, gpus, results - copied, owns_inputs, value_of)
+            for value_of in (sizes.hint, _grown)
+        ]
+
+    def allows(self, first: int, unit: range) -> bool:
+        """Whether a partition that begins at the step `first` may take in `unit`."""
+        return all(
+            t.taken[unit.stop] - t.freed[first] + max(t.libraries[k] for k in unit) <= t.limit
+            for t in self._timelines
+        )
+
+
+def _grown(size: Size) -> int:
+    symbols = (leaf for leaf in sizes.leaves(size) if isinstance(leaf, Symbol))
+    return sizes.evaluate(size, {symbol: symbol.hint * GROWTH for symbol in symbols})
+
+
+def _timeline(
+    plan: Plan,
+    gpus: Container[torch.device],
+    results: set[Value],
+    owns_inputs: bool,
+    value_of: Callable[[Size], int],
+) -> _Timeline:
+    def bytes_of(block: Value | Arena) -> int:
+        if isinstance(block, Arena):
+            return sum(max(map(bytes_of, lane)) for lane in block.lanes)
+        return value_of(plan.elements(block)) * block.dtype.itemsize if block.device in gpus else 0
+
+    arena_of = {value: arena for arena in plan.arenas for lane in arena.lanes for value in lane}
+    given = plan.interface.given
+    held: dict[Value | Arena, int] = {value: bytes_of(value) for value in given}
+    taken, freed, libraries, in_libraries = [sum(held.values())], [0], [], 0
+    for k, step in enumerate(plan.steps):
+        blocks = {arena_of.get(home, home) for home in map(plan.home, step.writes)}
+        born = {block: bytes_of(block) for block in blocks if block not in held}
+        held |= born
+        dying = [block for block in plan.frees.get(k, ()) if owns_inputs or block not in given]
+        taken.append(taken[-1] + sum(n for block, n in born.items() if block not in results))
+        freed.append(freed[-1] + sum(held[block] for block in dying if block not in results))
+        in_libraries += sum(n for block, n in born.items() if block in results)
+        libraries.append(in_libraries)
+        in_libraries -= sum(held[block] for block in dying if block in results)
+    peak = max(a - b + c for a, b, c in zip(taken[1:], freed, libraries, strict=False))
+    return _Timeline(taken, freed, libraries, max(peak * SLACK, peak + SPARE_BYTES))

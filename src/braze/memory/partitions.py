@@ -1,0 +1,175 @@
+"""Cuts a placed plan into the partitions that CUDA graphs may record. Linear in its steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from braze import sizes
+from braze.frontend import nodes
+from braze.hardware import Gpu, Targets
+from braze.ir.expr import Value
+from braze.ir.graph import Call, Native, Number, Window
+from braze.ir.kernel import Arena, Launch, Plan
+from braze.ir.partition import Gap, Partition
+from braze.memory.footprint import Footprint
+from braze.sizes import Size
+
+FEWEST_LAUNCHES = 3  # a replay costs the host about as much as two
+# An H100 moves this much in 5 us, and its host takes 4 to launch a kernel and 14 to call cuBLAS.
+BYTES_PER_LAUNCH = 16 << 20
+
+_ESCAPES = "a library allocates its result, which outlives the partition"
+_PEAK = "holding the earlier steps' storage any longer would raise the peak of memory"
+_BUSY = "the steps from here on keep the GPU busy anyway"
+
+
+def can_record(device: torch.device, targets: Targets) -> bool:
+    target = targets(device) if device.type == "cuda" else None
+    return isinstance(target, Gpu) and target.backend == "cuda"
+
+
+def partition(plan: Plan, targets: Targets, owns_inputs: bool) -> Plan:
+    devices = {value.device for step in plan.steps for value in step.writes}
+    gpus = {device for device in devices if can_record(device, targets)}
+    if not gpus:
+        return plan
+    used = plan.interface.returned.union(*(step.reads for step in plan.steps))
+    reasons = {
+        k: reason for k, step in enumerate(plan.steps) if (reason := _obstacle(step, gpus, used))
+    }
+    ends, copied = _unit_ends(plan, reasons)
+    footprint = Footprint(plan, gpus, copied, owns_inputs)
+    partitions = []
+    for units in _runs(plan, ends, footprint, reasons):
+        steps = plan.steps[units[0].start : units[-1].stop]
+        work = [step for step in steps if _does_work(step)]
+        if len(work) < FEWEST_LAUNCHES:
+            continue
+        traffic = sum((_traffic(plan, step) for step in work), start=0)
+        headroom = len(work) * BYTES_PER_LAUNCH - traffic
+        if sizes.bounds(headroom)[1] <= 0:
+            reasons[units[0].start] = _BUSY
+            continue
+        results = frozenset(value for step in steps for value in library_results(step))
+        inner, device = results - copied, _device(steps[0])
+        partitions.append(Partition(tuple(units), inner, results & copied, device, headroom))
+    gaps = (Gap(plan.steps[k].origins[-1], reasons[k]) for k in sorted(reasons))
+    return replace(plan, partitions=tuple(partitions), gaps=tuple(gaps))
+
+
+def _obstacle(step: Launch | Call, gpus: set[torch.device], used: frozenset[Value]) -> str | None:
+    """Why no CUDA graph can hold `step`."""
+    devices = {v.device for v in (*step.reads, *(v for v in step.writes if v in used))}
+    if isinstance(step, Call):
+        if step.control is not None:
+            return "it is control flow"
+        if step.reads_bits:
+            return "it reads a number from the CPU's memory"
+        if any(isinstance(port, Number) for port in step.results):
+            return "it learns a size or a number at run time"
+        if step.unless is not None:
+            return "it checks a size at run time"
+    if len(devices) > 1:
+        return "it moves data between devices"
+    if devices - gpus:
+        return "it runs on the CPU"
+    if isinstance(step, Launch):
+        return None
+    if step.run is None:
+        return "it hands storage to or from an op that mutates it" if step.results else None
+    if step.native is None or step.aliases:
+        return "it runs in Python"
+    return "it draws from torch's generator" if _draws(step.native) else None
+
+
+def _draws(native: Native) -> bool:
+    """Attention is tagged as random, but with no dropout it leaves the generator alone."""
+    arguments = dict(zip(nodes.argument_names(native.op), native.arguments, strict=True))
+    return nodes.is_random(native.op) and arguments.get("dropout_p") != 0
+
+
+def library_results(step: Launch | Call) -> list[Value]:
+    ports = step.results if isinstance(step, Call) else ()
+    return [port.value for port in ports if isinstance(port, Window)]
+
+
+def _unit_ends(plan: Plan, reasons: dict[int, str]) -> tuple[dict[int, int], set[Value]]:
+    """For each step that can be recorded, the end of the steps that use what its library allocates.
+
+    A replay would overwrite that storage, so it must die before the next step that has a reason.
+    Otherwise it is among the results to copy, if it is small, or the call gets a reason too.
+    """
+    deaths: dict[Value | Arena, int] = {x: k for k, freed in plan.frees.items() for x in freed}
+    ends, copied, limit = {}, set(), len(plan.steps)
+    for k, step in reversed(list(enumerate(plan.steps))):
+        lasts = {value: deaths.get(value, limit) for value in library_results(step)}
+        escaping = {value for value, last in lasts.items() if last >= limit}
+        if k in reasons or not all(_is_worth_copying(plan, value) for value in escaping):
+            reasons.setdefault(k, _ESCAPES)
+            limit = k
+        else:
+            ends[k] = 1 + max((last for last in lasts.values() if last < limit), default=k)
+            copied |= escaping
+    return ends, copied
+
+
+def _is_worth_copying(plan: Plan, result: Value) -> bool:
+    """A scalar or an empty result may be a placeholder, whose real dtype and device are unknown."""
+    least, most = sizes.bounds(plan.elements(result))
+    return least > 1 and 2 * most * result.dtype.itemsize <= BYTES_PER_LAUNCH
+
+
+def _units(ends: dict[int, int]) -> Iterator[range]:
+    start = stop = 0
+    for k in sorted(ends):
+        if k >= stop:
+            start = k
+        stop = max(stop, ends[k])
+        if stop == k + 1:
+            yield range(start, stop)
+
+
+def _runs(
+    plan: Plan, ends: dict[int, int], footprint: Footprint, reasons: dict[int, str]
+) -> Iterator[list[range]]:
+    """Units in a row on one device, as many as memory allows. Gives a reason where it does not."""
+    for _, group in itertools.groupby(_units(ends), lambda unit: _device(plan.steps[unit.start])):
+        run: list[range] = []
+        for unit in group:
+            steps = plan.steps[unit.start : unit.stop]
+            if len(set(map(_device, steps))) > 1:
+                reasons[unit.start] = "its result waits for steps on another device"
+                continue
+            follows = bool(run) and run[-1].stop == unit.start
+            if follows and footprint.allows(run[0].start, unit):
+                run.append(unit)
+                continue
+            if follows:
+                reasons[unit.start] = _PEAK
+            if run:
+                yield run
+            run = [unit]
+        if run:
+            yield run
+
+
+def _device(step: Launch | Call) -> torch.device:
+    return (*step.reads, *step.writes)[0].device
+
+
+def _does_work(step: Launch | Call) -> bool:
+    return isinstance(step, Launch) or step.run is not None
+
+
+def _traffic(plan: Plan, step: Launch | Call) -> Size:
+    """The bytes that `step` touches. A kernel reads no more of a table than it has points."""
+    limits: Sequence[Size] = ()
+    if isinstance(step, Launch) and len(step.kernels) == 1:
+        limits = [sizes.product(axis.extent for axis in step.kernel.axes)]
+    values = (*step.reads, *step.writes)
+    counts = (min([plan.elements(value), *limits], key=sizes.hint) for value in values)
+    return sizes.dot(counts, (value.dtype.itemsize for value in values))

@@ -1,0 +1,25 @@
+// What the files of the executor's core share. A host needs only executor.h.
+
+#ifndef BRAZE_CORE_H
+#define BRAZE_CORE_H
+
+#include "executor.h"
+
+// Returns `name` from the function around it if `library` lacks that symbol.
+#define BIND(library, field, name) \
+  if (!(*(void **)&field = dlsym(library, name))) return name
+
+// executor.c: runs the steps between two positions in the code.
+enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t end);
+
+// recorder.c: the PARTITION step.
+enum braze_status braze_run_partition(braze_run *run, const int64_t *operands);
+
+// capture.c: CUDA graphs. A null graph is one that could not be made.
+const char *braze_bind_graphs(void *driver);
+int braze_is_capturing(void *stream);
+enum braze_status braze_capture(braze_run *run, int64_t begin, int64_t end, void **graph);
+enum braze_status braze_launch_graph(braze_run *run, void *graph);
+void braze_destroy_graph(void *graph);
+
+#endif

@@ -1,0 +1,268 @@
+// Decides which units of a partition are recorded as CUDA graphs, and replays them.
+//
+// A recording is a cache entry. Its key is all that its launches depend on: the addresses and
+// numbers that its units read, and the context of the call. So a replay does just what the steps
+// would have done, and a unit whose key is new simply runs.
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+enum {
+  RECORDINGS = 32,  // that a partition keeps
+  SIGHTINGS = 16,   // the keys that a unit remembers having run with
+  PATIENCE = 3,     // how often a key must have run before it is recorded
+  PRICE = 32,       // the calls that earn a recording of a whole partition,
+  SAVINGS = 16,     // how many such recordings can be saved up,
+  PENALTY = 4096,   // and the calls that a failure to record costs
+  FEWEST_LAUNCHES = 3,
+};
+
+static void *const PER_THREAD_STREAM = (void *)2;  // one handle for many streams
+
+typedef struct {
+  uint32_t hash, times;
+} sighting;
+
+typedef struct {
+  int64_t begin, end;  // in the code
+  const int64_t *registers;
+  int64_t first_word, end_word;  // of its key, in the partition's
+  int64_t cost;                  // its launches and library calls
+  sighting seen[SIGHTINGS];
+  unsigned oldest;
+} unit;
+
+// The thread is part of it because libraries keep handles and plans per thread.
+typedef struct {
+  int64_t stream, thread, settings;
+} context;
+
+typedef struct {
+  void *graph;
+  int64_t first, end;  // units
+  int64_t last_call;
+  context context;
+  int64_t words[];
+} recording;
+
+typedef struct braze_partition {
+  pthread_mutex_t lock;  // never held while the host is called
+  int64_t first_slot, end_slot, cost, count;
+  int allocates;  // if so, it needs the host's pool
+  int64_t calls, credit;
+  recording *recordings[RECORDINGS];
+  unit units[];
+} partition;
+
+// One call's pass through a partition.
+typedef struct {
+  partition *partition;
+  context context;
+  const int64_t *words;
+} visit;
+
+static braze_counts counts;
+#define COUNT(field, change) __atomic_add_fetch(&counts.field, change, __ATOMIC_RELAXED)
+
+braze_counts braze_count_graphs(void) { return (braze_counts){COUNT(recorded, 0), COUNT(kept, 0), COUNT(replayed, 0)}; }
+
+static int64_t most_credit(const partition *p) { return p->cost * PRICE * SAVINGS; }
+
+static void survey(partition *p, unit *u, const int64_t *code) {
+  for (const int64_t *step = code + u->begin; step < code + u->end; step += 2 + step[1]) {
+    u->cost += *step == BRAZE_LAUNCH || *step == BRAZE_TABLE || *step == BRAZE_NATIVE;
+    p->allocates |= *step == BRAZE_NATIVE || *step == BRAZE_NEW;
+  }
+  p->cost += u->cost;
+}
+
+static partition *new_partition(const int64_t *code, const int64_t *x) {
+  partition *p = calloc(1, sizeof *p + x[6] * sizeof(unit));
+  if (!p) return NULL;
+  pthread_mutex_init(&p->lock, NULL);
+  p->first_slot = x[4], p->end_slot = x[5], p->count = x[6];
+  int64_t position = x[2], words = 0;
+  x += 7;
+  for (unit *u = p->units; u < p->units + p->count; u++, x += 2 + x[1]) {
+    *u = (unit){.begin = position, .end = x[0], .registers = x + 2, .first_word = words, .end_word = words + x[1]};
+    position = u->end, words = u->end_word;
+    survey(p, u, code);
+  }
+  p->credit = most_credit(p);
+  return p;
+}
+
+int braze_prepare(braze_program *program) {
+  const int64_t *code = program->code, *end = code + program->length;
+  size_t count = 0;
+  for (const int64_t *step = code; step < end; step += 2 + step[1]) count += *step == BRAZE_PARTITION;
+  partition **next = program->partitions = calloc(count + 1, sizeof *next);
+  if (!next) return 1;
+  for (const int64_t *step = code; step < end; step += 2 + step[1])
+    if (*step == BRAZE_PARTITION && !(*next++ = new_partition(code, step + 2))) return 1;
+  return 0;
+}
+
+static void discard(recording *old) {
+  if (!old) return;
+  braze_destroy_graph(old->graph);
+  COUNT(kept, -1);
+  free(old);
+}
+
+void braze_forget(braze_program *program) {
+  for (partition **p = program->partitions; p && *p; p++) {
+    for (int k = 0; k < RECORDINGS; k++) discard((*p)->recordings[k]);
+    pthread_mutex_destroy(&(*p)->lock);
+    free(*p);
+  }
+  free(program->partitions);
+  program->partitions = NULL;
+}
+
+static size_t key_bytes(const partition *p, int64_t first, int64_t end) {
+  return (p->units[end - 1].end_word - p->units[first].first_word) * sizeof(int64_t);
+}
+
+static const int64_t *key_of(const visit *v, int64_t first) { return v->words + v->partition->units[first].first_word; }
+
+// The recording that serves this call from the unit `first` on, if there is one.
+static recording *find(const visit *v, int64_t first) {
+  for (int k = 0; k < RECORDINGS; k++) {
+    recording *kept = v->partition->recordings[k];
+    if (kept && kept->first == first && !memcmp(&kept->context, &v->context, sizeof(context)) &&
+        !memcmp(kept->words, key_of(v, first), key_bytes(v->partition, first, kept->end)))
+      return kept;
+  }
+  return NULL;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * 0x9E3779B97F4A7C15;
+  return hash ^ hash >> 32;
+}
+
+// A hash decides only what is worth recording, never what is replayed.
+static uint32_t hash_of(const visit *v, const unit *u) {
+  uint64_t hash = mix(mix(mix(1, v->context.stream), v->context.thread), v->context.settings);
+  for (int64_t k = u->first_word; k < u->end_word; k++) hash = mix(hash, v->words[k]);
+  return hash;
+}
+
+static sighting *sighting_of(unit *u, uint32_t hash) {
+  for (sighting *seen = u->seen; seen < u->seen + SIGHTINGS; seen++)
+    if (seen->hash == hash) return seen;
+  return NULL;
+}
+
+static void remember(const visit *v, unit *u) {
+  const uint32_t hash = hash_of(v, u);
+  sighting *seen = sighting_of(u, hash);
+  if (!seen) u->seen[u->oldest++ % SIGHTINGS] = (sighting){hash, 1};
+  else if (seen->times < PATIENCE) seen->times++;
+}
+
+// Finds the `end` of the units from `first` on that have run with their present keys and have no
+// recording. Returns whether to record them, and if so pays for that.
+static int propose(const visit *v, int64_t first, int64_t *end) {
+  partition *p = v->partition;
+  int64_t cost = 0;
+  int is_steady = 0;
+  for (*end = first; *end < p->count && !find(v, *end); ++*end) {
+    unit *u = &p->units[*end];
+    const sighting *seen = sighting_of(u, hash_of(v, u));
+    if (!seen) break;
+    cost += u->cost;
+    is_steady |= seen->times == PATIENCE;
+  }
+  if (!is_steady || cost < FEWEST_LAUNCHES || p->credit < cost * PRICE) return 0;
+  p->credit -= cost * PRICE;
+  return 1;
+}
+
+// Keeps `fresh` in place of the recording that has gone unused the longest.
+static void keep(partition *p, recording *fresh) {
+  recording **place = p->recordings;
+  for (recording **other = place; *place && other < p->recordings + RECORDINGS; other++)
+    if (!*other || (*other)->last_call < (*place)->last_call) place = other;
+  discard(*place);
+  fresh->last_call = p->calls;
+  *place = fresh;
+  COUNT(recorded, 1), COUNT(kept, 1);
+}
+
+static enum braze_status record(braze_run *run, const visit *v, int64_t first, int64_t end) {
+  partition *p = v->partition;
+  recording *fresh = malloc(sizeof *fresh + key_bytes(p, first, end));
+  if (!fresh) return BRAZE_DONE;
+  *fresh = (recording){.first = first, .end = end, .context = v->context};
+  memcpy(fresh->words, key_of(v, first), key_bytes(p, first, end));
+  const enum braze_status status = braze_capture(run, p->units[first].begin, p->units[end - 1].end, &fresh->graph);
+  for (int64_t slot = p->first_slot; slot < p->end_slot; slot++) braze_clear(run, slot);  // left by a failure
+  pthread_mutex_lock(&p->lock);
+  if (fresh->graph) keep(p, fresh);
+  else free(fresh), p->credit = -PENALTY * p->cost;
+  pthread_mutex_unlock(&p->lock);
+  return status;
+}
+
+// A unit that needed the host, to repair a result or to stand in for torch, is never recorded.
+static enum braze_status run_unit(braze_run *run, const visit *v, unit *u) {
+  const int64_t host_calls = run->host_calls;
+  const enum braze_status status = braze_run_steps(run, u->begin, u->end);
+  if (status == BRAZE_DONE && run->host_calls == host_calls) {
+    pthread_mutex_lock(&v->partition->lock);
+    remember(v, u);
+    pthread_mutex_unlock(&v->partition->lock);
+  }
+  return status;
+}
+
+static enum braze_status run_units(braze_run *run, const visit *v) {
+  partition *p = v->partition;
+  enum braze_status status = BRAZE_DONE;
+  for (int64_t next = 0, considered = 0; status == BRAZE_DONE && next < p->count;) {
+    pthread_mutex_lock(&p->lock);
+    recording *found = find(v, next);
+    const int is_due = !found && next >= considered && propose(v, next, &considered);
+    if (found) {
+      status = braze_launch_graph(run, found->graph);
+      found->last_call = p->calls;
+      next = found->end;
+      COUNT(replayed, 1);
+    }
+    pthread_mutex_unlock(&p->lock);
+    if (is_due) status = record(run, v, next, considered);
+    else if (!found) status = run_unit(run, v, &p->units[next++]);
+  }
+  return status;
+}
+
+// Unlike the system's ids, this is not used again after a thread ends.
+static int64_t thread_number(void) {
+  static int64_t threads;
+  static _Thread_local int64_t number;
+  if (!number) number = __atomic_add_fetch(&threads, 1, __ATOMIC_RELAXED);
+  return number;
+}
+
+enum braze_status braze_run_partition(braze_run *run, const int64_t *x) {
+  partition *p = run->program->partitions ? run->program->partitions[x[0]] : NULL;
+  const int is_possible = p && (!p->allocates || run->open_pool) && run->stream != PER_THREAD_STREAM;
+  if (!is_possible || !run->registers[x[1]] || braze_is_capturing(run->stream))
+    return braze_run_steps(run, x[2], x[3]);
+  if (p->allocates && !run->settings && run->read_settings(run)) return BRAZE_HOST_FAILED;
+
+  int64_t words[p->units[p->count - 1].end_word + 1], *word = words;
+  for (const unit *u = p->units; u < p->units + p->count; u++)
+    for (int64_t k = 0; k < u->end_word - u->first_word; k++) *word++ = run->registers[u->registers[k]];
+  const visit v = {p, {(int64_t)run->stream, thread_number(), p->allocates ? run->settings : 0}, words};
+  pthread_mutex_lock(&p->lock);
+  p->calls++;
+  if (p->credit < most_credit(p)) p->credit += p->cost;
+  pthread_mutex_unlock(&p->lock);
+  return run_units(run, &v);
+}

@@ -1,0 +1,476 @@
+"""CUDA graphs replay a steady loop, and nothing but its speed shows that."""
+
+import contextlib
+import gc
+import io
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import mock_driver
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Engine
+from torch.testing import assert_close
+
+from braze.explain.report import Report
+from braze.runtime import loader
+
+STEADY = 8  # calls, after which a loop is recorded
+RECORDINGS = 32  # that a partition keeps
+
+on_gpu = pytest.mark.parametrize(
+    "gpu", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+on_mock = pytest.mark.parametrize("gpu", ["mock"], indirect=True)
+
+
+@dataclass
+class Counts:
+    recorded: int = 0
+    kept: int = 0
+    replayed: int = 0
+
+
+class Gpu:
+    def __init__(self, engine, driver=None):
+        self.engine, self.driver, self.device, self.graphs = engine, driver, engine.device, []
+
+    def compile(self, fn, **settings):
+        return self.engine.compile(fn, self.graphs, **settings)
+
+    def randn(self, *shape, grad=False, dtype=torch.float32):
+        return (torch.randn(shape) / 4).to(self.device, dtype).requires_grad_(grad)
+
+    def report(self):
+        return Report.of(self.graphs)
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives what changed within the block, once that ends."""
+        counts, before = Counts(), loader._native.count_graphs()
+        yield counts
+        changes = (b - a for a, b in zip(before, loader._native.count_graphs(), strict=True))
+        counts.recorded, counts.kept, counts.replayed = changes
+
+    def settle(self, call, replays=1):
+        """Calls until each call is just so many replays."""
+        for _ in range(STEADY):
+            call()
+        with self.counting() as counts:
+            for _ in range(4):
+                call()
+        assert (counts.recorded, counts.replayed) == (0, 4 * replays)
+
+    @contextlib.contextmanager
+    def new_stream(self):
+        if self.driver:
+            self.driver.thread.stream = threading.get_ident()
+            yield
+            self.driver.thread.stream = 0
+        else:
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with stream:
+                yield
+            stream.synchronize()
+
+
+@pytest.fixture(params=["mock", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch, tmp_path_factory):
+    gc.collect()  # so that no graph of an earlier test goes during this one
+    if request.param == "cuda":
+        return Gpu(Engine("cuda"))
+    return Gpu(Engine("c"), mock_driver.install(monkeypatch, tmp_path_factory.getbasetemp()))
+
+
+@pytest.fixture
+def log():
+    logger, handler = logging.getLogger("braze"), logging.StreamHandler(io.StringIO())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield handler.stream
+    logger.setLevel(logging.NOTSET)
+    logger.removeHandler(handler)
+
+
+def close(got, want):
+    assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def chain(x, w):
+    for _ in range(4):
+        x = torch.tanh(x @ w + 0.5)
+    return x
+
+
+def chain_of_vectors(x, w):
+    """The library allocates these products."""
+    for _ in range(4):
+        x = torch.tanh(torch.addmv(x, w, x))
+    return x
+
+
+@pytest.mark.parametrize(("fn", "shape"), [(chain, (8, 16)), (chain_of_vectors, (16,))])
+def test_a_steady_loop_is_one_replay_that_sees_new_data(gpu, fn, shape):
+    x, w, compiled = gpu.randn(*shape), gpu.randn(16, 16), gpu.compile(fn)
+    first = compiled(x, w).clone()
+    gpu.settle(lambda: compiled(x, w))
+    assert torch.equal(compiled(x, w), first)
+    for _ in range(3):
+        x.normal_(), w.mul_(-0.9)
+        close(compiled(x, w), fn(x, w))
+
+
+def test_results_are_never_overwritten(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    gpu.settle(lambda: compiled(x, w))
+    inputs = [gpu.randn(8, 16) for _ in range(20)]
+    results = [compiled(x.copy_(each), w) for each in inputs]
+    close(results, [chain(each, w) for each in inputs])
+
+
+def test_only_the_steps_that_touch_new_addresses_run_directly(gpu):
+    def fn(x, w):
+        return chain(x, w).sum(0)
+
+    w, compiled, inputs = gpu.randn(16, 16), gpu.compile(fn), gpu.randn(40, 8, 16)
+    with gpu.counting() as counts:
+        results = [compiled(x, w) for x in inputs]
+    assert counts.recorded <= 2
+    assert counts.replayed >= 30
+    close(results, [fn(x, w) for x in inputs])
+
+
+def test_a_replaced_weight_is_seen(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    gpu.settle(lambda: compiled(x, w))
+    w.data = gpu.randn(16, 16)
+    close(compiled(x, w), chain(x, w))
+
+
+def test_an_input_is_mutated_once_per_call(gpu):
+    def fn(x, w, total):
+        total.add_(chain(x, w))
+
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn)
+    total = torch.zeros_like(x)
+    gpu.settle(lambda: compiled(x, w, total))
+    close(total, chain(x, w) * (STEADY + 4))
+
+
+def test_random_ops_draw_afresh_and_follow_the_seed(gpu):
+    def fn(x, w):
+        return chain(x + torch.rand_like(x), w)
+
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn)
+
+    def draws():
+        torch.manual_seed(1)
+        return [compiled(x, w).tolist() for _ in range(3)]
+
+    direct = draws()
+    gpu.settle(lambda: compiled(x, w))
+    assert draws() == direct
+    assert direct[0] != direct[1] != direct[2]
+
+
+def test_gradients_accumulate_over_several_live_forwards(gpu):
+    inputs, w = [gpu.randn(8, 16) for _ in range(3)], gpu.randn(16, 16, grad=True)
+    compiled = gpu.compile(chain)
+
+    def gradient(fn):
+        w.grad = None
+        for output in [fn(x, w) for x in inputs]:
+            output.sum().backward()
+        return w.grad.cpu().clone()
+
+    with gpu.counting() as counts:
+        for _ in range(STEADY):
+            w.detach().mul_(-1)
+            close(gradient(compiled), gradient(chain))
+    assert counts.replayed >= 12
+
+
+def test_sizes_and_numbers_are_part_of_the_key(gpu):
+    def fn(x, w, shift):
+        return chain(x + shift, w)
+
+    x, w, compiled = gpu.randn(12, 16), gpu.randn(16, 16), gpu.compile(fn, dynamic=True)
+    for rows, shift in [(9, 2), (5, 2), (5, 3)]:
+        gpu.settle(lambda rows=rows, shift=shift: compiled(x[:rows], w, shift))
+    assert len(gpu.graphs) == 1
+
+
+def test_recordings_are_bounded_while_sizes_keep_changing(gpu):
+    x, w, compiled = gpu.randn(400, 16), gpu.randn(16, 16), gpu.compile(chain, dynamic=True)
+    with gpu.counting() as counts:
+        for rows in range(17, 167):
+            for _ in range(6):
+                got = compiled(x[:rows], w)
+            close(got, chain(x[:rows], w))
+    assert RECORDINGS < counts.recorded < 60
+    assert counts.kept == RECORDINGS
+
+
+def test_recordings_go_with_their_function(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    with gpu.counting() as counts:
+        gpu.settle(lambda: compiled(x, w))
+        torch._dynamo.reset()
+        gc.collect()
+    assert (counts.recorded, counts.kept) == (1, 0)
+
+
+def test_threads_with_streams_of_their_own(gpu):
+    w, compiled = gpu.randn(16, 16), gpu.compile(chain)
+    compiled(gpu.randn(8, 16), w)
+
+    def work(x):
+        with gpu.new_stream():
+            total = torch.zeros_like(x)
+            for _ in range(30):
+                total += compiled(x, w)
+        return total / 30
+
+    inputs = [gpu.randn(8, 16) for _ in range(4)]
+    with gpu.counting() as counts, ThreadPoolExecutor(4) as pool:
+        close(list(pool.map(work, inputs)), [chain(x, w) for x in inputs])
+    assert counts.replayed >= 40
+
+
+def test_a_changed_setting_is_seen(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    gpu.settle(lambda: compiled(x, w))
+    with torch.backends.cudnn.flags(enabled=False), gpu.counting() as counts:
+        compiled(x, w)
+    assert counts.replayed == 0
+
+
+@pytest.mark.parametrize(
+    "settings", [{"options": {"cuda_graphs": False}}, {"mode": "max-autotune-no-cudagraphs"}]
+)
+def test_they_can_be_turned_off(gpu, settings):
+    def products(x, w):
+        return x @ w @ w @ w @ w
+
+    x, w = gpu.randn(8, 16), gpu.randn(16, 16)
+    compiled = gpu.compile(products, **settings)
+    gpu.settle(lambda: compiled(x, w), replays=0)
+    assert gpu.report().partitions == 0
+
+
+@torch.library.custom_op("test_cuda_graphs::noted", mutates_args=())
+def noted(x: torch.Tensor) -> torch.Tensor:
+    notes.append(x.sum().item())
+    return x.clone()
+
+
+noted.register_fake(torch.empty_like)
+notes = []
+
+
+def test_python_splits_a_graph_and_runs_every_time(gpu, log):
+    def fn(x, w):
+        return chain(noted(chain(x, w)), w)
+
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn)
+    notes.clear()
+    with gpu.counting() as counts:
+        results = [compiled(x, w).tolist() for _ in range(STEADY)]
+    assert len(notes) == STEADY
+    assert counts.replayed >= STEADY
+    close(results[-1], fn(x, w).tolist())
+    (split,) = gpu.report().splits
+    assert (gpu.report().partitions, split.reason) == (2, "it runs in Python")
+    for text in (log.getvalue(), str(gpu.report())):
+        assert "return chain(noted(chain(x, w)), w)" in text
+        assert "because it runs in Python" in text
+
+
+def test_branches_are_recorded_one_by_one(gpu):
+    def fn(x, w):
+        return torch.cond(x.sum() > 0, chain, lambda x, w: -chain(x, w), (x, w))
+
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn)
+    with gpu.counting() as counts:
+        for _ in range(2 * STEADY):
+            x.neg_()
+            close(compiled(x, w), chain(x, w) * x.sum().sign())
+    assert counts.replayed >= STEADY
+    assert "it is control flow" in {split.reason for split in gpu.report().splits}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_that_a_library_allocates_is_copied_if_small_and_else_left_out(gpu, dynamic):
+    def fn(x, w):
+        return torch.addmv(x, w, chain_of_vectors(x, w))
+
+    x, w, compiled = gpu.randn(16), gpu.randn(16, 16), gpu.compile(fn, dynamic=dynamic)
+    gpu.settle(lambda: compiled(x, w))
+    close([compiled(x.neg_(), w) for _ in range(4)], [fn(x.neg_(), w) for _ in range(4)])
+    assert ["outlives" in split.reason for split in gpu.report().splits] == [True] * dynamic
+
+
+def test_nothing_is_recorded_where_the_gpu_is_the_limit(gpu):
+    def fn(x, w):
+        return x @ w @ w @ w
+
+    large, w = gpu.randn(1 << 20, 4), gpu.randn(4, 4)
+    gpu.compile(fn)(large, w)
+    assert gpu.report().partitions == 0
+    assert ["busy" in split.reason for split in gpu.report().splits] == [True]
+    torch._dynamo.reset()
+    compiled = gpu.compile(fn, dynamic=True)
+    gpu.settle(lambda: compiled(large[:8], w))
+    gpu.settle(lambda: compiled(large, w), replays=0)
+
+
+def test_a_backward_pass_still_frees_as_it_goes(gpu):
+    def fn(x, weights):
+        for w in weights:
+            x = torch.tanh(x @ w)
+        return x
+
+    x, *weights = (torch.randn(512, 512).div(32).requires_grad_() for _ in range(9))
+    gpu.engine.agree(gpu.compile(fn), fn, (x, weights), rtol=1e-4, atol=1e-4)
+    assert any("peak" in split.reason for split in gpu.report().splits)
+
+
+@on_mock
+@pytest.mark.parametrize("refused", ["capture", "library"])
+def test_a_failed_recording_changes_nothing_and_is_not_repeated(gpu, refused):
+    def fn(x, w):
+        return chain(chain_of_vectors(x, w).expand(8, 16) * 2, w)
+
+    x, w, compiled = gpu.randn(16), gpu.randn(16, 16), gpu.compile(fn)
+    gpu.driver.refuses = refused
+    for _ in range(STEADY):
+        close(compiled(x.neg_(), w), fn(x, w))
+    gpu.driver.refuses = None
+    gpu.settle(lambda: compiled(x, w), replays=0)
+    assert not gpu.driver.graphs
+
+
+def test_the_users_own_capture_gets_plain_launches(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    with gpu.new_stream():
+        gpu.settle(lambda: compiled(x, w))
+        with gpu.counting() as counts:
+            if gpu.driver:
+                work = gpu.driver.captures[gpu.driver.thread.stream] = []
+                compiled(x, w)
+                assert len(work) == 8
+            else:
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    result = compiled(x, w)
+                x.neg_()
+                graph.replay()
+                close(result, chain(x, w))
+    assert counts == Counts()
+
+
+def convolve_and_attend(x, w):
+    for _ in range(2):
+        x = F.conv2d(x, w, padding=1).tanh()
+        x = F.scaled_dot_product_attention(x, x, x) * 2
+    return x
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_memory_of_libraries_survives_an_emptied_cache(gpu, dtype):
+    x, w = gpu.randn(2, 8, 64, 64, dtype=dtype), gpu.randn(8, 8, 3, 3, dtype=dtype)
+    compiled = gpu.compile(convolve_and_attend)
+    first = compiled(x, w).cpu()
+    gpu.settle(lambda: compiled(x, w))
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(1 << n, device="cuda") for n in range(10, 24)]
+    with gpu.counting() as counts:
+        assert all(torch.equal(compiled(x, w).cpu(), first) for _ in range(STEADY))
+    assert counts.replayed
+    assert not any(tensor.any() for tensor in bystanders)
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_convolutions_and_attention_are_trained_alike(gpu, dtype):
+    x, w = gpu.randn(2, 8, 64, 64, dtype=dtype), gpu.randn(8, 8, 3, 3, dtype=dtype, grad=True)
+    compiled = gpu.compile(convolve_and_attend)
+
+    def gradient():
+        return torch.autograd.grad(compiled(x, w).sum(), w)[0].float().cpu()
+
+    first = gradient()
+    with gpu.counting() as counts:
+        for _ in range(STEADY):
+            assert_close(gradient(), first, rtol=0.02, atol=0.02 * first.abs().max().item())
+    assert counts.replayed >= STEADY
+
+
+@on_gpu
+def test_steps_on_the_cpu_split_a_graph(gpu):
+    def fn(x, w):
+        return chain(chain(x, w).cpu().cos().cuda(), w)
+
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn)
+    for _ in range(STEADY):
+        close(compiled(x.neg_(), w), fn(x, w))
+    reasons = {split.reason for split in gpu.report().splits}
+    assert reasons == {"it moves data between devices", "it runs on the CPU"}
+    assert gpu.report().partitions == 2
+
+
+@on_gpu
+def test_the_profiler_sees_replayed_kernels(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    gpu.settle(lambda: compiled(x, w))
+    with torch.profiler.profile() as profile, gpu.counting() as counts:
+        compiled(x, w)
+        torch.cuda.synchronize()
+    assert counts.replayed == 1
+    assert sum(e.name.startswith("braze_") for e in profile.events()) == len(gpu.report().kernels)
+
+
+@on_gpu
+def test_another_thread_may_synchronize_meanwhile(gpu):
+    x, w, compiled = gpu.randn(40, 16), gpu.randn(16, 16), gpu.compile(chain, dynamic=True)
+    compiled(x, w)
+    done = threading.Event()
+
+    def synchronize():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with gpu.counting() as counts, ThreadPoolExecutor(1) as pool:
+        other = pool.submit(synchronize)
+        for rows in [*range(17, 29)] * STEADY:
+            compiled(x[:rows], w)
+        done.set()
+        other.result()
+    assert counts.recorded >= 12
+
+
+@on_gpu
+def test_nothing_is_recorded_into_a_pool_of_the_users(gpu):
+    x, w, compiled = gpu.randn(16), gpu.randn(16, 16), gpu.compile(chain_of_vectors)
+    first = compiled(x, w)
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        assert all(torch.equal(compiled(x, w), first) for _ in range(STEADY))
+    assert {segment["stream"] for segment in pool.snapshot()} == {0}
+
+
+@on_gpu
+def test_running_out_of_memory_raises_as_usual(gpu):
+    def fn(x, w, rows):
+        return chain(x, w).repeat(rows, 1)
+
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn, dynamic=True)
+    gpu.settle(lambda: compiled(x, w, 3))
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled(x, w, 1 << 32)
+    close(compiled(x, w, 3), fn(x, w, 3))
