@@ -80,6 +80,7 @@ class Gpu:
 
 @pytest.fixture(params=["mock", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("BRAZE_CUDA_GRAPHS", "1")
     gc.collect()  # so that no graph of an earlier test goes during this one
     if request.param == "cuda":
         return Gpu(Engine("cuda"))

@@ -26,7 +26,7 @@ class Options:
     autotune: bool = False
     """Time several schedules of each kernel and keep the fastest. The choice is cached on disk."""
 
-    cuda_graphs: bool = True
+    cuda_graphs: bool = False
     """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
 
     def __post_init__(self) -> None:
