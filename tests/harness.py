@@ -10,7 +10,6 @@ from braze.backend import Backend
 from braze.cpu.toolchain import CToolchain
 from braze.explain.report import Report
 from braze.hardware import _X86_LEVELS, Cpu
-from braze.pipeline import native_toolchain
 
 HALVES = (torch.float16, torch.bfloat16)
 LEVELS = [*(Cpu(width, features, 2) for width, features in _X86_LEVELS), Cpu(16, (), 2)]
@@ -39,7 +38,7 @@ class Engine:
 
     def backend(self, observer=None):
         if self.name != "interpreter":
-            return Backend(native_toolchain, observer)
+            return Backend(observer=observer)
         from interpreter import InterpreterToolchain
 
         return Backend(lambda device: InterpreterToolchain(), observer)

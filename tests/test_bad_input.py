@@ -16,7 +16,7 @@ from harness import Engine, randn
 from torch._subclasses import FakeTensorMode
 
 from braze.explain.report import Report
-from braze.frontend.autograd import Phase
+from braze.frontend.phases import Phase
 from braze.options import Options
 from braze.pipeline import compile_graph, native_toolchain
 from braze.runtime.loader import load

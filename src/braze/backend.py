@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule
 
-from braze.frontend.autograd import Phase, Run, trace
+from braze import warm
+from braze.build import jobs
+from braze.errors import Unstorable
+from braze.frontend import ahead
+from braze.frontend.traced import Traced
 from braze.options import Options, resolve
-from braze.pipeline import Compiled, Toolchains, compile_graph, native_toolchain
-from braze.runtime.loader import load
+
+if TYPE_CHECKING:
+    from braze.pipeline import Compiled, Toolchains
+
+log = logging.getLogger("braze")
 
 
 @dataclass(eq=False)  # not frozen: Dynamo tags a backend when it registers it
 class Backend:
-    """An `observer` sees each graph once it is compiled, a backward one along with its forward."""
+    """An `observer` sees each graph once it is built. With either field, no graph is cached."""
 
-    toolchains: Toolchains = native_toolchain
+    toolchains: Toolchains | None = None
     observer: Callable[[Compiled], None] | None = None
 
     def __call__(
@@ -30,17 +39,46 @@ class Backend:
         options: Options | Mapping[str, object] | None = None,
     ) -> Callable[..., Any]:
         chosen = resolve(mode, options)
+        if ahead.is_aot_compile():
+            traced = self._compile(module, inputs, replace(chosen, build_ahead=True), storable=True)
+            return ahead.Serializable(traced.function(module), warm.restorer(traced, module))
+        traced = self._fetch(module, inputs, chosen)
+        if ahead.is_precompile(module):
+            with _unless_unstorable():
+                ahead.offer_to_precompile(module, warm.restorer(traced, module))
+        return traced.function(module)
 
-        def compile_phase(graph: GraphModule, phase: Phase) -> Run:
-            compiled = compile_graph(graph, phase, chosen, self.toolchains)
-            if self.observer is not None:
-                self.observer(compiled)
-            return load(compiled.program)
+    def _fetch(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Traced:
+        shelf = None
+        if self.toolchains is None and self.observer is None:
+            with _unless_unstorable():
+                shelf = warm.Shelf(module, inputs, options)
+        if shelf is not None and (traced := shelf.take()) is not None:
+            return traced
+        storable = shelf is not None or ahead.is_precompile(module)
+        traced = self._compile(module, inputs, options, storable=storable)
+        if shelf is not None:
+            with _unless_unstorable():
+                shelf.put(traced)
+        return traced
 
-        lazy = self.observer is None and not chosen.build_ahead
-        return trace(
-            module, inputs, compile_phase, lazy_backward=lazy, eager_random=chosen.eager_random
-        )
+    def _compile(
+        self, module: GraphModule, inputs: Sequence[Any], options: Options, *, storable: bool
+    ) -> Traced:
+        from braze.cold import compile_module  # most of braze, which a warm start never imports
+
+        with jobs.stopping_on_interrupt():
+            return compile_module(
+                module, inputs, options, self.toolchains, self.observer, storable=storable
+            )
+
+
+@contextlib.contextmanager
+def _unless_unstorable() -> Iterator[None]:
+    try:
+        yield
+    except Unstorable as refusal:
+        log.info("this graph is not cached: %s", f"{refusal.problem} {refusal.where}".strip())
 
 
 braze = Backend()

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from braze import hardware
 from braze.build.toolchain import Toolchain
 from braze.cpu.toolchain import CToolchain
-from braze.frontend.autograd import Phase
+from braze.frontend.phases import Phase
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts
 from braze.fuse.padding import pad_for_products
@@ -70,8 +70,15 @@ def _collector_paused() -> Iterator[None]:
 
 
 def compile_graph(
-    module: GraphModule, phase: Phase, options: Options, toolchains: Toolchains
+    module: GraphModule,
+    phase: Phase,
+    options: Options,
+    toolchains: Toolchains,
+    *,
+    waits: bool = True,
 ) -> Compiled:
+    """Unless it `waits`, the Program has no binaries: its kernels are still being built."""
+
     def targets(device: torch.device) -> hardware.Target:
         return toolchains(device).target
 
@@ -121,7 +128,8 @@ def compile_graph(
     program, listings = timed(
         "generate", assemble, plan, bodies, catalogue, owns_inputs=phase is Phase.BACKWARD
     )
-    program = replace(program, kernels=timed("build", catalogue.built))
+    if waits:
+        program = replace(program, kernels=timed("build", catalogue.built))
     log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
     _log_partitions([plan, *bodies.values()])
     return Compiled(phase, plan, tuple(bodies.values()), program, listings, timings)

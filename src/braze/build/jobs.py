@@ -7,7 +7,6 @@ import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,18 +23,17 @@ class Job:
 
     def __init__(self, work: Callable[[], bytes]) -> None:
         self.lock = threading.Lock()
-        self._work = work
-        self._result: bytes | None = None
+        self._state: Callable[[], bytes] | bytes = work
 
     def result(self) -> bytes:
         with stopping_on_interrupt(), self.lock:
-            if self._result is None:
-                self._result = self._work()
-            return self._result
+            if callable(self._state):
+                self._state = self._state()
+            return self._state
 
 
 _waiting: collections.deque[Job] = collections.deque()
-_jobs: weakref.WeakValueDictionary[Path, Job] = weakref.WeakValueDictionary()
+_jobs: dict[Path, Job] = {}  # kept when done, since the cache may have had no room
 
 
 def start(key: object, suffix: str, produce: Callable[[], bytes]) -> Job:

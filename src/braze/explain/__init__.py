@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from braze.backend import Backend
 from braze.explain.report import Report
 from braze.frontend.dynamo import call_compiled_once
 from braze.options import Options, resolve
-from braze.pipeline import Compiled
+
+if TYPE_CHECKING:
+    from braze.pipeline import Compiled
 
 
 def explain(

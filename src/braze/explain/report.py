@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from braze.ir.graph import Origin
 from braze.ir.kernel import Launch, Refusal
-from braze.pipeline import Compiled
+
+if TYPE_CHECKING:
+    from braze.pipeline import Compiled
 
 
 @dataclass(frozen=True)

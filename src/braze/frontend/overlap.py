@@ -10,6 +10,7 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,41 +18,57 @@ from torch import Tensor
 from torch._C import _storage_address  # type: ignore[attr-defined]
 from torch.fx import GraphModule
 
-_WARNING = (
+from braze.errors import BrazeError
+
+_PROBLEM = (
     "A compiled function mutates an input, and its inputs overlap in memory differently from "
-    "when it was compiled. This call runs uncompiled. To avoid that, pass the tensor that they "
-    "are views of, and take the views inside the function."
+    "when it was compiled."
 )
+_REMEDY = "Pass the tensor that they are views of, and take the views inside the function."
 
 
-def watch_overlap(
-    compiled: Callable[..., Any], module: GraphModule, inputs: Sequence[Any], metadata: Any
-) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Watch:
+    watched: tuple[int, ...]  # positions among the inputs
+    mutated: frozenset[int]
+    traced: set[tuple[int, ...]]
+
+    def around(
+        self, compiled: Callable[..., Any], module: GraphModule | None
+    ) -> Callable[..., Any]:
+        """A function that was compiled ahead of time has no `module` to run instead."""
+        watched, mutated, traced = self.watched, self.mutated, self.traced
+        pick = operator.itemgetter(*watched)
+
+        @functools.wraps(compiled)
+        def run(*args: Any) -> Any:
+            apart = len(set(map(_storage_address, pick(args)))) == len(watched)
+            if (apart and not traced) or _sharing(args, watched, mutated) == traced:
+                return compiled(*args)
+            if module is None:
+                raise BrazeError(f"{_PROBLEM} {_REMEDY}")
+            warnings.warn(f"{_PROBLEM} This call runs uncompiled. {_REMEDY}", stacklevel=1)
+            return module(*args)
+
+        return run
+
+
+def watch(inputs: Sequence[Any], metadata: Any) -> Watch | None:
     """`metadata` is AOTAutograd's. Parameters and buffers are not watched: they are many."""
     if metadata is None:
-        return compiled
+        return None
     mutated = {k for k, info in enumerate(metadata.input_info) if info.mutates_data}
     static = set(metadata.static_input_indices)
     if mutated and len(metadata.input_info) != len(inputs):  # it merged or flattened some
         mutated, static = set(range(len(inputs))), set()
-    watched = [
+    watched = tuple(
         k
         for k, x in enumerate(inputs)
         if type(x) is Tensor and x.layout == torch.strided and k not in static
-    ]
+    )
     if len(watched) < 2 or mutated.isdisjoint(watched):
-        return compiled
-    pick, traced = operator.itemgetter(*watched), _sharing(inputs, watched, mutated)
-
-    @functools.wraps(compiled)
-    def run(*args: Any) -> Any:
-        apart = len(set(map(_storage_address, pick(args)))) == len(watched)
-        if (apart and not traced) or _sharing(args, watched, mutated) == traced:
-            return compiled(*args)
-        warnings.warn(_WARNING, stacklevel=1)
-        return module(*args)
-
-    return run
+        return None
+    return Watch(watched, frozenset(mutated), _sharing(inputs, watched, mutated))
 
 
 def _sharing(

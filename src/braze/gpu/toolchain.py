@@ -23,7 +23,7 @@ from braze.ir.types import FORMATS
 from braze.tile.anonymise import Binding
 
 _POINTEES = {"bool": "u8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
-_WORKERS = Workers(Path(__file__).with_name("worker.py"))
+WORKERS = Workers(Path(__file__).with_name("worker.py"))
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _triton_version() -> str:
 
 def _compile(request: dict[str, Any]) -> bytes:
     try:
-        return _WORKERS.ask(request)
+        return WORKERS.ask(request)
     except Failed as error:
         problem = f"Triton could not build this kernel:\n{request['source']}\n{error}"
         raise InternalError(problem) from None

@@ -1,0 +1,234 @@
+"""Traces a plain inference graph in one quick pass, where AOTAutograd takes two slow ones.
+
+Plain means static sizes, torch's own ops, no gradients, and no input mutated or returned. Such a
+graph needs none of AOTAutograd's wrappers either. Any other is refused, with the reason.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _storage_address  # type: ignore[attr-defined]
+from torch._decomp import _should_decompose_because_unsafe_op
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode, autograd_would_have_decomposed
+
+from braze.frontend import nodes
+from braze.frontend.strides import WITH_EAGERS_STRIDES
+
+aten = torch.ops.aten
+
+_DEVICE = torch.ops.prim.device.default
+
+
+class NotPlain(Exception):
+    pass
+
+
+def record(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
+    """`module` runs on the fake tensors that Dynamo made for it, which stay as they are."""
+    fakes = _fake_inputs(module, inputs)
+    recorder = _Recorder(fakes)
+    grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.set_grad_enabled(grad_mode), enable_python_dispatcher():
+            with fakes[0].fake_mode, recorder:
+                outputs = _Runner(module, recorder).run(*fakes)
+            if recorder.refusal is not None:
+                raise recorder.refusal
+            if torch.is_grad_enabled() != grad_mode:
+                raise NotPlain("it leaves the gradient mode changed")
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+    return recorder.finish(outputs)
+
+
+def _fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[FakeTensor]:
+    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    if not fakes or not all(map(_stands_for, fakes, inputs)):
+        raise NotPlain("not every input is a dense tensor of a static size")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        raise NotPlain("it needs gradients")
+    shape_env = nodes.shape_env()
+    if shape_env is None or shape_env.var_to_range or len(set(map(id, fakes))) < len(fakes):
+        raise NotPlain("it has symbols, or takes an input twice")
+    for node in module.graph.nodes:
+        if node.op in ("get_attr", "call_module") or isinstance(node.target, HigherOrderOperator):
+            raise NotPlain("it has subgraphs or attributes")
+    return fakes
+
+
+def _stands_for(fake: Any, real: Any) -> bool:
+    if type(real) not in (Tensor, torch.nn.Parameter) or not _is_plain(fake):
+        return False
+    return (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+def _is_plain(x: Any) -> bool:
+    if type(x) is not FakeTensor or x.layout is not torch.strided or x._has_symbolic_sizes_strides:
+        return False
+    return not (x.is_complex() or x.is_neg() or x.is_nested or x.is_quantized)
+
+
+class _Runner(Interpreter):
+    """After a refusal it still runs the nodes that hold no tensor, to leave every `with` block."""
+
+    def __init__(self, module: GraphModule, recorder: _Recorder) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self._recorder = recorder
+
+    def run_node(self, n: Node) -> Any:
+        recorder = self._recorder
+        recorder.stack_trace = n.meta.get("stack_trace")
+        if recorder.refusal and any("example_value" in x.meta for x in (n, *n.all_input_nodes)):
+            return None
+        try:
+            return getattr(self, n.op)(n.target, *self.fetch_args_kwargs_from_env(n))
+        except Exception as error:  # if it is the user's, AOTAutograd will raise it too
+            reason = error if isinstance(error, NotPlain) else NotPlain(f"it raises {error!r}")
+            recorder.refusal = recorder.refusal or reason
+            return None
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stack_trace: str | None = None
+        self.refusal: NotPlain | None = None
+        self._graph = Graph()
+        self._constants: dict[str, Tensor] = {}
+        self._given = set(map(_storage_address, inputs))
+        # By storage and then by identity. A node's example keeps both from being reused.
+        self._nodes: dict[int, dict[int, Node]] = {}
+        for k, x in enumerate(inputs):
+            self._define(self._graph.placeholder(f"arg{k}"), x)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """It is off already, and torch's wrapper for that is slow."""
+        return False
+
+    def finish(self, outputs: Sequence[Any]) -> GraphModule:
+        for x in outputs:
+            if not _is_plain(x) or x.requires_grad or _storage_address(x) in self._given:
+                raise NotPlain("an output is not a new tensor without a gradient")
+        self._graph.output(tuple(map(self._operand, outputs)))
+        self._graph.eliminate_dead_code()
+        nodes.share_equal_nodes(self._graph)
+        return _LazyGraphModule(self._constants, self._graph)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _DEVICE:
+            return args[0].fake_device
+        kwargs = kwargs or {}
+        for decompose in _decompositions(func):
+            with self:
+                if (result := decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if func is aten.lift_fresh.default and type(args[0]) is Tensor:
+            return self._constant(args[0])
+        if func._schema.is_mutable:
+            return self._mutate(func, args, kwargs)
+        operands = map_aggregate((args, kwargs), self._operand)
+        result = func(*args, **kwargs)
+        if func is not aten._assert_tensor_metadata.default:
+            self._define(self._node(func, *operands), result)
+        return result
+
+    def _mutate(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        """The tensor takes the node of a new value. Its other views are lost, and must be dead."""
+        functional, target = _functional(op), args[0]
+        if functional is None or _storage_address(target) in self._given:
+            raise NotPlain(f"{op} mutates an input, or has no functional form")
+        if target.constant is not None:
+            raise NotPlain(f"{op} mutates a tensor whose value tracing follows")
+        with self:
+            result = functional(*args, **kwargs)
+        if _layout(result) != _layout(target):
+            raise NotPlain(f"{op} mutates part of a tensor")
+        self._nodes[_storage_address(target)] = {id(target): self._operand(result)}
+        return target  # type: ignore[no-any-return]
+
+    def _constant(self, real: Tensor) -> Any:
+        name = f"_tensor_constant{len(self._constants)}"
+        self._constants[name] = real
+        fake = aten.lift_fresh_copy.default(real)
+        constant = self._graph.create_node("get_attr", name)
+        constant.meta["val"] = fake
+        self._define(self._node(aten.lift_fresh_copy.default, (constant,), {}), fake)
+        return fake
+
+    def _operand(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            if isinstance(item, torch.Generator | torch.ScriptObject):
+                raise NotPlain("an op takes an object")
+            return item
+        if item.requires_grad and torch.is_grad_enabled():
+            raise NotPlain("it needs gradients")
+        if (node := self._nodes.get(_storage_address(item), {}).get(id(item))) is None:
+            raise NotPlain("it reads a tensor that was mutated through another view")
+        return node
+
+    def _node(self, op: Any, args: Any, kwargs: Any) -> Node:
+        name = op.__name__.partition(".")[0]
+        node = self._graph.create_node("call_function", op, tuple(args), dict(kwargs), name)
+        node.meta["stack_trace"] = self.stack_trace
+        return node
+
+    def _define(self, node: Node, result: Any) -> None:
+        node.meta["val"] = result
+        if isinstance(result, tuple | list):
+            for k, item in enumerate(result):
+                if item is not None:
+                    self._define(self._node(operator.getitem, (node, k), {}), item)
+        elif _is_plain(result):
+            self._nodes.setdefault(_storage_address(result), {})[id(result)] = node
+        else:
+            raise NotPlain(f"{node.target} gives something other than dense tensors")
+
+
+@functools.cache
+def _decompositions(op: Any) -> tuple[Callable[..., Any], ...]:
+    """What AOTAutograd would try before it recorded `op`."""
+    if not nodes.is_builtin(op) or torch.Tag.data_dependent_output in op.tags:
+        raise NotPlain(f"it calls {op}")
+    composite = [functools.partial(_take_apart, op)] if op._can_decompose() else []
+    return (*composite, *filter(None, [WITH_EAGERS_STRIDES.get(op)]))
+
+
+def _take_apart(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A composite op stays whole if the device has a kernel for it, and it cannot alias."""
+    may_alias = any(slot.alias_info for slot in op._schema.arguments)
+    is_unsafe = may_alias or _should_decompose_because_unsafe_op(op)
+    if is_unsafe or autograd_would_have_decomposed(op, nodes.leaves((args, kwargs))):
+        return op.decompose(*args, **kwargs)
+    return NotImplemented
+
+
+@functools.cache
+def _functional(op: Any) -> Any:
+    """The op that returns what `op` writes into its first argument, if there is just that one."""
+    _, name, overload = str(op).split(".")
+    found = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+    if found is None or found._schema.is_mutable or nodes.may_alias(found):
+        return None
+    alike = nodes.argument_types(found) == nodes.argument_types(op)
+    one_tensor = nodes.result_types(found) == ["Tensor"]
+    return found if alike and one_tensor and torch.Tag.inplace_view not in op.tags else None
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.dtype, x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()

@@ -1,0 +1,140 @@
+"""What a Dynamo graph becomes, in a form that pickles if its executables do.
+
+AOTAutograd can describe its wrappers in an *entry*, but does so only for its own cache, whose key
+is slow and knows nothing of braze. So that cache is stood in for while a graph is traced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+from unittest import mock
+
+import torch
+from torch._functorch import config
+from torch._functorch._aot_autograd import autograd_cache
+from torch._guards import TracingContext, tracing
+from torch._inductor.output_code import OutputCode
+from torch.fx import GraphModule
+
+from braze.errors import Unstorable
+from braze.frontend.overlap import Watch
+from braze.frontend.phases import Executable
+
+_KEY = "braze"
+_BUNDLING = {
+    "bundled_autograd_cache": True,
+    "enable_autograd_cache": True,
+    "enable_remote_autograd_cache": False,
+}
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A graph that needs no wrapper of AOTAutograd's."""
+
+    executable: Executable
+    under_autocast: bool  # its casts are in the graph, so ops that run in ATen must add none
+    mutates_inputs = reshapes_inputs = False
+
+    @staticmethod
+    def of(executable: Executable) -> Recorded:
+        return Recorded(executable, torch._C._is_any_autocast_enabled())
+
+    def function(self, module: GraphModule | None) -> Callable[..., Any]:
+        run = self.executable.run
+
+        def call(*args: Any) -> Any:
+            return run(list(args))
+
+        def call_without_autocast(*args: Any) -> Any:
+            with torch._C._DisableAutocast():
+                return run(list(args))
+
+        return call_without_autocast if self.under_autocast else call
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A graph within AOTAutograd's wrappers: `compiled`, or else those that `entry` describes."""
+
+    entry: Any
+    watch: Watch | None
+    compiled: Callable[..., Any] | None = None
+
+    @property
+    def mutates_inputs(self) -> bool:
+        return any(info.mutates_data for info in self._inputs())
+
+    @property
+    def reshapes_inputs(self) -> bool:
+        return any(i.mutates_metadata or i.mutates_storage_metadata for i in self._inputs())
+
+    def _inputs(self) -> Sequence[Any]:
+        return () if self.entry is None else self.entry.runtime_metadata.input_info
+
+    def function(self, module: GraphModule | None) -> Callable[..., Any]:
+        compiled = self.compiled or _rebuilt(self.entry)
+        return compiled if self.watch is None else self.watch.around(compiled, module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.entry is None:
+            raise Unstorable("AOTAutograd gave no description of it")
+        if self.entry.runtime_metadata.tokens:
+            raise Unstorable("an op in it has an effect, and AOTAutograd cannot restore its token")
+        return Wrapped, (self.entry, self.watch)
+
+
+Traced: TypeAlias = Recorded | Wrapped
+
+
+class Boxed(OutputCode):
+    """An executable as AOTAutograd wants it."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self._run = executable.run
+        self._boxed_call = True  # on the instance: wrappers copy only an instance's attributes
+
+    def __call__(self, inputs: Any) -> Sequence[Any]:
+        return self._run(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Boxed, (self.executable,)
+
+    def post_compile(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def collecting_entries(wanted: bool) -> Iterator[list[Any]]:
+    entries: list[Any] = []
+    torchs = autograd_cache.AOTAutogradCache
+    save = torchs.save
+
+    def collect(key: str, entry: Any, remote: bool) -> None:
+        if key != _KEY:  # a backward graph of another backend's, in another thread
+            return save(key, entry, remote)
+        entry.aot_joint_graph_str = entry.aot_forward_graph_str = None
+        entry.aot_backward_graph_str = entry.guards_expr = None
+        return entries.append(entry)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(force_autograd_cache=wanted))
+        if wanted:
+            stack.enter_context(config.patch(_BUNDLING))
+            stack.enter_context(mock.patch.multiple(autograd_cache, autograd_cache_key=_key))
+            stack.enter_context(mock.patch.multiple(torchs, _lookup=lambda *_: None, save=collect))
+        yield entries
+
+
+def _key(*details: Any) -> tuple[str, list[str]]:
+    return _KEY, []
+
+
+def _rebuilt(entry: Any) -> Callable[..., Any]:
+    with tracing(TracingContext.try_get() or TracingContext(None)):
+        boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
+    return lambda *args: boxed(list(args))

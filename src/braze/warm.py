@@ -1,0 +1,159 @@
+"""Compiled graphs that outlive their process: in braze's cache, or wherever Dynamo keeps them.
+
+A graph is pickled, since AOTAutograd's part of it allows nothing else. Its Programs go through the
+codec, and their kernels are entries of their own unless they were waited for.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from braze import hardware
+from braze.build import cache
+from braze.errors import Unreadable, Unstorable
+from braze.frontend import guards, keys
+from braze.frontend.ahead import Restore
+from braze.frontend.traced import Traced
+from braze.ir.program import Program
+from braze.options import Options
+from braze.runtime import codec
+from braze.runtime.loader import load
+
+log = logging.getLogger("braze")
+
+SUFFIX = ".graph"
+_PACKAGE = Path(__file__).parent
+_SOURCES = (".py", ".pyc", ".h", ".c")
+
+
+class Loaded:
+    """A Program, ready to run and to be pickled."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.run = load(program)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        blobs: dict[str, bytes] = {}
+        return _decoded, (codec.encode(self._program, blobs), blobs)
+
+
+def _decoded(text: str, blobs: dict[str, bytes]) -> Loaded:
+    program = codec.decode(text, blobs)
+    for slot in program.kernels:
+        if slot.ahead and slot.request and not slot.binary:
+            slot.request.build()
+    return Loaded(program)
+
+
+class Shelf:
+    """The place of one Dynamo graph in the cache. Make it before the graph is traced."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+        self._cache = cache.current()
+        self._key = key(module, inputs, options)
+        self._shares_storage = keys.shares_storage(inputs)
+        self._guards_before = guards.count()
+
+    def take(self) -> Traced | None:
+        if (content := self._cache.read(self._key, SUFFIX)) is None:
+            return None
+        added, pickled = pickle.loads(content)
+        if not added.impose():
+            log.info("the cached graph does not hold for these sizes")
+            return None
+        traced: Traced = pickle.loads(pickled)
+        log.info("graph taken from the cache")
+        return traced
+
+    def put(self, traced: Traced) -> None:
+        if traced.reshapes_inputs or (traced.mutates_inputs and self._shares_storage):
+            raise Unstorable("it changes an input's shape, or inputs that share memory")
+        if not _is_as_imported():
+            raise Unstorable("braze's files have changed since it was imported")
+        content = _pickled((guards.since(self._guards_before), _pickled(traced)))
+        self._cache.write(self._key, SUFFIX, content)
+
+
+def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    """Raises `Unstorable` for a graph that depends on more than a key can hold."""
+    parts = (
+        keys.describe(module, inputs),
+        options,
+        [_target(device) for device in keys.devices(module)],
+        SOURCE,
+        sys.version,
+        getattr(sys.modules.get("triton"), "__version__", None),
+        os.environ.get("CC"),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def source_digest(package: Path) -> str:
+    """Of braze itself, wherever it is installed. A version would not tell edited copies apart."""
+    digest = hashlib.sha256()
+    for folder, children, names in os.walk(package):
+        children[:] = sorted(set(children) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(_SOURCES)):
+            content = Path(folder, name).read_bytes()
+            digest.update(f"{name} {len(content)} ".encode() + content)
+    return digest.hexdigest()
+
+
+SOURCE = source_digest(_PACKAGE)
+
+
+@functools.cache
+def _is_as_imported() -> bool:
+    """The compiler is imported later than this module, and an upgrade may come in between."""
+    return source_digest(_PACKAGE) == SOURCE
+
+
+def restorer(traced: Traced, module: GraphModule) -> Restore:
+    """For Dynamo, whose files know nothing of braze, nor of what its kernels were built for."""
+    needs = {device: _instructions(device) for device in keys.devices(module)}
+    return functools.partial(_restore, SOURCE, needs, _pickled(traced))
+
+
+def _restore(
+    source: str, needs: dict[torch.device, set[str]], content: bytes
+) -> Callable[..., Any]:
+    if source != SOURCE:
+        raise Unreadable("This function was compiled by another braze. Compile it again.")
+    for device, needed in needs.items():
+        if lacking := needed - _instructions(device):
+            raise Unreadable(
+                f"This function was compiled for {', '.join(sorted(lacking))}, which {device} "
+                "lacks here. Compile it again."
+            )
+    traced: Traced = pickle.loads(content)
+    return traced.function(None)
+
+
+def _target(device: torch.device) -> hardware.Target:
+    return hardware.gpu(device.index) if device.type == "cuda" else hardware.host_cpu()
+
+
+def _instructions(device: torch.device) -> set[str]:
+    target = _target(device)
+    if isinstance(target, hardware.Cpu):
+        return {os.uname().machine, *target.features}
+    return {f"{target.backend} {target.arch}"}
+
+
+def _pickled(item: object) -> bytes:
+    try:
+        return pickle.dumps(item)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise Unstorable(f"AOTAutograd's part of it does not pickle ({error})") from error
