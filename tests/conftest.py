@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -19,6 +20,15 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_configure():
+    """Tracing makes many objects, and with the default thresholds collecting takes a tenth."""
+    gc.set_threshold(50_000, 10, 10)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the test modules imported
 
 
 @pytest.fixture(scope="session", autouse=True)

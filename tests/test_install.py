@@ -120,6 +120,7 @@ def test_with_no_compiler_the_error_says_how_to_get_one(site, no_compiler, tmp_p
     assert "pip install 'torch-braze[cc]'" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_a_git_url_installs_and_runs_with_no_system_compiler(project, no_compiler, tmp_path):
     """pip has to fetch ziglang to build the executor. The `cc` extra's builds the kernels."""

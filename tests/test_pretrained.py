@@ -16,8 +16,18 @@ pytestmark = pytest.mark.network
 SENTENCES = ["A compiler turns a graph of tensor operations into a few fast loops.", "It works."]
 
 
-def load(kind, name):
-    return kind.from_pretrained(name, dtype=torch.float32).eval()
+@pytest.fixture(params=[2, pytest.param(None, marks=pytest.mark.slow)], ids=["shallow", "whole"])
+def load(request):
+    """Loads a model, or only the first layers of each of its stacks."""
+
+    def load(kind, name):
+        config = transformers.AutoConfig.from_pretrained(name)
+        for depth in ("num_hidden_layers", "num_decoder_layers") if request.param else ():
+            if hasattr(config, depth):
+                setattr(config, depth, request.param)
+        return kind.from_pretrained(name, config=config, dtype=torch.float32).eval()
+
+    return load
 
 
 def tokens(name, sentences=SENTENCES):
@@ -26,29 +36,29 @@ def tokens(name, sentences=SENTENCES):
     return dict(tokenizer(sentences, padding=True, return_tensors="pt"))
 
 
-def bert():
+def bert(load):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     return load(transformers.BertModel, name), tokens(name)
 
 
-def gpt2():
+def gpt2(load):
     name = "distilbert/distilgpt2"
     return load(transformers.GPT2LMHeadModel, name), tokens(name) | {"use_cache": False}
 
 
-def t5():
+def t5(load):
     name = "google-t5/t5-small"
     answer = tokens(name, ["Ein Compiler macht Schleifen.", "Es geht."])["input_ids"]
     inputs = tokens(name) | {"decoder_input_ids": answer, "use_cache": False}
     return load(transformers.T5ForConditionalGeneration, name), inputs
 
 
-def vit():
+def vit(load):
     model = load(transformers.ViTForImageClassification, "google/vit-base-patch16-224")
     return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
 
 
-def resnet():
+def resnet(load):
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     return model, {"x": torch.randn(2, 3, 224, 224)}
 
@@ -64,8 +74,8 @@ def widen(x):
 
 @pytest.mark.parametrize("pretrained", [bert, gpt2, t5, vit, resnet])
 @torch.no_grad()
-def test_a_pretrained_model_is_as_accurate_as_in_eager(cpu, pretrained):
-    model, inputs = pretrained()
+def test_a_pretrained_model_is_as_accurate_as_in_eager(cpu, load, pretrained):
+    model, inputs = pretrained(load)
     graphs = []
     got = first_output(cpu.compile(model, graphs), inputs)
     eager = first_output(model, inputs)
@@ -74,7 +84,7 @@ def test_a_pretrained_model_is_as_accurate_as_in_eager(cpu, pretrained):
     assert Report.of(graphs).kernels
 
 
-def test_a_llama_generates_eagers_text_as_its_cache_grows(cpu):
+def test_a_llama_generates_eagers_text_as_its_cache_grows(cpu, load):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = load(transformers.LlamaForCausalLM, name)
     prompt = tokens(name, ["The three largest cities in France are"])

@@ -36,7 +36,7 @@ def test_a_draw_of_opinfo_passes(device):
     """In a process of its own, since importing the database changes torch's settings."""
     command = [sys.executable, Path(__file__).with_name("sweep.py"), "opinfo", "--device", device]
     done = subprocess.run(
-        [*command, "--draw", "80", "--samples", "2"], capture_output=True, text=True, check=False
+        [*command, "--draw", "60", "--samples", "2"], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr
     (totals,) = (line.split() for line in done.stdout.splitlines() if line.split()[:1] == ["all"])

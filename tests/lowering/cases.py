@@ -16,7 +16,10 @@ SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1, 0.5, -0
 
 
 def each_dtype(*dtypes):
-    return pytest.mark.parametrize("dtype", dtypes, ids=lambda d: str(d).removeprefix("torch."))
+    """A sweep of many dtypes is slow for those that compute as a smaller or a larger one does."""
+    twins = (torch.int16, torch.int32, torch.float16) if len(dtypes) > 5 else ()
+    cases = [pytest.param(d, marks=[pytest.mark.slow] * (d in twins)) for d in dtypes]
+    return pytest.mark.parametrize("dtype", cases, ids=lambda d: str(d).removeprefix("torch."))
 
 
 def channels_last(x):

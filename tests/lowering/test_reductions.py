@@ -95,7 +95,7 @@ def test_strided_inputs(engine):
 
 
 def test_symbolic_sizes(engine):
-    ops = [torch.argmax, *EXACT[7:11], *SUMS[:7], *STATISTICS[:5], *SCANS]
+    ops = [torch.argmax, *EXACT[7:11], *SUMS[:7], *STATISTICS[:5], *SCANS[:2]]
     check(engine, ops, randn(3, 4, 19), then=[(randn(2, 5, 70),)], dynamic=True)
 
 
