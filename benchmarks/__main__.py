@@ -16,6 +16,8 @@ import torch
 
 from benchmarks import runner, table
 from benchmarks.calls import ENGINES
+from benchmarks.starts import DEPTH
+from benchmarks.targets import STARTS
 from benchmarks.workloads import WORKLOADS
 
 
@@ -24,7 +26,10 @@ def parse():
     add = parser.add_argument
     add("names", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
     add("--device", choices=("cuda", "cpu"), help="by default the GPU, if there is one")
-    add("--engines", default="eager,inductor,braze", help=f"from {', '.join(ENGINES)}")
+    add("--engines", help=f"from {', '.join(ENGINES)}")
+    add(
+        "--starts", action="store_true", help=f"only first calls; by default of {', '.join(STARTS)}"
+    )
     add("--jobs", type=int, default=1, help="processes that compile at once; one is timed at once")
     add("--no-warm", dest="warm", action="store_false", help="skip the warm first call")
     add("--seconds", type=float, help="to spend timing; by default 0.4 on a GPU and 2 on a CPU")
@@ -33,8 +38,10 @@ def parse():
     add("--json", type=Path, metavar="FILE", help="append results to this file of JSON lines")
     add("--show", type=Path, metavar="FILE", nargs="+", help="print saved results; run nothing")
     settings = parser.parse_args()
-    settings.engines = list(dict.fromkeys(settings.engines.split(",")))
-    for given, known in ((settings.names, WORKLOADS), (settings.engines, ENGINES)):
+    engines = settings.engines or f"{'aot_eager' if settings.starts else 'eager'},inductor,braze"
+    settings.engines = list(dict.fromkeys(engines.split(",")))
+    workloads = [DEPTH, *WORKLOADS] if settings.starts or settings.show else list(WORKLOADS)
+    for given, known in ((settings.names, workloads), (settings.engines, ENGINES)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
     if settings.jobs < 1:
@@ -43,7 +50,8 @@ def parse():
         parser.error("torch sees no CUDA device")
     settings.device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     settings.seconds = settings.seconds or (0.4 if settings.device == "cuda" else 2.0)
-    settings.names = [name for name in WORKLOADS if name in (settings.names or WORKLOADS)]
+    wanted = settings.names or ((DEPTH, *STARTS) if settings.starts else workloads)
+    settings.names = [name for name in workloads if name in wanted]
     return settings
 
 
@@ -58,7 +66,7 @@ def measure(settings):
             if settings.json:
                 with settings.json.open("a") as file:
                     print(json.dumps(state), file=file)
-            if step in ("time", "warm") or "error" in state:
+            if step in ("cold", "depth", "time", "warm") or "error" in state:
                 outcome = "failed" if table.problems(state) else "done"
                 what = f"{state['workload']}, {state['engine']}: {step} {outcome}"
                 print(f"{time.monotonic() - start:5.0f} s  {what}", file=sys.stderr)

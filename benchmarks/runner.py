@@ -15,13 +15,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.starts import DEPTH
+
 ROOT = Path(__file__).parent.parent
 EVERY = sys.maxsize
 
 # (step, how many processes take it at once). Checks hold wide copies of a model in memory.
-STEPS = (("cold", EVERY), ("check", 3), ("time", 1))
+COLD_STEPS = (("prepare", EVERY), ("cold", EVERY))
+CALL_STEPS = (("settle", EVERY), ("check", 3), ("time", 1))
 GPU_STEPS = (("start_profiler", EVERY), ("profile", 1))
-WARM_STEPS = (("warm", EVERY),)
+WARM_STEPS = (("prepare", EVERY), ("warm", EVERY))
+UNCACHED = ("eager", "aot_eager")  # their second start is like their first
 
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "BRAZE_CACHE_DIR", "TMPDIR")
 LOG_LINES = 25
@@ -76,16 +80,18 @@ def run(workloads, settings, save):
     results = [
         {"workload": workload, "engine": engine, "device": settings.device, "jobs": settings.jobs}
         for workload in reversed(workloads)  # those that compile slowly are last, and share a batch
-        for engine in settings.engines
+        for engine in (["braze"] if workload == DEPTH else settings.engines)
     ]
-    steps = STEPS + (GPU_STEPS if settings.device == "cuda" else ())
+    steps = COLD_STEPS
+    if not settings.starts:
+        steps += CALL_STEPS + (GPU_STEPS if settings.device == "cuda" else ())
     for start in range(0, len(results), settings.jobs):
         batch = results[start : start + settings.jobs]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             _run_batch(batch, steps, Path(scratch), settings, save)
             if settings.warm:
-                compiled = [r for r in batch if r["engine"] != "eager" and "error" not in r]
-                _run_batch(compiled, WARM_STEPS, Path(scratch), settings, save)
+                cached = [r for r in batch if r["engine"] not in UNCACHED and "cold_s" in r]
+                _run_batch(cached, WARM_STEPS, Path(scratch), settings, save)
 
 
 def _run_batch(results, steps, scratch, settings, save):
@@ -93,6 +99,8 @@ def _run_batch(results, steps, scratch, settings, save):
 
     def take(process, step):
         if "error" not in process.result:
+            if step == "cold" and process.result["workload"] == DEPTH:
+                step = "depth"
             process.take(step)
             save(process.result, step)
 

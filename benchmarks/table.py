@@ -1,11 +1,14 @@
 """Results as text. All functions take the results of one device, keyed by (workload, engine)."""
 
+import math
 from statistics import geometric_mean
 
+from benchmarks.starts import DEPTH
 from benchmarks.targets import TARGETS
 
 BASELINE = "inductor"
 TOP_KERNELS = 12
+WARM_TOLERANCE = 1e-3  # some library kernels add in no fixed order
 
 COLUMNS = {
     "call_us": ("call us", ",.1f"),
@@ -15,15 +18,28 @@ COLUMNS = {
     "share": ("of floor", ".0%"),
     "peak_mb": ("peak MB", ",.0f"),
     "cold_s": ("cold s", ".1f"),
+    "above_s": ("above aot_eager", ".1f"),
+    "cold_inside_s": ("in braze", ".1f"),
     "warm_s": ("warm s", ".1f"),
+    "warm_inside_s": ("in braze", ".2f"),
+    "time_growth": ("x time", ".1f"),
+    "memory_growth": ("x memory", ".1f"),
 }
 
 
 def problems(result):
-    return [*result.get("mismatches", ()), *([result["error"]] if "error" in result else ())]
+    norms = zip(result.get("cold_norms", ()), result.get("warm_norms", ()), strict=False)
+    drifts = [
+        f"a norm of the results is {cold} when cold and {warm} when warm"
+        for cold, warm in norms
+        if not math.isclose(cold, warm, rel_tol=WARM_TOLERANCE)
+    ]
+    errors = [result["error"]] if "error" in result else []
+    return [*result.get("mismatches", ()), *drifts, *errors]
 
 
 def report(results, device):
+    results = {key: _with_derived(result, results) for key, result in results.items()}
     machines = sorted({r["machine"] for r in results.values() if "machine" in r})
     sections = (
         [f"{device}: {'; '.join(machines)}"],
@@ -36,8 +52,7 @@ def report(results, device):
     return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
 
 
-def _table(results):
-    rows = {key: _with_derived(result, results) for key, result in results.items()}
+def _table(rows):
     shown = {k: column for k, column in COLUMNS.items() if any(k in row for row in rows.values())}
     cells = [["workload", "engine", *(title for title, _ in shown.values()), "check"]]
     for key, row in rows.items():
@@ -51,7 +66,7 @@ def _table(results):
 
 def _verdict(result):
     if problems(result):
-        return "WRONG" if result.get("mismatches") else "FAILED"
+        return "FAILED" if "error" in result else "WRONG"
     return "ok" if "mismatches" in result and result["engine"] != "eager" else ""
 
 
@@ -60,6 +75,9 @@ def _with_derived(result, results):
     baseline = results.get((result["workload"], BASELINE), {})
     if "call_us" in row and "call_us" in baseline:
         row["speed"] = baseline["call_us"] / row["call_us"]
+    tracing = results.get((result["workload"], "aot_eager"), result)
+    if "cold_s" in row and "cold_s" in tracing and tracing is not result:
+        row["above_s"] = row["cold_s"] - tracing["cold_s"]
     if "floor_us" in row:
         row["share"] = row["floor_us"] / (row.get("kernel_us") or row["call_us"])
     return row
@@ -70,6 +88,7 @@ def _ratios(results, engine, figure, peer, peer_figure=None, peer_workload=None)
     found = {}
     for (workload, name), ours in results.items():
         theirs = results.get((peer_workload or workload, peer), {}).get(peer_figure or figure)
+        theirs = theirs if peer else 1
         if name == engine and ours.get(figure) and theirs and not problems(ours):
             found[workload] = ours[figure] / theirs
     return found
@@ -88,9 +107,8 @@ def _means(results):
 
 def _targets(results, device):
     for target in TARGETS:
-        wanted = [
-            w for w, engine in results if engine == "braze" and w in (target.workloads or [w])
-        ]
+        measured = [w for w, engine in results if engine == "braze"]
+        wanted = [w for w in measured if w in (target.workloads or set(measured) - {DEPTH})]
         peer = (target.peer, target.peer_figure, target.peer_workload)
         found = _ratios(results, "braze", target.figure, *peer)
         ratios = {workload: found[workload] for workload in wanted if workload in found}

@@ -1,9 +1,13 @@
-"""What braze aims for. Each target bounds the ratio of one of its figures to a peer's."""
+"""What braze aims for. Each target bounds the ratio of one of its figures to a peer's,
+or with no peer the figure itself.
+"""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import geometric_mean
+
+from benchmarks.starts import DEPTH
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,7 @@ class Target:
     figure: str
     limit: float
     combine: Callable = max  # over the workloads
-    peer: str = "inductor"
+    peer: str | None = "inductor"
     peer_figure: str | None = None  # if it is another one, such as "floor_us"
     peer_workload: str | None = None  # if it is another one
     workloads: tuple[str, ...] = ()  # all, if empty
@@ -23,16 +27,28 @@ MEMORY_BOUND = (
     "bias_gelu", "softmax", "softmax_wide", "column_sum", "transposed_add", "rmsnorm_train",
     "rmsnorm_train_dynamic", "layernorm_train", "cross_entropy_train", "adamw_step",
 )  # fmt: skip
+STARTS = ("adamw_step", "bert_infer", "gpt2_train", "llama_token", "resnet50_infer", "vit_train")
 SWEEP_LIMIT = 1.03  # of kernel time, against the faster of eager and Inductor
 
 _near_floor = functools.partial(
     Target, peer="braze", peer_figure="floor_us", workloads=MEMORY_BOUND, devices=("cuda",)
 )
 _on_cpu = functools.partial(Target, workloads=MEMORY_BOUND, devices=("cpu",))
+_start = functools.partial(Target, workloads=STARTS)
+_mean_cold = functools.partial(
+    _start, "mean cold first call against Inductor's", "cold_s", combine=geometric_mean
+)
 
 TARGETS = (
     Target("mean call time against Inductor's", "call_us", 1.0, geometric_mean),
     Target("every cold first call against Inductor's", "cold_s", 1.0),
+    _mean_cold(1 / 1.8, devices=("cuda",)),
+    _mean_cold(1 / 2.5, devices=("cpu",)),
+    _start("every cold time above aot_eager's against Inductor's", "above_s", 0.25),
+    _start("mean warm first call against Inductor's", "warm_s", 1 / 1.3, geometric_mean),
+    _start("every warm start's seconds inside braze", "warm_inside_s", 0.2, peer=None),
+    Target("time for ten times the layers", "time_growth", 12, peer=None, workloads=(DEPTH,)),
+    Target("memory for ten times the layers", "memory_growth", 12, peer=None, workloads=(DEPTH,)),
     Target("every peak of memory against Inductor's", "peak_mb", 1.1, devices=("cuda",)),
     _near_floor("mean memory-bound kernel time over the floor", "kernel_us", 1.1, geometric_mean),
     _near_floor("every memory-bound kernel time over the floor", "kernel_us", 1.17),

@@ -4,8 +4,10 @@ It reads the name of a step from stdin, takes that step and answers with a line 
 runner decides which processes may use the device at once.
 """
 
+import contextlib
 import gc
 import json
+import math
 import os
 import statistics
 import sys
@@ -15,6 +17,7 @@ from collections import defaultdict
 import torch
 import torch._dynamo  # every compiling engine needs it, so it is not part of a first call
 
+from benchmarks import starts
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import Call
 
@@ -31,15 +34,26 @@ class Steps:
         self.gpu = device == "cuda"
         self.wait = torch.cuda.synchronize if self.gpu else lambda: None
 
-    def cold(self):
-        seconds = self._first_call()
-        self.got = self.call.results(CHECKED_CALL - 1)
-        self._release()
+    def prepare(self):
         machine = torch.cuda.get_device_name() if self.gpu else f"{torch.get_num_threads()} threads"
-        return {"cold_s": seconds, "machine": f"{machine}, torch {torch.__version__}"}
+        if self.workload != starts.DEPTH:
+            self.call = Call(self.workload, self.device)
+        self.wait()
+        return {"machine": f"{machine}, torch {torch.__version__}"}
+
+    def cold(self):
+        return self._first_call("cold")
 
     def warm(self):
-        return {"warm_s": self._first_call()}
+        return self._first_call("warm")
+
+    def depth(self):
+        return starts.growth(self.device)
+
+    def settle(self):
+        self.got = self.call.results(CHECKED_CALL - 1)
+        self._release()
+        return {}
 
     def check(self):
         found = [] if self.engine == "eager" else self._mismatches()
@@ -88,15 +102,19 @@ class Steps:
             "kernels": sorted(kernels, key=lambda kernel: -kernel["us"]),
         }
 
-    def _first_call(self):
-        self.call = Call(self.workload, self.device)
-        self.wait()
+    def _first_call(self, kind):
+        """The norms of its output and gradients let a warm call be checked against a cold one."""
+        is_braze = self.engine.startswith("braze")
         start = time.perf_counter()
-        self.call.use(self.engine)
-        with self.call.grad_mode():
-            self.call()
+        with starts.inside_braze() if is_braze else contextlib.nullcontext() as inside:
+            self.call.use(self.engine)
+            with self.call.grad_mode():
+                output = self.call()
         self.wait()
-        return time.perf_counter() - start
+        found = {f"{kind}_s": time.perf_counter() - start}
+        gradients = [leaf.grad for leaf in self.call.leaves if leaf.grad is not None]
+        found[f"{kind}_norms"] = [_norm([output]), _norm(gradients)]
+        return found | ({f"{kind}_inside_s": inside.seconds} if is_braze else {})
 
     def _mismatches(self):
         calls = CHECKED_CALL if self.call.work.updates else 1
@@ -126,6 +144,10 @@ class Steps:
         for _ in range(2):  # these also bring the clocks up
             count = max(1, round(seconds / ROUNDS / each(count)))
         return statistics.median(each(count) for _ in range(ROUNDS)) * 1e6
+
+
+def _norm(tensors):
+    return math.hypot(*(t.detach().norm(dtype=torch.float32).item() for t in tensors))
 
 
 def device_events(call):
