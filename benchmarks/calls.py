@@ -28,6 +28,7 @@ ENGINES = {
     "aot_eager": lambda fn: torch.compile(fn, backend="aot_eager"),
     "inductor": torch.compile,
     "inductor-reduce-overhead": _inductor_with_graphs,
+    "inductor-max-autotune": lambda fn: torch.compile(fn, mode="max-autotune-no-cudagraphs"),
     "braze": _braze,
     "braze-max-autotune": lambda fn: _braze(fn, "max-autotune"),
 }

@@ -65,3 +65,58 @@ TARGETS = (
     _on_cpu("every memory-bound call time against Inductor's", "call_us", 1.0),
     _on_cpu("every memory-bound call time against eager's", "call_us", 1.0, peer="eager"),
 )
+
+
+@dataclass(frozen=True)
+class ProductTarget:
+    """Bounds a ratio of two columns of `benchmarks.products`. The best of the peers counts."""
+
+    title: str
+    groups: tuple[str, ...]
+    figure: str
+    peers: tuple[str, ...]
+    limit: float
+    combine: Callable = max
+    shape: str = ""  # how those that it covers begin
+
+    def covers(self, row):
+        return row["group"] in self.groups and row["shape"].startswith(self.shape)
+
+    def ratio(self, row):
+        return row[self.figure] / min(row[peer] for peer in self.peers)
+
+
+_TUNED, _PEER = "braze-max-autotune", "inductor-max-autotune"
+_BEST = ("eager", _PEER)  # Inductor's default mode makes eager's call
+
+PRODUCT_TARGETS = (
+    ProductTarget(
+        "unaligned long K against the best", ("long",), "braze", _BEST, 0.8, shape="256x"
+    ),
+    ProductTarget("every long K against the best", ("long",), "braze", _BEST, 1.0),
+    ProductTarget(
+        "mean with ReLU against Inductor", ("relu",), "braze", (_PEER,), 1 / 1.2, geometric_mean
+    ),
+    ProductTarget(
+        "mean matrix-vector against cuBLAS",
+        ("vector",),
+        "braze",
+        ("eager",),
+        1 / 1.2,
+        geometric_mean,
+    ),
+    ProductTarget(
+        "every shape of the models against eager", ("models",), "braze", ("eager",), 1.03
+    ),
+    ProductTarget("the same under max-autotune", ("models",), _TUNED, ("eager",), 1.03),
+    ProductTarget("every hinted size against static", ("hints",), "braze-hinted", ("braze",), 1.05),
+    ProductTarget("the same under max-autotune", ("hints",), f"{_TUNED}-hinted", (_TUNED,), 1.05),
+    ProductTarget(
+        "mean time to tune against Inductor's",
+        ("long", "relu"),
+        f"{_TUNED} s",
+        (f"{_PEER} s",),
+        1 / 3,
+        geometric_mean,
+    ),
+)

@@ -7,14 +7,13 @@ time their points one process at a time. The command fails if any result of braz
 import argparse
 import itertools
 import json
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
+from benchmarks import together
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import ENGINES
 from benchmarks.targets import SWEEP_LIMIT
@@ -49,9 +48,7 @@ def results(fn, args, upstream):
 def compiled(op, width):
     fns = {}
     for engine in COMPARED:
-        fn = OPS[op][0]
-        own = type(fn)(fn.__code__.replace(), fn.__globals__)  # so that Dynamo sees static shapes
-        fns[engine] = ENGINES[engine](own)
+        fns[engine] = ENGINES[engine](together.unshared(OPS[op][0]))
         results(fns[engine], *operands(op, width))
     torch.cuda.empty_cache()
     return fns
@@ -73,31 +70,6 @@ def timed(op, width, fns):
             total = sum(event.time_range.elapsed_us() for event in device_events(call))
             points[direction][engine] = total / PROFILED_CALLS
     return list(points.values())
-
-
-def work(points, barrier, turn, path):
-    torch._dynamo.config.automatic_dynamic_shapes = False
-    try:
-        fns = [compiled(*point) for point in points]
-        device_events(lambda: torch.ones(1, device="cuda"))  # the profiler's first use is slow
-    except BaseException:
-        barrier.abort()
-        raise
-    barrier.wait()
-    with turn, path.open("a", buffering=1) as file:
-        for point, own in zip(points, fns, strict=True):
-            file.writelines(f"{json.dumps(row)}\n" for row in timed(*point, own))
-        torch.cuda.empty_cache()
-
-
-def measure(jobs, path):
-    path.write_text("")
-    points, context = list(itertools.product(OPS, WIDTHS)), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        shared = manager.Barrier(jobs), manager.Lock(), path
-        futures = [pool.submit(work, points[k::jobs], *shared) for k in range(jobs)]
-        for future in futures:
-            future.result()
 
 
 def plot(rows, path):
@@ -128,7 +100,8 @@ def main():
     if not settings.show:
         if not torch.cuda.is_available():
             parser.error("torch sees no CUDA device")
-        measure(settings.jobs, settings.json)
+        points = list(itertools.product(OPS, WIDTHS))
+        together.measure(points, compiled, timed, settings.jobs, settings.json)
     rows = list(map(json.loads, settings.json.read_text().splitlines()))
     rows.sort(key=lambda row: (row["op"], row["direction"], row["width"]))
     print(f"{'microseconds':29}{''.join(f'{engine:>10}' for engine in COMPARED)}  braze / best")

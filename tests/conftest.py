@@ -47,7 +47,17 @@ def fresh_state():
 @pytest.fixture(params=ENGINES)
 def engine(request):
     """Runs a test through each code generator."""
-    yield Engine(request.param)
+    yield from _checked(request.param)
+
+
+@pytest.fixture(params=ENGINES[1:])
+def gpu(request):
+    """For what only the Triton printer does."""
+    yield from _checked(request.param)
+
+
+def _checked(name):
+    yield Engine(name)
     errors = getattr(sys.modules.get("interpreter"), "errors", [])
     if errors:
         first = errors[0]

@@ -1,8 +1,8 @@
 """Runs braze's Triton kernels on CPU tensors, through Triton's interpreter.
 
-The interpreter has no libdevice, rounds wrongly to bfloat16, gives comparisons their operands'
-type, and folds with a custom function one element at a time. Stand-ins for those are installed
-here; the kernel's text is unchanged.
+The interpreter has no libdevice, rounds and multiplies bfloat16 wrongly, gives comparisons their
+operands' type, and folds with a custom function one element at a time. Stand-ins for those are
+installed here; the kernel's text is unchanged.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from braze.gpu.printer import HEADER
+from braze.gpu.tiles import element
 from braze.gpu.toolchain import TritonToolchain
 from braze.hardware import Gpu
 from braze.ir.program import Entry
@@ -75,6 +76,11 @@ class _Language(types.ModuleType):
     def associative_scan(x, axis, combine):
         ufunc, data = _UFUNCS[combine.__name__.split("_")[0]], _data(x)
         return _tensor(ufunc.accumulate(data, axis, data.dtype), x.dtype)
+
+    @staticmethod
+    def dot(a, b, total, **precision):
+        left, right = (_data(x.to(tl.float32)) for x in (a, b))
+        return _tensor(_data(total) + left @ right, tl.float32)
 
     @staticmethod
     def inline_asm_elementwise(asm, constraints, args, *_):
@@ -189,7 +195,7 @@ class InterpreterToolchain(TritonToolchain):
 
 def _pointer(address, dtype, variant):
     assert address % 16 == 0 or not variant.aligned, "the aligned variant got another pointer"
-    name = {torch.bool: "uint8"}.get(dtype, str(dtype).removeprefix("torch."))
+    name = element(dtype).removeprefix("tl.")
     return _tensor(np.uint64(address), triton.language.pointer_type(getattr(tl, name)))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import shutil
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
@@ -15,8 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from braze import Options, hardware, warm
+from braze import Options, hardware, size_hints, warm
 from braze.errors import Unstorable
+from braze.matmul import providers
 
 
 def base(x, y):
@@ -195,6 +197,17 @@ def test_every_option_is():
     }
     keys = {name: key_of(options=Options(**{name: value})) for name, value in changed.items()}
     assert_all_differ(keys | {"base": key_of()})
+
+
+def test_size_hints_and_providers_are():
+    def hinted(*sizes):
+        size_hints(x := randn(4, 6), 0, sizes)
+        return key_of(base, x, randn(6))
+
+    entry = metadata.EntryPoint("mine", "mine:provider", providers.ENTRY_POINTS)
+    installed = key_of(within=mock.patch.object(providers, "_entry_points", lambda: [entry]))
+    assert_all_differ({"one": hinted(2), "two": hinted(2, 64), "none": key_of(), "mine": installed})
+    assert isinstance(key_of(options=Options(matmul_provider=print)), Unstorable)
 
 
 def test_every_source_file_of_brazes_is_but_not_its_place(tmp_path):

@@ -10,6 +10,7 @@ from harness import Engine, randn, sample
 from braze import Report, hardware
 from braze.backend import Backend
 from braze.gpu.toolchain import TritonToolchain
+from braze.matmul import Template
 
 BF16 = torch.bfloat16
 
@@ -110,3 +111,38 @@ def test_build_ahead_builds_every_variant_that_can_occur():
     assert count() == count(dynamic=True) == 1
     assert count(build_ahead=True) == 2  # aligned or not
     assert count(build_ahead=True, dynamic=True) == 8  # and 32 or 64 bits, and divisible or not
+
+
+def products(x, w, bias, quantised, odd):
+    dequantised = quantised.to(BF16) * bias[:, None]
+    return F.gelu(F.linear(x, w, bias)), F.linear(x, dequantised), odd @ odd.t()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "template", "instruction"),
+    [
+        (hardware.H100, Template(64, 64, 64, tma=True), b"cp.async.bulk.tensor"),
+        (hardware.MI300X, Template(64, 64, 32, splits=2), b"\x7fELF"),
+        (hardware.MI300X, Template(1, 4, 64), b"\x7fELF"),
+    ],
+    ids=["sm_90 tma", "gfx942 split", "gfx942 vector"],
+)
+def test_templates_compile(gpu, template, instruction):
+    args = [sample(BF16, *shape) for shape in ((72, 128), (80, 128), (80,))]
+    args += sample(torch.int8, 80, 128), sample(BF16, 64, 131)
+    form = "ptx" if gpu.backend == "cuda" else "hsaco"
+    binaries = build(gpu, form, products, *args, matmul_provider=lambda *_: [template])
+    assert sum(instruction in binary for binary in binaries) >= 3
+
+
+def test_unaligned_operands_are_loaded_as_vectors():
+    odd = sample(BF16, 64, 131)
+    (ptx,) = build(
+        hardware.H100,
+        "ptx",
+        lambda x: x @ x.t(),
+        odd,
+        matmul_provider=lambda *_: [Template(64, 64, 64, stages=1)],
+    )
+    assert widths(ptx) == {16}
+    assert b"wgmma" in ptx

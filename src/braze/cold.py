@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from braze.frontend import autograd, recording
+from braze.frontend import autograd, hints, recording
 from braze.frontend.phases import Phase
 from braze.frontend.traced import Recorded, Traced
 from braze.gpu.toolchain import WORKERS
+from braze.matmul import trials
 from braze.options import Options
 from braze.pipeline import Compiled, Toolchains, compile_graph, native_toolchain
 from braze.warm import Loaded
@@ -32,6 +33,9 @@ def compile_module(
     """Kernels go on building after this returns, while Dynamo makes its guards."""
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
         WORKERS.warm_up()
+        if options.autotune:
+            trials.WORKERS.warm_up()
+    hints.note(module, inputs)
     waits = options.build_ahead or observer is not None or toolchains is not None
 
     def compile_phase(graph: GraphModule, phase: Phase) -> Loaded:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 
 from braze.errors import OptionError
@@ -29,11 +30,27 @@ class Options:
     cuda_graphs: bool = False
     """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
 
+    decompose_k_counts: int = 10
+    """How many ways of splitting a long K `autotune` times with the vendor's batched product."""
+
+    decompose_k_ratio: int = 32
+    """How many times M and N a K must be to count as long."""
+
+    matmul_provider: Callable[..., Iterable[object]] | None = None
+    """Gives the candidates for each matrix product, in place of the installed providers."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, kind = getattr(self, field.name), type(field.default)
-            if type(value) is not kind:
-                raise OptionError(f"option {field.name!r} takes a {kind.__name__}, not {value!r}")
+            value, (wanted, accepts) = getattr(self, field.name), _KINDS[type(field.default)]
+            if not accepts(value):
+                raise OptionError(f"option {field.name!r} takes {wanted}, not {value!r}")
+
+
+_KINDS: Mapping[type, tuple[str, Callable[[object], bool]]] = {
+    bool: ("a bool", lambda value: type(value) is bool),
+    int: ("a whole number", lambda value: type(value) is int and value >= 0),
+    type(None): ("a function", lambda value: value is None or callable(value)),
+}
 
 
 MODES: Mapping[str, Mapping[str, object]] = {
@@ -68,10 +85,23 @@ def _from_environment() -> dict[str, object]:
     for field in fields(Options):
         variable = f"BRAZE_{field.name.upper()}"
         if text := os.environ.get(variable):
-            if text.lower() not in _SWITCH:
-                raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
-            found[field.name] = _SWITCH[text.lower()]
+            found[field.name] = _parsed(variable, text, field.default)
     return found
+
+
+def _parsed(variable: str, text: str, default: object) -> object:
+    if isinstance(default, bool):
+        if text.lower() not in _SWITCH:
+            raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
+        return _SWITCH[text.lower()]
+    if isinstance(default, int):
+        if not text.isdecimal():
+            raise OptionError(f"{variable} is {text!r}; set it to a whole number")
+        return int(text)
+    try:
+        return pkgutil.resolve_name(text)
+    except (ValueError, ImportError, AttributeError) as error:
+        raise OptionError(f"{variable} is {text!r}; set it to module:function ({error})") from None
 
 
 def _unknown(kind: str, name: object, valid: Iterable[str]) -> OptionError:

@@ -28,6 +28,8 @@ from braze.gpu.toolchain import TritonToolchain
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
 from braze.lower import lower
+from braze.matmul.select import by_estimate, choose_products
+from braze.matmul.trials import Timing
 from braze.memory.checker import check_storage
 from braze.memory.partitions import partition
 from braze.memory.placement import place
@@ -91,6 +93,7 @@ def compile_graph(
         timings[name] = timings.get(name, 0) + time.perf_counter() - start
         return result
 
+    judge = Timing(toolchains, options) if options.autotune else by_estimate
     passes: dict[str, Callable[[Any], Any]] = {
         # Graph -> Graph: which concatenations their producers write in place
         "pieces": write_pieces_in_place,
@@ -104,6 +107,10 @@ def compile_graph(
         "layouts": choose_layouts,
         # Plan -> Plan: partial results where rows are too few, or a reduction crosses them
         "split": functools.partial(split_reductions, targets=targets),
+        # Plan -> Plan: the vendor's call or braze's own kernels, for each matrix product
+        "products": functools.partial(
+            choose_products, targets=targets, options=options, judge=judge
+        ),
         # Plan -> Plan: independent kernels of one form share a launch
         "pack": pack,
         # Plan -> Plan: in-place writes, arenas and frees

@@ -22,10 +22,11 @@ from torch.fx import GraphModule
 from braze import hardware
 from braze.build import cache
 from braze.errors import Unreadable, Unstorable
-from braze.frontend import guards, keys
+from braze.frontend import guards, hints, keys
 from braze.frontend.ahead import Restore
 from braze.frontend.traced import Traced
 from braze.ir.program import Program
+from braze.matmul import providers
 from braze.options import Options
 from braze.runtime import codec
 from braze.runtime.loader import load
@@ -90,7 +91,9 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     """Raises `Unstorable` for a graph that depends on more than a key can hold."""
     parts = (
         keys.describe(module, inputs),
+        [hints.marks(x) for x in inputs],
         options,
+        providers.identity(options),
         [_target(device) for device in keys.devices(module)],
         SOURCE,
         sys.version,

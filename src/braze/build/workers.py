@@ -45,10 +45,10 @@ class Workers:
         with self._lock:
             self._running()
 
-    def ask(self, request: Mapping[str, object]) -> bytes:
+    def ask(self, request: Mapping[str, object], attempts: int = _ATTEMPTS) -> bytes:
         """A worker or a server that died is replaced."""
         stops = self._stops
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(attempts):
             if self._stops != stops:
                 raise Failed("the compiler processes were stopped")
             with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as unsure:
@@ -60,7 +60,15 @@ class Workers:
                 if isinstance(answer, str):
                     raise Failed(answer)
                 return answer
-        raise Failed(f"{_ATTEMPTS} compiler processes in turn died. Memory may have run out.")
+        if attempts == 1:
+            raise Failed("its process died, or passed its deadline")
+        raise Failed(f"{attempts} compiler processes in turn died. Memory may have run out.")
+
+    def dismiss(self) -> None:
+        """Ends the idle workers. The server stays."""
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
 
     def stop(self) -> None:
         with self._lock:

@@ -53,7 +53,7 @@ class Report:
         timings: dict[str, float] = defaultdict(float)
         for graph in graphs:
             phase = graph.phase.value
-            for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.steps):
+            for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.all_steps):
                 if isinstance(step, Launch):
                     listing = graph.listings[step]
                     kernels.append(

@@ -27,6 +27,7 @@ from torch.utils._sympy import functions as fn
 from braze import sizes
 from braze.errors import InternalError
 from braze.frontend import formulas, nodes
+from braze.frontend.hints import hints_for
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number, Window
@@ -98,6 +99,7 @@ class Symbols:
         self._known: dict[sympy.Basic, Number] = {}
         self._unchecked: list[Any] = []
         self._names = itertools.count()
+        self.hints: dict[Size, tuple[int, ...]] = {}  # the sizes that the user gave, by symbol
         self._env: Any = nodes.shape_env()
 
     def nested(self, evaluate: Evaluate) -> Symbols:
@@ -306,6 +308,8 @@ class Symbols:
             example = expr.xreplace(self._env.backed_var_to_val)
             hint = int(example) if example.is_Integer else min(max(UNKNOWN_SIZE_HINT, low), high)
             number = Number(self._symbol(low, high, int(hint)))
+            if given := hints_for(expr, self._env):
+                self.hints[number.size] = given
         self._known[expr] = number
         if expr.is_Symbol and expr not in self._env.backed_var_to_val:
             self._unchecked.append(expr)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from braze.gpu.tiles import TYPES, Tiles, applied, full
-from braze.ir.expr import Const, Expr, Fold, Reduce, Scan, const
+from braze.ir.expr import Const, Dot, Expr, Fold, Reduce, Scan, const
 from braze.ir.ops import MAX, OPS, SUM, Monoid
 from braze.ir.tile import Span, Spread
 from braze.tile.text import Text
@@ -20,7 +20,7 @@ class Folds:
         self._threads = tiles.schedule.warps * warp
 
     def define_combiners(self, nodes: Iterable[Expr]) -> None:
-        folds = [node for node in nodes if isinstance(node, Fold)]
+        folds = [node for node in nodes if isinstance(node, Fold) and not isinstance(node, Dot)]
         kinds = [(fold.monoid, fold.type) for fold in folds]
         kinds += [(SUM, fold.type) for fold in folds if isinstance(fold, Spread)]
         for monoid, type in dict.fromkeys(kinds):

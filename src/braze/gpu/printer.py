@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from braze.build.toolchain import ALIGNMENT, Variant
+from braze.gpu.dots import LOAD_SHIFTED, Dots
 from braze.gpu.folds import Folds
-from braze.gpu.tiles import TYPES, Tiles, applied, full
+from braze.gpu.tiles import TYPES, Tiles, applied, element, full
 from braze.hardware import Gpu
-from braze.ir.expr import Apply, Check, Const, Expr, Index, Load, Scalar, Test, Value
+from braze.ir.expr import Apply, Check, Const, Dot, Expr, Index, Load, Scalar, Test, Value
 from braze.ir.graph import Store
 from braze.ir.ops import MAX, MIN, SUM
 from braze.ir.tile import (
@@ -19,10 +21,11 @@ from braze.ir.tile import (
     Finish,
     Let,
     Loop,
+    Multiply,
     Statement,
     TileCode,
 )
-from braze.ir.types import BOOL, FORMATS
+from braze.ir.types import BOOL, FORMATS, LOADABLE
 from braze.tile.text import Text
 
 HEADER = """\
@@ -70,15 +73,10 @@ def print_triton(code: TileCode, variant: Variant, gpu: Gpu) -> str:
     return _Printer(code, variant, gpu).run()
 
 
-def _element(buffer: Value) -> str:
-    name = str(buffer.dtype).removeprefix("torch.")
-    return "tl.uint8" if name == "bool" else f"tl.{name}"
-
-
-def _loaded(node: Load, operands: str) -> str:
+def _widened(node: Load, stored: str) -> str:
     if node.type is BOOL:
-        return f"tl.load({operands}) != 0"
-    return f"tl.load({operands})" + f".to({TYPES[node.type]})" * FORMATS[node.value.dtype].is_narrow
+        return f"{stored} != 0"
+    return stored + f".to({TYPES[node.type]})" * LOADABLE[node.value.dtype].is_narrow
 
 
 class _Printer:
@@ -90,6 +88,7 @@ class _Printer:
         self._use = self._text.name
         self._tiles = Tiles(code.schedule, variant, self._text)
         self._folds = Folds(self._tiles, self._text, gpu.warp)
+        self._dots = Dots(self._tiles, self._text, variant)
         self._fenced = False
         self._reread: frozenset[Value] = frozenset()  # by any sweep so far
         self._loop: Loop | None = None
@@ -101,18 +100,29 @@ class _Printer:
         text.line("@triton.jit")
         parameters = "table, rows" if code.packed else ", ".join(map(str, code.parameters))
         with text.block(f"def {code.name}({parameters}):"):
-            text.line(f"{PROGRAM} = tl.program_id(0){self._tiles.widening}")
-            if code.packed:
-                self._unpack()
-            self._tiles.find_blocks()
-            self._statements(code.body)
+            self._dots.describe()
+            with self._programs():
+                if code.packed:
+                    self._unpack()
+                self._tiles.find_blocks()
+                self._statements(code.body)
         helpers = {
             "philox(": _PHILOX,
             "quick_exp(": _QUICK_EXP[self._gpu.backend],
             "find_row(": _FIND_ROW,
+            "load_shifted(": LOAD_SHIFTED,
         }
         body = str(text).replace(f"def {code.name}(", "")
         return HEADER + "".join(h for call, h in helpers.items() if call in body) + str(text)
+
+    def _programs(self) -> AbstractContextManager[None]:
+        """Opens the scope of one program. A resident one's loads run ahead into the next."""
+        schedule, first = self._code.schedule, f"tl.program_id(0){self._tiles.widening}"
+        if schedule.grid == schedule.programs:
+            self._text.line(f"{PROGRAM} = {first}")
+            return nullcontext()
+        steps = f"{first}, {self._tiles.size(schedule.programs)}, {schedule.resident}"
+        return self._text.block(f"for {PROGRAM} in tl.range({steps}, flatten=True):")
 
     def _unpack(self) -> None:
         code, line, index = self._code, self._text.line, TYPES[self._tiles.index_type]
@@ -121,7 +131,7 @@ class _Printer:
         for k, parameter in enumerate(code.parameters, 1):
             word = f"tl.load(row + {k})"
             if isinstance(parameter, Value):
-                word += f".to(tl.pointer_type({_element(parameter)}))"
+                word += f".to(tl.pointer_type({element(parameter.dtype)}))"
                 word = f"tl.multiple_of({word}, {ALIGNMENT})" if self._variant.aligned else word
             line(f"{parameter} = {word}" + f".to({index})" * (parameter in code.symbols))
 
@@ -147,6 +157,12 @@ class _Printer:
                     self._text.line(f"{self._use(node)} = {self._value(node)}")
                 case Store():
                     self._store(statement)
+                case Begin(Dot() as dot):
+                    self._dots.begin(dot)
+                case Multiply():
+                    self._dots.multiply(statement, self._statements, self._stored)
+                case Finish(Dot()):
+                    pass  # the matrix units leave no partial sums
                 case Begin(fold):
                     self._folds.begin(fold)
                 case Accumulate(fold):
@@ -179,19 +195,26 @@ class _Printer:
         return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
 
     def _load(self, node: Load, stop: str | None = None) -> str:
+        return _widened(node, self._stored(node, stop))
+
+    def _stored(self, node: Load, stop: str | None = None) -> str:
+        """The tile of `node` in the dtype of its buffer, with 0 where an axis has ended."""
         tiles, (offset,) = self._tiles, node.coords
+        if (copied := self._dots.load(node)) is not None:
+            return copied
         if (span := tiles.peels(node)) is not None:
             vectors = tiles.vectors(span, node.value, inside=False, stop=stop)
             mask = tiles.mask(node.axes - {span.axis}, vectors)
         else:
             mask = tiles.mask(node.axes, node.mask)
         operands = tiles.address(node.value, offset, node.axes)
-        operands += "" if mask is None else f", {mask}, other=0"
+        zero = "0.0" if node.type.is_float else "0"
+        operands += "" if mask is None else f", {mask}, other={zero}"
         if self._loop is not None and node.value in self._reread:
             shared = not node.axes.issuperset(self._code.schedule.kernel.axes)
             policy = "last" if shared or node.value in self._loop.again else "first"
             operands += f", eviction_policy='evict_{policy}'"
-        return _loaded(node, operands)
+        return f"tl.load({operands})"
 
     def _load_tail(self, node: Load) -> None:
         """Fills in, one by one, the elements of a vector that the buffer ends in."""
@@ -202,8 +225,9 @@ class _Printer:
         with self._text.block(f"while place < tl.minimum({axis}_end, {axis}_at + {span.tile}):"):
             mask = tiles.mask(others)
             operands = tiles.address(node.value, node.coords[0], others, place="place")
-            element = _loaded(node, operands + f", {mask}, other=0" * (mask is not None))
-            self._text.line(f"{name} = tl.where({axis}_place == place, {element}, {name})")
+            operands += f", {mask}, other=0" * (mask is not None)
+            one = _widened(node, f"tl.load({operands})")
+            self._text.line(f"{name} = tl.where({axis}_place == place, {one}, {name})")
             # This is 1. A known step would get the loop unrolled, and the registers doubled.
             self._text.line("place += tl.num_programs(1)")
 
@@ -216,10 +240,12 @@ class _Printer:
             self._fenced = True
         (offset,), form = store.coords, FORMATS[store.out.dtype]
         value = self._use(store.body)
-        value += f".to({_element(store.out)})" * (form.is_narrow or form.type is BOOL)
+        value += f".to({element(store.out.dtype)})" * (form.is_narrow or form.type is BOOL)
         operands = f"{tiles.address(store.out, offset, store.axes)}, {value}"
         mask = tiles.mask(store.axes, store.mask)
-        if store.combine is not None:
+        if (copied := self._dots.store(store.out, offset, value)) is not None:
+            line(copied)
+        elif store.combine is not None:
             line(f"{_ATOMICS[store.combine]}({operands}, {mask}, sem='relaxed')")
         elif store.mask is None and (span := tiles.grouped(offset)) is not None:
             axis, inside = span.axis, tiles.vectors(span, store.out, inside=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from braze import sizes
 from braze.gpu.online import with_fewer_sweeps
 from braze.gpu.plane import Plane, likely_multiples, peeled
+from braze.gpu.products import product_schedule
 from braze.gpu.tilings import (
     Tiling,
     for_columns,
@@ -27,6 +28,9 @@ from braze.tile.anonymise import Binding
 
 def schedules(binding: Binding, gpu: Gpu) -> Iterator[Schedule]:
     """The preferred one, and then others near it."""
+    if binding.kernel.template is not None:
+        yield product_schedule(binding.kernel, gpu, likely_multiples(binding))
+        return
     plane, first = _preferred(binding.kernel, gpu, likely_multiples(binding))
     yield _scheduled(plane, first)
     if plane.inner is None:

@@ -1,13 +1,16 @@
 """The geometry of a Triton kernel: coordinates, shapes, masks and addresses of its tiles.
 
-Each axis with a tile is one dimension of the broadcast shape.
+Each axis with a tile is one dimension of the broadcast shape, but for the one that a matrix
+product folds: that stands in for N in one factor, and for M in the other.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
 
 from braze import sizes
 from braze.build.toolchain import ALIGNMENT, Variant
@@ -20,6 +23,8 @@ from braze.sizes import Axis, Div, Leaf, Max, Min, Mod, Size
 from braze.tile.text import Text, spell_size
 
 TYPES = {BOOL: "tl.int1", I32: "tl.int32", I64: "tl.int64", F32: "tl.float32", F64: "tl.float64"}
+
+_ELEMENTS = {torch.bool: "uint8", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 
 _FUNCTIONS = {
     Div: "(({0} - ({0} % {1} + {1}) % {1}) // {1})",
@@ -40,6 +45,8 @@ class Tiles:
     def __init__(self, schedule: Schedule, variant: Variant, text: Text) -> None:
         self.schedule = schedule
         self.tiled = [span for span in schedule.spans if span.tile > 1]
+        if schedule.multiplies:
+            self.tiled.pop()
         self.index_type = I32 if variant.narrow else I64
         self.widening = "" if variant.narrow else ".to(tl.int64)"
         self._aligned = variant.aligned
@@ -72,7 +79,8 @@ class Tiles:
         """The line that opens `loop`, and where the tile of each step starts."""
         axis, tile, stages = loop.span.axis, loop.span.tile, self.schedule.stages
         steps = f"{axis}_start, {axis}_end, {tile}"
-        steps = f"tl.range({steps}, num_stages={stages})" if stages > 1 else f"range({steps})"
+        ahead = stages > 1 and not self.schedule.multiplies  # which is loaded ahead unasked
+        steps = f"tl.range({steps}, num_stages={stages})" if ahead else f"range({steps})"
         last = f"{axis}_start + ({axis}_end - {axis}_start - 1) // {tile} * {tile}"
         start = f"{last} - ({axis}_step - {axis}_start)" if loop.returns else f"{axis}_step"
         return f"for {axis}_step in {steps}:", start
@@ -83,10 +91,23 @@ class Tiles:
         if span.tile == 1:
             line(f"{axis} = {start}")
             return
+        line(f"{axis}_at = {start}")
+        if span in self.tiled:
+            self._spread(span)
+
+    @contextmanager
+    def facing(self, spans: Sequence[Span], folded: Span) -> Iterator[None]:
+        """Within this, tiles lie along `spans`, one of which is a product's `folded` one."""
+        outer, self.tiled = self.tiled, list(spans)
+        self._spread(folded)
+        yield
+        self.tiled = outer
+
+    def _spread(self, span: Span) -> None:
+        axis, line = span.axis, self._text.line
         steps = f"tl.arange(0, {span.tile}){self.widening}"
         if len(self.tiled) > 1:
             steps += f"[{', '.join(':' if other is span else 'None' for other in self.tiled)}]"
-        line(f"{axis}_at = {start}")
         place = f"{axis}_place" if span.group > 1 else axis
         line(f"{place} = {axis}_at + {steps}")
         if span.group > 1:
@@ -181,6 +202,11 @@ class Tiles:
 
 def _vector(span: Span, buffer: Value) -> int:
     return min(span.group, ALIGNMENT // buffer.dtype.itemsize)
+
+
+def element(dtype: torch.dtype) -> str:
+    """How `dtype` lies in memory."""
+    return "tl." + _ELEMENTS.get(dtype, str(dtype).removeprefix("torch."))
 
 
 def applied(op: Op, type: Type, args: Sequence[str]) -> str:

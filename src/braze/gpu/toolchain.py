@@ -19,7 +19,7 @@ from braze.gpu.schedule import schedules
 from braze.hardware import Gpu
 from braze.ir.program import Binary
 from braze.ir.tile import Schedule, TileCode
-from braze.ir.types import FORMATS
+from braze.ir.types import LOADABLE
 from braze.tile.anonymise import Binding
 
 _POINTEES = {"bool": "u8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
@@ -47,6 +47,8 @@ class TritonToolchain:
             "debug": any(fault.on_gpu for fault in code.faults),  # keeps the assertions
             "sanitize_overflow": False,  # integers wrap, as in eager
         }
+        if code.schedule.multiplies:
+            options["num_stages"] = code.schedule.stages
         if gpu.backend == "cuda":
             options["enable_reflect_ftz"] = False  # keeps subnormals in libdevice
             options["maxnreg"] = code.schedule.registers
@@ -58,6 +60,7 @@ class TritonToolchain:
             (gpu.backend, gpu.arch, gpu.warp),
             options,
             self.keeps_ptx,
+            gpu.shared_bytes,
         )
 
 
@@ -72,6 +75,7 @@ class TritonSource:
     target: tuple[str, int | str, int]
     options: Mapping[str, object]
     keeps_ptx: bool
+    shared_bytes: int  # that the kernel may use
 
     def build(self) -> Callable[[], Binary]:
         request = asdict(self)
@@ -84,7 +88,7 @@ def _signature(code: TileCode, variant: Variant) -> list[tuple[str, str, bool]]:
     """The name and type of each parameter, and whether it is a multiple of `ALIGNMENT`."""
     if code.packed:
         return [("table", "*i64", True), ("rows", "i32", False)]
-    formats = {value: FORMATS[value.dtype].name for value in code.buffers}
+    formats = {value: LOADABLE[value.dtype].name for value in code.buffers}
     index = "i32" if variant.narrow else "i64"
     multiples = code.schedule.multiples if variant.divisible else ()
     return [

@@ -40,7 +40,12 @@ def answer(request: dict[str, Any]) -> bytes:
         target = GPUTarget(*request["target"])
         marks = {(k,): [["tt.divisibility", by]] for k, by in request["divisible"]}
         function = ASTSource(getattr(module, request["name"]), request["signature"], {}, marks)
-        kernel = _compiled(function, target, request["options"])
+        options = dict(request["options"])
+        kernel = _compiled(function, target, options)
+        # What a fused product needs beside its operands shows only now.
+        while kernel.metadata.shared > request["shared_bytes"] and options.get("num_stages", 1) > 1:
+            options["num_stages"] -= 1
+            kernel = _compiled(function, target, options)
         binary: bytes = kernel.kernel
     facts = {
         "symbol": kernel.metadata.name,

@@ -33,6 +33,12 @@ class Gpu:
     threads_per_core: int
     l2_bytes: int
     shared_bytes: int  # that one program may use
+    is_hosted: bool = False  # Python launches its kernels, since the executor knows only CUDA
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether it has a copy engine for tiles."""
+        return isinstance(self.arch, int) and self.arch >= 90
 
 
 Target: TypeAlias = Cpu | Gpu
@@ -42,7 +48,14 @@ H100 = Gpu(
     "cuda", 90, 32, cores=132, threads_per_core=2048, l2_bytes=50 << 20, shared_bytes=227 << 10
 )
 MI300X = Gpu(
-    "hip", "gfx942", 64, cores=304, threads_per_core=2048, l2_bytes=4 << 20, shared_bytes=64 << 10
+    "hip",
+    "gfx942",
+    64,
+    cores=304,
+    threads_per_core=2048,
+    l2_bytes=4 << 20,
+    shared_bytes=64 << 10,
+    is_hosted=True,
 )
 
 _X86_LEVELS = (
@@ -79,4 +92,5 @@ def gpu(index: int) -> Gpu:
         facts.max_threads_per_multi_processor,
         facts.L2_cache_size,
         getattr(facts, "shared_memory_per_block_optin", 64 << 10),
+        is_hosted=backend == "hip",
     )

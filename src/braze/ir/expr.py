@@ -15,7 +15,7 @@ import torch
 
 from braze import sizes
 from braze.interning import Interned, derived
-from braze.ir.ops import OPS, Fault, Monoid, Op
+from braze.ir.ops import OPS, SUM, Fault, Monoid, Op
 from braze.ir.types import BOOL, F32, F64, FORMATS, I32, I64, Type, type_of
 from braze.sizes import Axis, Position, Size, Symbol
 
@@ -208,6 +208,24 @@ class Reduce(Fold):
     def __init__(self, monoid: Monoid, over: tuple[Axis, ...], arg: Expr) -> None:
         super().__init__(monoid, over, arg)
         self._derive(arg.type, arg, bound=over)
+
+
+class Dot(Reduce):
+    """A sum of products, for a GPU's matrix units. `dtype` holds both `factors` exactly.
+
+    If it `is_fast`, 8-bit floats are added up with the units' own, reduced precision.
+    """
+
+    factors: tuple[Expr, Expr]
+    dtype: torch.dtype
+    is_fast: bool
+
+    def __init__(
+        self, over: tuple[Axis, ...], left: Expr, right: Expr, dtype: torch.dtype, is_fast: bool
+    ) -> None:
+        super().__init__(SUM, over, Apply(OPS["mul"], (left, right)))
+        self._derive(F32, left, right, bound=over)
+        vars(self).update(factors=(left, right), dtype=dtype, is_fast=is_fast)
 
 
 class Scan(Fold):

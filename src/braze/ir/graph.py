@@ -251,6 +251,7 @@ class Interface:
     constants: Mapping[Port, object] = field(default_factory=dict)
     facts: tuple[Fact, ...] = ()
     mutated: frozenset[Value] = frozenset()  # the new values of inputs, in the inputs' storage
+    hints: Mapping[Size, tuple[int, ...]] = field(default_factory=dict)  # the sizes to tune for
 
     @derived
     def given(self) -> frozenset[Value]:

@@ -90,7 +90,22 @@ class Poll:
     """Lets the host see a signal, such as Ctrl-C."""
 
 
-HostCall: TypeAlias = Invoke | Allocate | Conform | Evaluate | Verify | Refuse | Poll
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """Where the executor does not know the driver. It takes a variant, a grid and the words."""
+
+    first: int  # the position of variant 0 among the program's kernels
+    device: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Copies its other operands into the first, as 64-bit words. It stands in for a TABLE step."""
+
+
+HostCall: TypeAlias = (
+    Launch | Fill | Invoke | Allocate | Conform | Evaluate | Verify | Refuse | Poll
+)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -13,6 +13,7 @@ from braze.interning import derived
 from braze.ir.expr import Expr, Load, Reduce, Scan, Value, axes_of
 from braze.ir.graph import Call, Interface, Origin, Store, span
 from braze.ir.partition import Gap, Partition
+from braze.ir.template import Template
 from braze.ir.walk import Rewriter, sizes_in, walk
 from braze.sizes import Axis, Leaf, Size
 
@@ -37,12 +38,15 @@ class Kernel:
 
     Both are ordered outermost first. Once addressed, loads and stores have a single coordinate:
     the offset in elements.
+
+    A matrix product has a `template`. Its last two rows are M and N, even if their extent is 1.
     """
 
     rows: tuple[Axis, ...]
     folded: tuple[Axis, ...]
     stores: tuple[Store, ...]
     split: Split | None = None
+    template: Template | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -113,7 +117,9 @@ class Kernel:
             (axis,), (part,) = rewrite.axes([split.axis]), rewrite.axes([split.part])
             split = Split(axis, part, rewrite.size(split.chunk))
         stores = tuple(store.rewritten(rewrite) for store in self.stores)
-        return Kernel(rewrite.axes(self.rows), rewrite.axes(self.folded), stores, split)
+        return Kernel(
+            rewrite.axes(self.rows), rewrite.axes(self.folded), stores, split, self.template
+        )
 
     def flattened(self, axes: Sequence[Axis]) -> Kernel:
         """With `axes` replaced by one axis that runs over them in row-major order."""
@@ -236,6 +242,18 @@ class Launch:
         return replace(self, kernels=(kernel,))
 
 
+@dataclass(frozen=True, eq=False)
+class Dispatch(Call):
+    """Runs the case numbered `table[choice]`. All compute its given values from its operands.
+
+    Whatever else a case writes is its own, and is freed when it ends.
+    """
+
+    cases: tuple[tuple[Launch | Call, ...], ...] = ()
+    choice: Size = 0
+    table: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Refusal:
     """Why two steps that share data were not fused."""
@@ -258,6 +276,13 @@ class Plan:
     frees: Mapping[int, tuple[Value | Arena, ...]] = field(default_factory=dict)  # after a step
     partitions: tuple[Partition, ...] = ()
     gaps: tuple[Gap, ...] = ()
+
+    @property
+    def all_steps(self) -> Iterator[Launch | Call]:
+        """With the steps of every case in place of a dispatch."""
+        for step in self.steps:
+            for case in step.cases if isinstance(step, Dispatch) else [(step,)]:
+                yield from case
 
     def home(self, value: Value) -> Value:
         return self.homes.get(value, value)

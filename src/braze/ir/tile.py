@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from braze import sizes
-from braze.ir.expr import Expr, Fold, Reduce, Scan, Value
+from braze.ir.expr import Dot, Expr, Fold, Reduce, Scan, Value
 from braze.ir.graph import Store
 from braze.ir.kernel import Kernel
 from braze.ir.ops import Fault
@@ -67,6 +67,24 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """An access to tiles of a matrix whose rows are contiguous, and lie along `inner`."""
+
+    buffer: Value
+    offset: Size
+    outer: Span
+    inner: Span
+
+    @property
+    def pitch(self) -> Size:
+        return sizes.coefficient(self.offset, self.outer.axis)
+
+    @property
+    def start(self) -> Size:
+        return self.offset - self.pitch * self.outer.axis - self.inner.axis
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How `kernel` runs. Any schedule gives the right answer for any sizes."""
 
@@ -76,6 +94,10 @@ class Schedule:
     stages: int = 1  # GPU: tiles that a loop has loaded ahead, plus one
     registers: int | None = None  # GPU: the most that a thread may take
     multiples: tuple[Symbol, ...] = ()  # GPU: symbols that it pays to know are multiples of 16
+    band: int = 1  # GPU: blocks of a product's M that adjacent programs take, before the next of N
+    resident: int = 0  # GPU: if not 0, at most so many are launched, and take programs in turn
+    descriptors: tuple[Matrix, ...] = ()  # GPU: the accesses that the copy engine makes
+    shifted: tuple[Matrix, ...] = ()  # GPU: unaligned loads, put together from aligned vectors
     unroll: int = 1  # CPU: tiles in flight in the innermost loop
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
     prefetches: bool = False  # CPU: the costliest pass over a row fetches what comes after it
@@ -87,16 +109,47 @@ class Schedule:
         return sizes.product(span.count for span in self.spans)
 
     @property
+    def multiplies(self) -> bool:
+        """Whether it runs on the matrix units."""
+        return self.kernel.template is not None and not self.kernel.template.is_vector
+
+    @property
+    def grid(self) -> Size:
+        return sizes.minimum(self.programs, self.resident) if self.resident else self.programs
+
+    @property
     def blocks(self) -> dict[Axis, Size]:
         """Which block of each axis the program numbered `PROGRAM` covers.
 
         Adjacent programs take adjacent memory, and across rows that lies within one chunk.
         """
+        if self.kernel.template is not None:
+            return self._banded_blocks()
         split = self.kernel.split
         outermost = split.axis if split and self.kernel.across_rows else None
         spans = sorted(self.spans, key=lambda span: span.axis is not outermost)
         numbers = sizes.unflatten(PROGRAM, [span.count for span in spans])
         return {span.axis: number for span, number in zip(spans, numbers, strict=True)}
+
+    def _banded_blocks(self) -> dict[Axis, Size]:
+        *batch, m, n, k = self.spans
+        *outer, place = sizes.unflatten(
+            PROGRAM, [*(s.count for s in (*batch, k)), m.count * n.count]
+        )
+        blocks = {span.axis: number for span, number in zip((*batch, k), outer, strict=True)}
+        band: Size
+        if sizes.proves_le(m.count, self.band):
+            band, within, height = 0, place, m.count
+        else:
+            band, within = _divmod(place, self.band * n.count)
+            is_full = sizes.known_factor(m.count) % self.band == 0
+            height = self.band if is_full else sizes.minimum(m.count - band * self.band, self.band)
+        column, row = _divmod(within, height)
+        return blocks | {m.axis: band * self.band + row, n.axis: column}
+
+
+def _divmod(n: Size, d: Size) -> tuple[Size, Size]:
+    return sizes.floordiv(n, d), sizes.mod(n, d)
 
 
 class Spread(Reduce):
@@ -128,6 +181,14 @@ class Begin:
 @dataclass(frozen=True)
 class Accumulate:
     fold: Reduce
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """Compute a tile of each of `dot`'s factors, in a scope of its own, and add their product."""
+
+    dot: Dot
+    factors: tuple[tuple[Statement, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -179,7 +240,7 @@ class Loop:
 
 
 Statement: TypeAlias = (
-    Let | Begin | Accumulate | Finish | Advance | Keep | Recall | Prefetch | Store | Loop
+    Let | Begin | Accumulate | Multiply | Finish | Advance | Keep | Recall | Prefetch | Store | Loop
 )
 
 

@@ -58,10 +58,17 @@ FORMATS: Mapping[torch.dtype, Format] = {
     torch.float64: Format("f64", F64),
 }
 
+# No op is lowered for the 8-bit floats, but a matrix product can read them.
+LOADABLE: Mapping[torch.dtype, Format] = {
+    **FORMATS,
+    torch.float8_e4m3fn: Format("fp8e4nv", F32),
+    torch.float8_e5m2: Format("fp8e5", F32),
+}
+
 DTYPES: Mapping[Type, torch.dtype] = {
     form.type: dtype for dtype, form in FORMATS.items() if not form.is_narrow
 }
 
 
 def type_of(dtype: torch.dtype) -> Type:
-    return FORMATS[dtype].type
+    return LOADABLE[dtype].type

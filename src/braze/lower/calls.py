@@ -11,7 +11,7 @@ import torch
 from braze import sizes
 from braze.frontend import constraints, nodes
 from braze.ir.expr import Value
-from braze.ir.graph import Call, Native, Number, Opaque, Port, Window
+from braze.ir.graph import Call, Native, Number, Opaque, Origin, Port, Window
 from braze.ir.host import Hole, Invoke, Path, Refuse, Verify, map_leaves
 from braze.lower.builder import Builder
 from braze.sizes import Size
@@ -24,6 +24,7 @@ LIBRARY: Mapping[Any, Any] = {
     aten.addmm.default: aten.addmm.out,
     aten.bmm.default: aten.bmm.out,
     aten.baddbmm.default: aten.baddbmm.out,
+    aten._scaled_mm.default: aten._scaled_mm.out,
     aten.mv.default: None,
     aten.addmv.default: None,
     aten.dot.default: None,
@@ -40,8 +41,12 @@ LIBRARY: Mapping[Any, Any] = {
 }
 
 
-def add_call(
-    b: Builder,
+def add_call(b: Builder, *args: Any, **kwargs: Any) -> None:
+    b.steps.append(new_call(b.origin, *args, **kwargs))
+
+
+def new_call(
+    origin: Origin,
     target: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -50,8 +55,8 @@ def add_call(
     reason: str | None = None,
     learned: Sequence[tuple[Number, Path]] = (),
     given: Window | None = None,
-) -> None:
-    """Add a call whose arguments hold ports and sizes. Without a `reason` it is a library call.
+) -> Call:
+    """A call whose arguments hold ports and sizes. Without a `reason` it is a library call.
 
     `results` are the leaves of what it returns, as ports or traced numbers, and `learned` the
     numbers read off that. `given` is a new tensor that it fills, passed as `out`.
@@ -73,31 +78,27 @@ def add_call(
     constants = {k: x for k, x in enumerate(results) if isinstance(x, int | float)}
     checks = not any(ports) and given is None
     trusted = not constraints.is_custom(target) or constraints.needs_contiguous(target)
-    b.steps.append(
-        Call(
-            run=Invoke(
-                target,
-                hollow_args,
-                hollow_kwargs,
-                str(b.origin),
-                len(results),
-                tuple(path for _, path in learned),
-                {} if trusted else constants,
-            ),
-            operands=tuple(operands[given is not None :]),
-            results=(*ports, *(symbol for symbol, _ in learned)),
-            origins=(b.origin,),
-            reason=reason,
-            native=None
-            if reason
-            else Native(target, tuple(nodes.positional(target, args, kwargs))),
-            given=() if given is None else (given,),
-            overwrites=tuple(port.value for port in mutated if isinstance(port, Window)),
-            aliases=given is None and nodes.may_alias(target),
-            ordered=nodes.is_random(target) or (given is None and not nodes.is_pure(target)),
-            barrier=bool(learned) or checks,
-            trusted=trusted,
-        )
+    return Call(
+        run=Invoke(
+            target,
+            hollow_args,
+            hollow_kwargs,
+            str(origin),
+            len(results),
+            tuple(path for _, path in learned),
+            {} if trusted else constants,
+        ),
+        operands=tuple(operands[given is not None :]),
+        results=(*ports, *(symbol for symbol, _ in learned)),
+        origins=(origin,),
+        reason=reason,
+        native=None if reason else Native(target, tuple(nodes.positional(target, args, kwargs))),
+        given=() if given is None else (given,),
+        overwrites=tuple(port.value for port in mutated if isinstance(port, Window)),
+        aliases=given is None and nodes.may_alias(target),
+        ordered=nodes.is_random(target) or (given is None and not nodes.is_pure(target)),
+        barrier=bool(learned) or checks,
+        trusted=trusted,
     )
 
 

@@ -30,6 +30,7 @@ from braze.ir.graph import (
     Window,
 )
 from braze.ir.host import Evaluate, Formula, map_leaves
+from braze.ir.types import FORMATS, LOADABLE
 from braze.lower.builder import Builder, Like, Rule, Unsupported
 from braze.lower.calls import LIBRARY, add_call, add_check, as_port
 from braze.lower.layouts import VIEWS, TracedLayouts
@@ -103,7 +104,12 @@ class Lowering:
     def finish(self, inputs: Sequence[Port], results: Sequence[Any]) -> Graph:
         outputs = tuple(map(self._output, results))
         interface = Interface(
-            tuple(inputs), outputs, self._constants, tuple(self._facts), frozenset(self.mutated)
+            tuple(inputs),
+            outputs,
+            self._constants,
+            tuple(self._facts),
+            frozenset(self.mutated),
+            self.symbols.hints,
         )
         return Graph(interface, tuple(self.b.steps), self.b.strides)
 
@@ -228,7 +234,7 @@ class Lowering:
             return self.layouts.allocate(self.layouts.like(node.meta["val"]))
         if form is not None:
             if nodes.is_builtin(node.target):
-                require_lowerable(node)
+                require_lowerable(node, LOADABLE if node.target in VIEWS else FORMATS)
             args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
             return form(self, node, *args, **kwargs)
         if node.meta.get("unbacked_bindings"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,12 +40,12 @@ def is_strided(x: object) -> bool:
     return not (x.is_quantized or x.is_nested or x.is_neg() or x.ndim > MAX_RANK)
 
 
-def require_lowerable(node: Node) -> None:
+def require_lowerable(node: Node, dtypes: Container[torch.dtype] = FORMATS) -> None:
     examples = nodes.leaves([source.meta.get("val") for source in (node, *node.all_input_nodes)])
     for tensor in (x for x in examples if isinstance(x, Tensor)):
         if not is_strided(tensor):
             raise Unsupported("a tensor is not a plain strided one on the CPU or a GPU")
-        if tensor.dtype not in FORMATS:
+        if tensor.dtype not in dtypes:
             raise Unsupported(f"{tensor.dtype} is not lowered")
 
 

@@ -13,7 +13,7 @@ from braze.frontend import nodes
 from braze.hardware import Gpu, Targets
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Native, Number, Window
-from braze.ir.kernel import Arena, Launch, Plan
+from braze.ir.kernel import Arena, Dispatch, Launch, Plan
 from braze.ir.partition import Gap, Partition
 from braze.memory.footprint import Footprint
 from braze.sizes import Size
@@ -29,7 +29,7 @@ _BUSY = "the steps from here on keep the GPU busy anyway"
 
 def can_record(device: torch.device, targets: Targets) -> bool:
     target = targets(device) if device.type == "cuda" else None
-    return isinstance(target, Gpu) and target.backend == "cuda"
+    return isinstance(target, Gpu) and not target.is_hosted
 
 
 def partition(plan: Plan, targets: Targets, owns_inputs: bool) -> Plan:
@@ -63,6 +63,9 @@ def partition(plan: Plan, targets: Targets, owns_inputs: bool) -> Plan:
 
 def _obstacle(step: Launch | Call, gpus: set[torch.device], used: frozenset[Value]) -> str | None:
     """Why no CUDA graph can hold `step`."""
+    if isinstance(step, Dispatch):
+        found = (_obstacle(inner, gpus, used) for case in step.cases for inner in case)
+        return next(filter(None, found), None)
     devices = {v.device for v in (*step.reads, *(v for v in step.writes if v in used))}
     if isinstance(step, Call):
         if step.control is not None:
@@ -162,7 +165,7 @@ def _device(step: Launch | Call) -> torch.device:
 
 
 def _does_work(step: Launch | Call) -> bool:
-    return isinstance(step, Launch) or step.run is not None
+    return isinstance(step, Launch | Dispatch) or step.run is not None
 
 
 def _traffic(plan: Plan, step: Launch | Call) -> Size:

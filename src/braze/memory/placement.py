@@ -8,7 +8,7 @@ from dataclasses import replace
 from braze import sizes
 from braze.ir.expr import Value, lookups_in
 from braze.ir.graph import Call, Join, Number, Store
-from braze.ir.kernel import Arena, Kernel, Launch, Plan
+from braze.ir.kernel import Arena, Dispatch, Kernel, Launch, Plan
 from braze.memory.arena import Life, pack
 from braze.memory.partitions import BYTES_PER_LAUNCH, library_results
 
@@ -31,7 +31,7 @@ def place(plan: Plan) -> Plan:
 
 def _exposed(plan: Plan) -> set[Value]:
     """Values that code outside braze may keep a reference to."""
-    calls = [step for step in plan.steps if isinstance(step, Call) and not isinstance(step, Join)]
+    calls = [s for s in plan.all_steps if isinstance(s, Call) and not isinstance(s, Join)]
     found = {value for call in calls if call.aliases for value in (*call.reads, *call.writes)}
     return found.union(*(call.reads for call in calls if call.native is None))
 
@@ -49,6 +49,9 @@ def _homes(plan: Plan) -> dict[Value, Value]:
     joins = (step for step in plan.steps if isinstance(step, Join))
     homes = {piece: join.writes[0] for join in joins for piece in join.reads}
     for k, step in enumerate(plan.steps):
+        if isinstance(step, Dispatch):
+            launches = (s for case in step.cases for s in case if isinstance(s, Launch))
+            homes |= {s.out: s.over for launch in launches for s in launch.stores if s.over}
         if not isinstance(step, Launch):
             continue
         taken.update(step.overwrites)

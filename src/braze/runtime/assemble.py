@@ -10,12 +10,19 @@ import torch
 
 from braze.ir.expr import Value
 from braze.ir.graph import Body, Branch, Call, Join, Loop, Number, Opaque, Origin, Port, Window
-from braze.ir.kernel import Arena, Launch, Plan
+from braze.ir.kernel import Arena, Dispatch, Launch, Plan
 from braze.ir.partition import Partition
 from braze.ir.program import Cell, Program, Step
 from braze.runtime import shim
 from braze.runtime.catalogue import Catalogue, Listing
-from braze.runtime.control import Routine, emit_branch, emit_loop, emit_partition, emit_routine
+from braze.runtime.control import (
+    Routine,
+    emit_branch,
+    emit_loop,
+    emit_partition,
+    emit_routine,
+    emit_table,
+)
 from braze.runtime.emitter import Emitter, Place
 from braze.runtime.launches import emit_launch
 from braze.runtime.tensors import Tensors
@@ -95,22 +102,43 @@ class _Assembler:
         return inputs, [handed[port] for port in interface.outputs]
 
     def _steps(self, positions: range, kept: Container[Value | Arena] = ()) -> None:
-        plan, whole = self._plan, self._whole
+        plan = self._plan
         for k in positions:
             step = plan.steps[k]
             self._check_inputs(step)
-            if isinstance(step, Launch):
-                self._select(step.device)
-                whole.listings[step] = emit_launch(
-                    step, plan, whole.catalogue, self._tensors, self._out
-                )
-            elif not self._copied.isdisjoint(step.writes):
-                self._call_and_copy(step)
-            elif not isinstance(step, Join):
-                self._call(step)
+            self._step(step)
             for dead in plan.frees.get(k, ()):
                 if dead not in kept:
                     self._free(dead)
+
+    def _step(self, step: Launch | Call) -> None:
+        if isinstance(step, Launch):
+            self._select(step.device)
+            self._whole.listings[step] = emit_launch(
+                step, self._plan, self._whole.catalogue, self._tensors, self._out
+            )
+        elif isinstance(step, Dispatch):
+            self._dispatch(step)
+        elif not self._copied.isdisjoint(step.writes):
+            self._call_and_copy(step)
+        elif not isinstance(step, Join):
+            self._call(step)
+
+    def _dispatch(self, dispatch: Dispatch) -> None:
+        for value in dispatch.writes:
+            self._tensors.allocate(value)
+        self._select(dispatch.writes[0].device)
+        before, after = self._device, set()
+
+        def emit_case(number: int) -> None:
+            with self._tensors.scope():
+                self._device = before
+                for step in dispatch.cases[number]:
+                    self._step(step)
+            after.add(self._device)
+
+        emit_table(self._out, self._out.size(dispatch.choice), dispatch.table, emit_case)
+        self._device = before if after == {before} else None
 
     def _check_inputs(self, step: Launch | Call) -> None:
         for value in step.reads:
@@ -142,7 +170,9 @@ class _Assembler:
         addresses: list[int] = []
         for step in plan.steps[unit.start : unit.stop]:
             self._check_inputs(step)
-            ports = () if isinstance(step, Launch | Join) else (*step.given, *step.results)
+            ports = (
+                () if isinstance(step, Launch | Join | Dispatch) else (*step.given, *step.results)
+            )
             windows = {port.value: port for port in ports if isinstance(port, Window)}
             for value in (*step.reads, *step.writes):
                 if plan.home(value) not in partition.inner:
@@ -170,7 +200,8 @@ class _Assembler:
         return Cell.SLOT, slot
 
     def _select(self, device: torch.device) -> None:
-        if device.type == "cuda" and device != self._device:
+        is_new = device.type == "cuda" and device != self._device
+        if is_new and not self._whole.catalogue.is_hosted(device):
             self._out.emit(Step.DEVICE, device.index or 0)
             self._device = device
 

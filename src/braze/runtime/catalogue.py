@@ -10,6 +10,7 @@ import torch
 
 from braze.build.toolchain import Toolchain, Variant
 from braze.gpu import table
+from braze.hardware import Gpu
 from braze.interning import derived
 from braze.ir.graph import Origin
 from braze.ir.kernel import Kernel
@@ -63,6 +64,10 @@ class Catalogue:
                 device = binding.kernel.device.index or 0
                 self.slots.append(KernelSlot(code.name, code.faults, request, None, device, ahead))
         return self._listings[key]
+
+    def is_hosted(self, device: torch.device) -> bool:
+        target = self._toolchains(device).target
+        return isinstance(target, Gpu) and target.is_hosted
 
     def table_writer(self, capacity: int, device: torch.device) -> int:
         """The position among the program's kernels of one that writes `capacity` words."""

@@ -69,6 +69,23 @@ def emit_branch(
         out.mark(skip)
 
 
+def emit_table(
+    out: Emitter, choice: int, table: Sequence[int], emit_case: Callable[[int], None]
+) -> None:
+    """Runs the case numbered `table[choice]`. The last entry serves any larger choice."""
+    labels, end = {case: out.register() for case in table}, out.register()
+    with out.scope():
+        for position, case in enumerate(table[:-1]):
+            out.jump(labels[case], out.combine(Step.LESS, [choice, out.size(position + 1)]))
+    out.jump(labels[table[-1]])
+    for case, label in labels.items():
+        out.mark(label)
+        with out.scope():
+            emit_case(case)
+        out.jump(end)
+    out.mark(end)
+
+
 def emit_loop(
     out: Emitter, routine: Routine, enters: int, operands: Sequence[Place], state: Sequence[Place]
 ) -> None:

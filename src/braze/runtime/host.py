@@ -12,8 +12,10 @@ from torch import Tensor
 
 from braze.errors import FakeMismatch
 from braze.frontend import nodes
+from braze.gpu import driver
 from braze.ir import host
 from braze.ir.host import Hole, HostCall, map_leaves
+from braze.ir.program import Entry
 
 REMEMBERED = 1024  # results of each formula: sympy takes milliseconds, and sizes repeat
 
@@ -25,7 +27,10 @@ _KEYS: Mapping[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def callback(call: HostCall) -> Callable[..., Sequence[Any]]:
+def callback(call: HostCall, kernel: Callable[[int], Entry]) -> Callable[..., Sequence[Any]]:
+    """`kernel` loads one of the Program's."""
+    if isinstance(call, host.Launch):
+        return functools.partial(_launch, call, functools.cache(kernel))
     run = functools.partial(_RUNNERS[type(call)], call)
     return (
         functools.lru_cache(REMEMBERED)(run) if type(call) in (host.Evaluate, host.Verify) else run
@@ -45,6 +50,19 @@ def _invoke(call: host.Invoke, *operands: Any) -> Sequence[Any]:
         if leaves[position] != promised:
             raise FakeMismatch(nodes.op_name(call.target), leaves[position], promised)
     return [*leaves, *(_follow(path, result) for path in call.paths)]
+
+
+def _launch(
+    call: host.Launch, kernel: Callable[[int], Entry], variant: int, programs: int, *words: int
+) -> Sequence[Any]:
+    if programs > 0:
+        driver.launch(kernel(call.first + variant), programs, words, call.device)
+    return ()
+
+
+def _fill(call: host.Fill, table: Tensor, *words: int) -> Sequence[Any]:
+    table.view(torch.int64).copy_(torch.tensor(words, device="cpu"))
+    return ()
 
 
 def _follow(path: host.Path, found: Any) -> Any:
@@ -101,6 +119,7 @@ def _refuse(call: host.Refuse, *numbers: float) -> tuple[()]:
 
 _RUNNERS: Mapping[type, Callable[..., Sequence[Any]]] = {
     host.Invoke: _invoke,
+    host.Fill: _fill,
     host.Allocate: _allocate,
     host.Conform: _conform,
     host.Evaluate: _evaluate,

@@ -8,16 +8,19 @@ import torch
 
 from braze import sizes
 from braze.gpu import table
+from braze.ir import host
 from braze.ir.kernel import Launch, Plan
-from braze.ir.program import Step
+from braze.ir.program import Cell, Step
 from braze.ir.tile import Schedule
 from braze.runtime.catalogue import Catalogue, Listing
-from braze.runtime.emitter import Emitter
+from braze.runtime.emitter import Emitter, Place
 from braze.runtime.tensors import Tensors
 from braze.sizes import Leaf, Size
 from braze.tile.anonymise import Binding, anonymise
 from braze.tile.outline import shared
 from braze.tile.packing import bind_member
+
+DESCRIPTOR_BYTES = 128
 
 
 def emit_launch(
@@ -37,28 +40,46 @@ def emit_launch(
         unknown = [tensors.address(home) for home in homes if tensors.is_foreign(home)]
         variant = listing.conditions.select(out, list(map(_mapping, bindings)), unknown)
 
+    counts = [_programs(schedule, binding) for binding in bindings]
     programs = out.size(0)
     words: list[int] = []
-    for binding in bindings:
+    for binding, count in zip(bindings, counts, strict=True):
         numbers = (*binding.symbols.values(), *binding.scalars.values())
         words += (
             programs,
             *map(tensors.address, binding.buffers.values()),
             *map(out.size, numbers),
         )
-        own = out.size(_programs(schedule, binding))
+        own = out.size(count)
         programs = own if binding is bindings[0] else out.combine(Step.ADD, [programs, own])
-    largest = max(bindings, key=lambda binding: sizes.hint(_programs(schedule, binding)))
+    largest = bindings[counts.index(max(counts, key=sizes.hint))]
     grain = out.size(sizes.substitute(schedule.grain, _mapping(largest)))
-    head = (Step.LAUNCH, listing.first, variant, programs, grain)
-    if not listing.code.packed:
-        out.emit(*head, *words[1:])
-        return listing
-    slot, address = tensors.scratch(8 * len(words), launch.device)
-    _write_table(out, catalogue, launch.device, address, words)
-    out.emit(*head, address, out.size(len(bindings)))
-    out.emit(Step.FREE, slot)
+    is_hosted = catalogue.is_hosted(launch.device)
+    scratch: list[Place] = []
+    arguments = words[1:]
+    if listing.code.packed:
+        slot, address = tensors.scratch(8 * len(words), launch.device)
+        scratch, arguments = [(Cell.SLOT, slot)], [address, out.size(len(bindings))]
+        if is_hosted:
+            out.call_host(host.Fill(), [*scratch, *_numbers(words)], [])
+        else:
+            _write_table(out, catalogue, launch.device, address, words)
+    elif schedule.descriptors:
+        # Each program writes its descriptors to memory, through Triton's first hidden parameter.
+        length = DESCRIPTOR_BYTES * len(schedule.descriptors) * schedule.resident
+        slot, address = tensors.scratch(length, launch.device)
+        scratch, arguments = [(Cell.SLOT, slot)], [*arguments, address]
+    if is_hosted:
+        call = host.Launch(listing.first, launch.device.index or 0)
+        out.call_host(call, _numbers([variant, programs, *arguments]), [])
+    else:
+        out.emit(Step.LAUNCH, listing.first, variant, programs, grain, *arguments)
+    out.release(scratch)
     return listing
+
+
+def _numbers(registers: Sequence[int]) -> list[Place]:
+    return [(Cell.INT, register) for register in registers]
 
 
 def _mapping(binding: Binding) -> dict[Leaf, Size]:
@@ -69,7 +90,7 @@ def _programs(schedule: Schedule, binding: Binding) -> Size:
     """A grid may be rounded up to one block, but a kernel with nothing to store must not run."""
     kernel = schedule.kernel
     exists = [sizes.minimum(axis.extent, 1) for axis in kernel.rows if not kernel.crossing]
-    return sizes.substitute(schedule.programs * sizes.product(exists), _mapping(binding))
+    return sizes.substitute(schedule.grid * sizes.product(exists), _mapping(binding))
 
 
 def _write_table(

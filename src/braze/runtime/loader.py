@@ -54,7 +54,10 @@ def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
         program.slots,
         len(program.kernels),
         dict(program.constants),
-        tuple(map(host.callback, program.callbacks)),
+        tuple(
+            host.callback(call, lambda k: load_kernel(program.kernels[k]))
+            for call in program.callbacks
+        ),
         _Host(program.kernels),
     ).run
 

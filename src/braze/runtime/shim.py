@@ -57,6 +57,7 @@ def arguments(
     def register(x: Any, real: bool = False) -> int:
         if isinstance(x, Number):
             return out.size(x.size)
+        x = dtype_code(x) if isinstance(x, torch.dtype) else x
         return out.size(struct.unpack("q", struct.pack("d", x))[0] if real else int(x))
 
     for slot in given:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -49,6 +50,15 @@ class Tensors:
         self._held[window.value] = (slot, window)
         self._foreign.add(window.value)
         return slot
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """For steps that may be jumped over. What they allocate is freed when they end."""
+        held, addresses = dict(self._held), dict(self._addresses)
+        yield
+        for home in [home for home in self._held if home not in held]:
+            self.free(home)
+        self._held, self._addresses = held, addresses
 
     def is_foreign(self, value: Value) -> bool:
         return self._plan.home(value) in self._foreign

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -24,12 +22,12 @@ from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
 from braze.ir.tile import TileCode
 from braze.runtime.emitter import Emitter
 from braze.runtime.loader import load
+from braze.runtime.stopwatch import stopwatch
 from braze.runtime.variants import conditions, magnitude
 from braze.tile.anonymise import Binding
 
 ROUNDS = 5
 MARGIN = 0.98  # another schedule must take less than this share of the preferred one's time
-FLUSHED_BYTES = 128 << 20  # before each timing on a GPU; this also hides the cost of launching
 
 
 def fastest(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -> TileCode:
@@ -65,7 +63,7 @@ def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -
                 run = _launcher(code, build(), binding, buffers)
                 run()
                 runs[k] = run
-        clock = _on_cpu if device.type == "cpu" else functools.partial(_on_gpu, device)
+        clock = functools.partial(stopwatch, device)
         rounds = [dict(zip(runs, clock(list(runs.values())), strict=True)) for _ in range(ROUNDS)]
     return [statistics.median(r.get(k, math.inf) for r in rounds) for k in range(len(codes))]
 
@@ -94,24 +92,3 @@ def _launcher(
     kernels = (KernelSlot(code.name, binary=binary, device=device.index or 0),)
     run = load(Program(tuple(out.code), tuple(out.registers), 0, {}, (), (), kernels, (), ()))
     return lambda: run([])
-
-
-def _on_cpu(runs: Sequence[Callable[[], object]]) -> list[float]:
-    marks = [time.perf_counter()]
-    for run in runs:
-        run()
-        marks.append(time.perf_counter())
-    return [end - start for start, end in itertools.pairwise(marks)]
-
-
-def _on_gpu(device: torch.device, runs: Sequence[Callable[[], object]]) -> list[float]:
-    stream = torch.cuda.current_stream(device)
-    flushed = torch.empty(FLUSHED_BYTES // 4, device=device)
-    pairs = [[torch.Event(device, enable_timing=True) for _ in range(2)] for _ in runs]
-    for run, (start, end) in zip(runs, pairs, strict=True):
-        flushed.sum()
-        start.record(stream)
-        run()
-        end.record(stream)
-    stream.synchronize()
-    return [start.elapsed_time(end) / 1000 for start, end in pairs]

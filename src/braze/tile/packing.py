@@ -70,7 +70,7 @@ def _likeness(launch: Launch) -> Hashable:
 
 
 def _outline(kernel: Kernel) -> Kernel | None:
-    if sum(traffic(*access) for access in kernel.accesses) > LARGEST_PACKED:
+    if kernel.template or sum(traffic(*access) for access in kernel.accesses) > LARGEST_PACKED:
         return None
     found = outline(bind_member(kernel).kernel)
     return None if found is None else found[0]

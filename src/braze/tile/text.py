@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
 from braze import sizes
-from braze.ir.expr import Apply, Expr, Fold, Load
+from braze.ir.expr import Apply, Dot, Expr, Fold, Load
 from braze.ir.tile import Spread
 from braze.sizes import Atom, Binary, Div, Leaf, Mod, Size
 
@@ -42,7 +42,7 @@ class Text:
 def _kind(node: Expr) -> str:
     if isinstance(node, Apply):
         return node.op.name
-    if isinstance(node, Fold) and not isinstance(node, Spread):
+    if isinstance(node, Fold) and not isinstance(node, Dot | Spread):
         return node.monoid.name
     return node.value.name if isinstance(node, Load) else type(node).__name__.lower()
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from braze import sizes
-from braze.ir.expr import Check, Expr, Load, Reduce, Scan, Value, lookups_in
+from braze.ir.expr import Check, Dot, Expr, Load, Reduce, Scan, Value, lookups_in
 from braze.ir.graph import Store
 from braze.ir.kernel import step_along
 from braze.ir.ops import TRANSCENDENTAL
@@ -25,6 +25,7 @@ from braze.ir.tile import (
     Keep,
     Let,
     Loop,
+    Multiply,
     Prefetch,
     Recall,
     Schedule,
@@ -131,6 +132,10 @@ class _Tiler:
         self._bodies[-1].extend(map(Begin, own))
         with self._loops(spans, returns, again):
             self._bodies[-1].extend(ahead)
+            for dot in (fold for fold in folds if isinstance(fold, Dot)):
+                factors = tuple(self._apart(factor, dot.over) for factor in dot.factors)
+                self._bodies[-1].append(Multiply(dot, factors))
+            folds = [fold for fold in folds if not isinstance(fold, Dot)]
             self._compute(_roots(folds, stores), outside)
             self._bodies[-1].extend(map(Accumulate, folds))
             if self._schedule.keeps and len(self._bodies) - 1 > outside:
@@ -138,6 +143,16 @@ class _Tiler:
             self._store(stores)
         self._bodies[-1].extend(map(Finish, own))
         self._depth.update(dict.fromkeys(done, outside))
+
+    def _apart(self, node: Expr, axes: Sequence[Axis]) -> tuple[Statement, ...]:
+        """The statements for what varies along `axes` in `node`. They leave nothing in scope."""
+        outer, depth = dict(self._axis_depth), len(self._bodies)
+        self._axis_depth |= dict.fromkeys(axes, depth)
+        self._bodies.append([])
+        self._compute([node], depth)
+        self._axis_depth = outer
+        self._depth = {known: at for known, at in self._depth.items() if at < depth}
+        return tuple(self._bodies.pop())
 
     def _store(self, stores: Sequence[Store]) -> None:
         self._compute(_roots((), stores), len(self._bodies) - 1)

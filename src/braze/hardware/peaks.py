@@ -1,0 +1,103 @@
+"""How fast a device can compute and move data, from the best source that knows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from braze.frontend.tensors import outside_tracing
+from braze.hardware import Gpu
+from braze.hardware.datasheets import DATASHEETS, FLOPS_PER_CLOCK, Datasheet
+
+_HELD_BY_A_SETTING = 0x2  # among NVML's reasons for the present clock
+
+
+@dataclass(frozen=True)
+class Peaks:
+    source: str
+    flops: Mapping[torch.dtype, float]
+    bandwidth: float
+
+
+def from_nvml(gpu: Gpu, uuid: str) -> Peaks | None:
+    """A card is found by its UUID, since NVML numbers those that CUDA hides too."""
+    try:
+        nvml: Any = importlib.import_module("pynvml")
+    except ImportError:
+        return None
+    if gpu.arch not in FLOPS_PER_CLOCK:
+        return None
+    with contextlib.suppress(nvml.NVMLError), contextlib.ExitStack() as session:
+        nvml.nvmlInit()
+        session.callback(nvml.nvmlShutdown)
+        card = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        cores, memory = (_clock(nvml, card, k) for k in (nvml.NVML_CLOCK_SM, nvml.NVML_CLOCK_MEM))
+        bandwidth = 2 * memory * nvml.nvmlDeviceGetMemoryBusWidth(card) / 8  # double data rate
+        return Peaks("NVML", _flops(gpu, cores), bandwidth)
+    return None
+
+
+def _clock(nvml: Any, card: object, kind: int) -> float:
+    """In Hz: the highest that the card may reach. A locked clock shows only as the present one."""
+    limits = [nvml.nvmlDeviceGetMaxClockInfo(card, kind)]
+    with contextlib.suppress(nvml.NVMLError):
+        chosen = nvml.nvmlDeviceGetApplicationsClock(card, kind)
+        if chosen != nvml.nvmlDeviceGetDefaultApplicationsClock(card, kind):
+            limits.append(chosen)
+    with contextlib.suppress(nvml.NVMLError):
+        if nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card) & _HELD_BY_A_SETTING:
+            limits.append(nvml.nvmlDeviceGetClockInfo(card, kind))
+    return 1e6 * float(min(limits))
+
+
+def from_datasheet(gpu: Gpu, name: str) -> Peaks | None:
+    rows = (row for row in DATASHEETS if row.arch == gpu.arch and row.name in name)
+    return next((_published(gpu, row) for row in rows), None)
+
+
+def typical(gpu: Gpu) -> Peaks:
+    """For a GPU that is compiled for, and is not there to ask."""
+    return _published(gpu, next((r for r in DATASHEETS if r.arch == gpu.arch), DATASHEETS[0]))
+
+
+def _published(gpu: Gpu, row: Datasheet) -> Peaks:
+    return Peaks("datasheet", _flops(gpu, row.clock, row.arch), row.bandwidth)
+
+
+def _flops(gpu: Gpu, clock: float, arch: int | str | None = None) -> dict[torch.dtype, float]:
+    rates = FLOPS_PER_CLOCK[arch or gpu.arch]
+    return {dtype: rate * gpu.cores * clock for dtype, rate in rates.items()}
+
+
+def measured(device: torch.device) -> Peaks:
+    """What the vendor's product and a copy reach. It takes some tenths of a second."""
+    side, length = (4096, 1 << 26) if device.type == "cuda" else (512, 1 << 24)
+    halves = (torch.float16, torch.bfloat16) if device.type == "cuda" else ()
+    flops = {}
+    with outside_tracing(), torch.autocast(device.type, enabled=False):
+        for dtype in (*halves, torch.float32, torch.float64):
+            n = side if dtype.itemsize == 2 else min(side, 2048)
+            x = torch.ones(n, n, dtype=dtype, device=device)
+            flops[dtype] = 2 * n**3 / _seconds(functools.partial(torch.mm, x, x), device)
+        source, target = torch.ones(2, length, dtype=torch.float32, device=device)
+        bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), device)
+    return Peaks("measurement", flops, bandwidth)
+
+
+def _seconds(run: Callable[[], object], device: torch.device) -> float:
+    least = math.inf
+    for _ in range(4):
+        start = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        least = min(least, time.perf_counter() - start)
+    return least

@@ -1,0 +1,198 @@
+"""Estimates the time of a choice on a GPU, for the default mode and to shortlist for timing.
+
+The constants were fitted on an H100, to some 900 timings of candidates for the shapes of
+`benchmarks/products.py`, with and without epilogues. Rates are shares of `device_info`'s peaks.
+The library's are the best that it showed, so that a template is chosen only where it surely wins.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from braze.hardware.info import DeviceInfo
+from braze.ir.template import Template
+from braze.matmul.choices import Choice, External, Neighbour, Problem, Vendor, ragged, runs
+
+MARGIN = 1.05  # by which anything else must seem to beat eager's own call
+SHORT_K = 768
+
+# Seconds.
+LAUNCH = 1.2e-6  # of the shortest kernel
+VENDOR_START = 3.2e-6  # and down to a template's, below SHORT_K terms
+TEMPLATE_START = 2.2e-6
+DESCRIBING = 3.4e-6  # a program's descriptors
+LATENCY = 0.2e-6  # of a load
+
+# Shares of the memory's bandwidth.
+STREAMING = 0.95
+VENDOR_STREAMING = 0.89
+VENDOR_VECTOR = 0.82
+
+# Shares of the peak FLOP/s. A template's count before its loads, which slow it, are added.
+VENDOR_RATE = 0.78
+VENDOR_ENDING = 100  # terms that take as long as finishing a tile
+UNALIGNED_RATE = 0.14
+TEMPLATE_RATE = 0.89
+TMA_RATE = 1.1
+SMALL_TILE_LOSS = 0.25  # the rate falls as this power of a tile's area
+SKINNY_RATE = 0.6  # with under 64 rows, of what a taller tile gets
+
+# Of one multiprocessor.
+FETCH_BYTES = 120e9  # a second, from the L2 cache
+STORE_BYTES = 100e9
+SHIFTING = 7.0  # times as long, for a load that is not aligned
+SCATTERING = 3.6  # and for such a store
+CROWDING = 1.8  # and for an epilogue beside another program
+PROLOGUE_COST = 2.8  # the time of an instruction, which holds up the matrix units
+EPILOGUE_COST = 1.7
+OVERLAP = 1.86  # the norm in which times add up when they partly overlap
+
+
+def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
+    if isinstance(choice, External):
+        return choice.seconds + _neighbours(problem, device)
+    if isinstance(choice, Template):
+        return MARGIN * _template(choice, problem, device)
+    return _vendor(choice, problem, device) * (1 if choice == Vendor() else MARGIN)
+
+
+def _stream(count: float, device: DeviceInfo) -> float:
+    return LAUNCH + count / (STREAMING * device.bandwidth)
+
+
+def _realigning(count: float, device: DeviceInfo) -> float:
+    return _stream(2.2 * count, device)
+
+
+def _apart(neighbour: Neighbour | None, device: DeviceInfo) -> float:
+    """What it shares with the product goes through the L2 cache, if it fits."""
+    if neighbour is None:
+        return 0
+    shared = neighbour.bytes_apart - neighbour.bytes_fused
+    return _stream(neighbour.bytes_apart - shared * (2 * shared < device.caches[2]), device)
+
+
+def _neighbours(problem: Problem, device: DeviceInfo) -> float:
+    found = (problem.a.prologue, problem.b.prologue, problem.epilogue)
+    return sum(_apart(neighbour, device) for neighbour in found)
+
+
+def _bytes(p: Problem) -> list[int]:
+    """Of both operands and the result."""
+    counts = ((p.a, p.m * p.k), (p.b, p.k * p.n), (p.out, p.m * p.n))
+    return [p.batch * count * x.dtype.itemsize for x, count in counts]
+
+
+def _overlapped(*times: float) -> float:
+    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP))
+
+
+def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
+    counts, uneven = _bytes(p), ragged(p)
+    peak = device.flops.get(p.a.dtype, device.flops[torch.float32])
+    if p.a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        peak = device.flops[torch.float16] / 2
+    rate, share = VENDOR_RATE, VENDOR_VECTOR if 1 in (p.m, p.n) else VENDOR_STREAMING
+    is_aligned = not uneven - {"m"} and all(x.is_aligned for x in (p.a, p.b, p.out))
+    if p.a.dtype.itemsize == 2 and not (is_aligned or vendor.padded or 1 in (p.m, p.n)):
+        rate, share = UNALIGNED_RATE, share / 2
+    computing = 2 * p.batch * p.m * (p.k + VENDOR_ENDING) * p.n / (peak * rate)
+    start = TEMPLATE_START + (VENDOR_START - TEMPLATE_START) * min(p.k / SHORT_K, 1)
+    total = start + max(computing, sum(counts) / (share * device.bandwidth))
+
+    # With a long K and few tiles, the library too ends with a kernel that adds up.
+    is_long = p.batch * p.m * p.n <= 256 * 512 and p.k >= 16 * max(p.m, p.n, 256)
+    total += VENDOR_START * (is_long and vendor.splits == 1)
+    if vendor.splits > 1:
+        total += _stream(4 * vendor.splits * p.m * p.n, device)
+    if vendor.contiguous_b:
+        total += _stream(2 * counts[1], device)
+    for x, count, dims in zip((p.a, p.b, p.out), counts, ("mk", "kn", "mn"), strict=True):
+        grown = uneven.intersection(dims)
+        if vendor.padded and (grown or not x.is_aligned):
+            total += _realigning(count, device) + LAUNCH * ("k" in grown)
+    return total + _neighbours(p, device)
+
+
+class _Feed(NamedTuple):
+    """What one operand costs a template."""
+
+    before: float  # seconds, in kernels of its own
+    moved: float  # bytes from memory, in all
+    fetched: float  # bytes, for one step of one program, counted more if they are slow
+    instructions: float  # for that step
+
+
+def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
+    (x, dim), count = runs(p)[side], _bytes(p)[side]
+    elements = t.k * (t.m, t.n)[side]
+    tile = elements * x.dtype.itemsize
+    if t.realign and not x.is_aligned:
+        return _Feed(_realigning(count, device), count, tile, 0)
+    is_fused = x.prologue is not None and t.prologue
+    ends_evenly = (t.tma and not is_fused) or dim not in ragged(p) | p.dynamic
+    slowness = 1 if x.is_aligned and ends_evenly and "strides" not in p.dynamic else SHIFTING
+    if x.prologue is None or not is_fused:
+        return _Feed(_apart(x.prologue, device), count, tile * slowness, 0)
+    read, work = x.prologue.bytes_fused, elements * (x.prologue.instructions + 2) * PROLOGUE_COST
+    return _Feed(0, read, tile * read / count * slowness**2, work)
+
+
+def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
+    steps = math.ceil(p.k / (t.k * t.splits))
+    splits = math.ceil(p.k / (t.k * steps))
+    programs = p.batch * math.ceil(p.m / t.m) * math.ceil(p.n / t.n) * splits
+    feeds = _feed(0, t, p, device), _feed(1, t, p, device)
+    around, moved, fetched, instructions = map(sum, zip(*feeds, strict=True))
+
+    written: float = _bytes(p)[2]
+    work = 2
+    if p.epilogue is not None and t.epilogue:
+        written, work = p.epilogue.bytes_fused, work + p.epilogue.instructions
+    else:
+        around += _apart(p.epilogue, device)
+    if splits > 1:
+        partials = 4 * splits * p.batch * p.m * p.n
+        around += _stream(partials + written, device)
+        written, work = partials, 2
+
+    lanes = device.flops[torch.float32] / device.cores / 2  # instructions a second
+    step = _overlapped(_multiplying(t, p, device) + instructions / lanes, fetched / FETCH_BYTES)
+    ending = t.m * t.n * work * EPILOGUE_COST / lanes
+    # Only one aligned result can leave in the background.
+    hidden = _bytes(p)[2] * (t.tma and splits == 1 and p.out.is_aligned)
+    slowness = 1 if p.out.is_aligned or t.is_vector else SCATTERING
+    ending += max(written - hidden, 0) / programs / STORE_BYTES * slowness
+    waiting = LATENCY * (steps / max(t.stages - 1, 1) + 1)
+
+    # Programs that share a multiprocessor fill each other's waits.
+    turns = math.ceil(programs / device.cores)
+    together = min(turns, _fitting(t, p, device))
+    if t.tma:
+        busy = DESCRIBING + turns * (max(steps * step, waiting - LATENCY) + ending)
+    else:
+        alone = _overlapped(steps * step, waiting) + ending
+        shared = turns * _overlapped(steps * step, ending * CROWDING)
+        busy = max(shared * (together > 1), math.ceil(turns / together) * alone)
+    streaming = (moved + written * (splits == 1)) / (STREAMING * device.bandwidth)
+    return around + TEMPLATE_START + (max if t.is_vector else _overlapped)(busy, streaming)
+
+
+def _multiplying(t: Template, p: Problem, device: DeviceInfo) -> float:
+    """For one step of one program."""
+    flops = 2 * t.m * t.n * t.k * device.cores
+    if t.is_vector:
+        return 3 * flops / device.flops[torch.float32]
+    rate = (TMA_RATE if t.tma else TEMPLATE_RATE) * (t.m * t.n / (128 * 256)) ** SMALL_TILE_LOSS
+    return float(flops / (device.flops[p.a.dtype] * rate * (SKINNY_RATE if t.m < 64 else 1)))
+
+
+def _fitting(t: Template, p: Problem, device: DeviceInfo) -> int:
+    """How many programs one multiprocessor has the shared memory and the registers for."""
+    operands = (t.m + t.n) * t.k * p.a.dtype.itemsize
+    shared = operands * (t.stages - t.is_vector)
+    registers = 32 * t.warps * 32 + (operands if t.is_vector else t.m * t.n)
+    return max(1, min(device.shared_bytes // max(shared, 1), 65536 // registers))

@@ -1,0 +1,84 @@
+"""A region as the Problem that it is at given sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from braze import sizes
+from braze.ir.expr import Value, axes_of
+from braze.ir.kernel import Kernel
+from braze.ir.walk import cost
+from braze.matmul.choices import VECTOR_BYTES, Neighbour, Operand, Problem
+from braze.matmul.regions import Region
+from braze.sizes import Leaf, Size
+
+Point = Mapping[Leaf, Size]
+"""Sizes for some symbols. The others have their hints."""
+
+
+def value_at(size: Size, point: Point) -> int:
+    return sizes.hint(sizes.substitute(size, point))
+
+
+def problem_at(region: Region, point: Point) -> Problem:
+    *batch, m, n = (axis.extent for axis in region.rows)
+    extents = {"batch": sizes.product(batch), "m": m, "k": region.k.extent, "n": n}
+    dynamic = {name for name, extent in extents.items() if not isinstance(extent, int)}
+    for name in "ab":
+        window = region.window(name)
+        group = VECTOR_BYTES // window.value.dtype.itemsize
+        places = (window.offset, *window.strides)
+        if any(not isinstance(x, int) and sizes.known_factor(x) % group for x in places):
+            dynamic.add("strides")
+    epilogue = None
+    if region.epilogue is not None:
+        out = region.window("out").value
+        epilogue = _neighbour(region.epilogue.launch.kernel, out, region.is_needed, point)
+    counts = {name: value_at(extent, point) for name, extent in extents.items()}
+    return Problem(
+        op=region.op,
+        batch=counts["batch"],
+        m=counts["m"],
+        k=counts["k"],
+        n=counts["n"],
+        a=_operand(region, "a", point),
+        b=_operand(region, "b", point),
+        out=_operand(region, "out", point),
+        epilogue=epilogue,
+        dynamic=frozenset(dynamic),
+    )
+
+
+def _operand(region: Region, name: str, point: Point) -> Operand:
+    window, prologue = region.window(name), region.prologues.get(name)
+    dtype = window.value.dtype
+    # A dimension of size 1 has no stride that matters.
+    dims = zip(window.shape, window.strides, strict=True)
+    *outer, rows, columns = (0 if n == 1 else value_at(stride, point) for n, stride in dims)
+    starts = [value_at(window.offset, point), *outer, *(x for x in (rows, columns) if x != 1)]
+    is_even = all(x * dtype.itemsize % VECTOR_BYTES == 0 for x in starts)
+    return Operand(
+        dtype=dtype,
+        strides=(rows, columns),
+        is_aligned=is_even and 1 in (rows, columns),
+        prologue=_neighbour(prologue.launch.kernel, window.value, False, point)
+        if prologue
+        else None,
+    )
+
+
+def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> Neighbour:
+    """If `shared` `is_stored` even so, fusing trades reading it for writing it."""
+
+    def total(accesses: Iterable[tuple[Value, Size]]) -> int:
+        return sum(
+            value.dtype.itemsize * value_at(sizes.product(a.extent for a in axes_of(at)), point)
+            for value, at in accesses
+        )
+
+    others = [(value, at) for value, at in kernel.accesses if is_stored or value is not shared]
+    return Neighbour(
+        bytes_apart=total(kernel.accesses),
+        bytes_fused=total(others),
+        instructions=cost(node for node in kernel.nodes if len(node.axes) == len(kernel.rows)),
+    )

@@ -1,0 +1,114 @@
+"""The pass that decides how each matrix product runs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from braze.hardware import Targets
+from braze.hardware.info import DeviceInfo, describe
+from braze.ir.graph import Call
+from braze.ir.kernel import Launch, Plan
+from braze.matmul import cost, providers
+from braze.matmul.choices import Choice, External, Problem, Vendor, obstacle
+from braze.matmul.dispatch import Grid, dispatch
+from braze.matmul.problems import Point, problem_at
+from braze.matmul.regions import Region, find_regions
+from braze.matmul.steps import steps_for
+from braze.options import Options
+
+log = logging.getLogger("braze")
+
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    """The candidates for one problem, and the first region that posed it."""
+
+    problem: Problem
+    device: DeviceInfo
+    candidates: Sequence[Choice]
+    region: Region
+    point: Point
+
+
+Judge = Callable[[Sequence[Contest], Plan], list[Choice]]
+
+
+def by_estimate(contests: Sequence[Contest], plan: Plan) -> list[Choice]:
+    """On a CPU braze's own choices have no estimate, so another library's comes first."""
+
+    def best(contest: Contest) -> Choice:
+        candidates, device = contest.candidates, contest.device
+        if len(candidates) == 1 or device.kind == "cpu":
+            externals = [choice for choice in candidates if isinstance(choice, External)]
+            return min(externals, key=lambda choice: choice.seconds, default=candidates[0])
+        return min(candidates, key=lambda choice: cost.seconds(choice, contest.problem, device))
+
+    return list(map(best, contests))
+
+
+def choose_products(plan: Plan, targets: Targets, options: Options, judge: Judge) -> Plan:
+    """Each distinct problem is judged once. Linear in the number of products."""
+    regions, order = find_regions(plan)
+    grids = {region: Grid.of(region, plan.interface.hints) for region in regions}
+    contests: dict[object, Contest] = {}
+    entered: dict[Region, list[Contest]] = {region: [] for region in regions}
+    for region, grid in grids.items():
+        for point in grid.points:
+            problem = problem_at(region, point)
+            key = (problem, region.window("out").value.device)
+            if key not in contests:
+                contests[key] = _contest(problem, region, point, targets, options)
+            entered[region].append(contests[key])
+    winners = dict(zip(contests.values(), judge(list(contests.values()), plan), strict=True))
+    for contest, winner in winners.items():
+        log.info("%s runs as %s", contest.problem, winner)
+    if all(winner == Vendor() for winner in winners.values()):
+        return plan
+
+    replaced = {r.position: _steps(r, grids[r], entered[r], winners) for r in regions}
+    steps = tuple(step for k in order for step in replaced.get(k, [plan.steps[k]]))
+    return with_temporaries(replace(plan, steps=steps))
+
+
+def with_temporaries(plan: Plan) -> Plan:
+    """The values that choices add are flat."""
+    added = {value: (1,) for step in plan.all_steps for value in step.writes}
+    return replace(plan, strides={**added, **plan.strides})
+
+
+def _contest(
+    problem: Problem, region: Region, point: Point, targets: Targets, options: Options
+) -> Contest:
+    place = region.window("out").value.device
+    device = describe(targets(place), place)
+
+    def possible(offered: Sequence[Choice]) -> list[Choice]:
+        reasons = {c: obstacle(c, problem, on_gpu=device.kind != "cpu") for c in offered}
+        for choice, reason in reasons.items():
+            if reason is not None:
+                log.debug("%s cannot run as %s: %s", problem, choice, reason)
+        return [choice for choice, reason in reasons.items() if reason is None]
+
+    found: list[Choice] = [Vendor()]
+    if 0 not in (problem.batch, problem.m, problem.k, problem.n):
+        found = possible(providers.candidates(problem, device, options))
+        found = found or possible(providers.standard_choices(problem, device, options))
+    return Contest(problem, device, found, region, point)
+
+
+def _steps(
+    region: Region, grid: Grid, contests: Sequence[Contest], winners: Mapping[Contest, Choice]
+) -> Sequence[Launch | Call]:
+    """Equal winners share a case. Far from a size that was only seen, the library is safest."""
+    chosen = [(winners[contest], contest.problem) for contest in contests]
+    if grid.seen and not isinstance(chosen[0][0], External):
+        chosen.append((Vendor(), contests[0].problem))
+    problems = dict(chosen)
+    cases = [steps_for(choice, region, problem) for choice, problem in problems.items()]
+    if len(cases) == 1:
+        return cases[0]
+    nearest = (grid if len(chosen) > len(contests) else replace(grid, seen=())).nearest
+    table = [list(problems).index(choice) for choice, _ in chosen]
+    return [dispatch(region, cases, table, nearest)]

@@ -1,0 +1,92 @@
+"""`braze.device_info`, and each of its sources."""
+
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+import braze
+from braze import hardware
+from braze.hardware import peaks
+
+
+class NVMLError(Exception):
+    pass
+
+
+def fake_nvml(applications=1980, reasons=0, present=345):
+    """An H100. It has nothing but getters, so any other call fails."""
+
+    def by_uuid(uuid):
+        if uuid != "GPU-mine":
+            raise NVMLError
+        return "card"
+
+    return types.SimpleNamespace(
+        NVMLError=NVMLError,
+        NVML_CLOCK_SM=1,
+        NVML_CLOCK_MEM=2,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetHandleByUUID=by_uuid,
+        nvmlDeviceGetMemoryBusWidth=lambda card: 5120,
+        nvmlDeviceGetMaxClockInfo=lambda card, kind: {1: 1980, 2: 2619}[kind],
+        nvmlDeviceGetDefaultApplicationsClock=lambda card, kind: {1: 1980, 2: 2619}[kind],
+        nvmlDeviceGetApplicationsClock=lambda card, kind: {1: applications, 2: 2619}[kind],
+        nvmlDeviceGetClockInfo=lambda card, kind: {1: present, 2: 2619}[kind],
+        nvmlDeviceGetCurrentClocksThrottleReasons=lambda card: reasons,
+    )
+
+
+@pytest.mark.parametrize(
+    ("state", "megahertz"),
+    [({"reasons": 1}, 1980), ({"applications": 990}, 990), ({"reasons": 2, "present": 1200}, 1200)],
+    ids=["idle", "underclocked", "locked"],
+)
+def test_rates_follow_the_clocks_that_the_card_is_limited_to(monkeypatch, state, megahertz):
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml(**state))
+    found = peaks.from_nvml(hardware.H100, "mine")
+    assert found.flops[torch.bfloat16] == 4096 * 132 * megahertz * 1e6
+    assert found.bandwidth == pytest.approx(3.35e12, rel=0.01)
+
+
+def test_without_nvml_the_datasheet_serves(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml())
+    assert peaks.from_nvml(hardware.H100, "another") is None
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    assert peaks.from_nvml(hardware.H100, "mine") is None
+    found = peaks.from_datasheet(hardware.MI300X, "AMD Instinct MI300X")
+    assert found.flops[torch.float16] == pytest.approx(1307e12, rel=0.01)
+    assert peaks.from_datasheet(hardware.H100, "NVIDIA H999") is None
+
+
+def test_the_cpu_is_measured():
+    info = braze.device_info("cpu")
+    assert (info.source, info.cores) == ("measurement", len(os.sched_getaffinity(0)))
+    assert 1e8 < info.bandwidth < 1e13
+    assert 1e8 < info.flops[torch.float32] < 1e14
+    assert info.name in str(info)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu"])
+def test_a_device_that_is_not_there_is_named(device):
+    with pytest.raises(braze.BrazeError, match=device):
+        braze.device_info(device)
+
+
+@pytest.mark.gpu
+def test_the_sources_agree_on_this_gpu():
+    info, measured = braze.device_info("cuda"), peaks.measured(torch.device("cuda", 0))
+    assert info.cores == torch.cuda.get_device_properties(0).multi_processor_count
+    assert measured.bandwidth < info.bandwidth
+    assert 0 < measured.flops[torch.bfloat16] < info.flops[torch.bfloat16]
+
+
+@pytest.mark.gpu
+def test_a_hidden_gpu_is_not_reported():
+    program = [sys.executable, "-c", "import braze; braze.device_info('cuda')"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert "only cpu" in subprocess.run(program, env=hidden, capture_output=True, text=True).stderr
