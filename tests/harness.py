@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from braze.backend import Backend
 from braze.cpu.toolchain import CToolchain
 from braze.explain.report import Report
-from braze.hardware import _X86_LEVELS, Cpu
+from braze.hardware import X86_LEVELS, Cpu
 
 HALVES = (torch.float16, torch.bfloat16)
-LEVELS = [*(Cpu(width, features, 2) for width, features in _X86_LEVELS), Cpu(16, (), 2)]
+LEVELS = [*(Cpu(width, features, 2) for width, features in X86_LEVELS), Cpu(16, (), 2)]
 
 
 def randn(*shape, dtype=torch.float32, grad=False):

@@ -95,7 +95,6 @@ def no_compiler(tmp_path):
 def test_the_distributions_hold_every_source_file(project, dist):
     package = project / "src" / "braze"
     files = {str(f.relative_to(package.parent)) for f in package.rglob("*") if f.is_file()}
-    executor = {f for f in files if f.startswith("braze/runtime/") and f.endswith((".c", ".h"))}
     assert {"braze/py.typed", "braze/cpu/prelude/math.h"} <= files
 
     (sdist,), (wheel,) = dist.glob("*.tar.gz"), dist.glob("*.whl")
@@ -103,7 +102,7 @@ def test_the_distributions_hold_every_source_file(project, dist):
         assert files <= {name.partition("/src/")[2] for name in archive.getnames()}
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == files - executor | {"braze/runtime/_native.abi3.so"}
+    assert packed == files | {"braze/runtime/_native.abi3.so"}
     assert "-cp311-abi3-" in wheel.name
 
 

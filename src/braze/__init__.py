@@ -7,6 +7,7 @@ from braze.explain.report import Report
 from braze.frontend.hints import size_hints
 from braze.hardware.info import DeviceInfo, device_info
 from braze.options import Options
+from braze.package import load, package
 
 __all__ = [
     "BrazeError",
@@ -15,6 +16,8 @@ __all__ = [
     "Report",
     "device_info",
     "explain",
+    "load",
     "matmul",
+    "package",
     "size_hints",
 ]

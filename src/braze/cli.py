@@ -6,12 +6,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from braze.commands import cache
+from braze.commands import cache, inspect
 from braze.errors import BrazeError
 
 # Each has a docstring, `add_arguments(parser)`, and `run(settings)`, which gives the exit status.
 COMMANDS = {
     "cache": cache,
+    "inspect": inspect,
 }
 
 

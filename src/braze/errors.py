@@ -11,6 +11,10 @@ class OptionError(BrazeError, ValueError):
     """An option or mode that does not exist, or a value of the wrong type."""
 
 
+class InputError(BrazeError, ValueError):
+    """An input or a weight that a package was not made for."""
+
+
 class MissingTool(BrazeError):
     """A compiler or driver that this graph needs is not installed."""
 

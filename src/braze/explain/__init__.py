@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from braze.backend import Backend
 from braze.explain.report import Report
-from braze.frontend.dynamo import call_compiled_once
 from braze.options import Options, resolve
 
 if TYPE_CHECKING:
@@ -25,6 +23,9 @@ def explain(
 
     If gradients are required, the backward graphs are compiled and reported too, but not run.
     """
+    from braze.backend import Backend  # these import Dynamo, which a loaded package does not need
+    from braze.frontend.dynamo import call_compiled_once
+
     graphs: list[Compiled] = []
     call_compiled_once(fn, args, kwargs, Backend(observer=graphs.append), resolve(None, options))
     return Report.of(graphs)

@@ -43,9 +43,14 @@ def marks(x: object) -> Mapping[int, tuple[int, ...]]:
 
 def note(module: GraphModule, inputs: Sequence[Any]) -> None:
     """Remember the marks on the real `inputs` for as long as the graph's symbols live."""
-    for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+    placeholders = module.graph.find_nodes(op="placeholder")
+    note_examples([node.meta.get("example_value") for node in placeholders], inputs)
+
+
+def note_examples(examples: Sequence[Any], inputs: Sequence[Any]) -> None:
+    for example, real in zip(examples, inputs, strict=True):
         for dim, hints in marks(real).items():
-            if isinstance(size := node.meta["example_value"].shape[dim], torch.SymInt):
+            if isinstance(size := example.shape[dim], torch.SymInt):
                 _noted.setdefault(size.node.shape_env, []).append((size.node, hints))
 
 

@@ -21,6 +21,7 @@ STANDS_FOR = "braze_stands_for"  # the op that the node wraps, which is the one 
 UNFILLED = "braze_unfilled"  # an empty tensor that a mutating op fills
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n(?: +(\S.*))?')
+_KERNEL = re.compile(r"^(?:CPU|CUDA|Composite)\S*: registered at (.+?):\d+", re.MULTILINE)
 TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 
 
@@ -124,6 +125,17 @@ def argument_names(target: Any) -> list[str]:
 
 def argument_types(target: Any) -> list[str]:
     return [str(slot.type) for slot in target._schema.arguments]
+
+
+def exact_argument_types(target: Any) -> list[str]:
+    """Unlike `argument_types`, this tells a dtype, a layout and a memory format from an int."""
+    return [str(slot.real_type).replace("SymInt", "int") for slot in target._schema.arguments]
+
+
+def is_written_in_python(op: Any) -> bool:
+    """Whether a custom op has a kernel for a device that was registered from Python."""
+    kernels = re.findall(_KERNEL, torch._C._dispatch_dump(op.name()))
+    return not is_builtin(op) and any(file.endswith((".py", "/dev/null")) for file in kernels)
 
 
 def result_types(target: Any) -> list[str]:

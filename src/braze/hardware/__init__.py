@@ -58,7 +58,7 @@ MI300X = Gpu(
     is_hosted=True,
 )
 
-_X86_LEVELS = (
+X86_LEVELS = (
     (64, ("avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq")),
     (32, ("avx2", "fma", "f16c")),
 )
@@ -70,7 +70,7 @@ def host_cpu() -> Cpu:
     cores = len(os.sched_getaffinity(0))
     if platform.machine() == "x86_64":
         flags = set(Path("/proc/cpuinfo").read_text().split())
-        for vector_bytes, features in _X86_LEVELS:
+        for vector_bytes, features in X86_LEVELS:
             if flags.issuperset(features):
                 return Cpu(vector_bytes, features, cores)
     return Cpu(16, (), cores)

@@ -106,6 +106,7 @@ class KernelSlot:
     binary: Binary | Entry | None = None
     device: int = 0  # which GPU
     ahead: bool = False  # it is worth building before any call
+    general: int | None = None  # for a rare variant, how many slots on is one that serves as well
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from braze.ir.program import Binary, Entry, KernelSlot
 from braze.ir.tile import TileCode
 from braze.options import Options
 from braze.runtime.tuning import fastest
-from braze.runtime.variants import VARIANTS, Conditions, conditions
+from braze.runtime.variants import MISALIGNED, VARIANTS, Conditions, conditions
 from braze.tile.anonymise import Binding
 from braze.tile.tiler import tile
 
@@ -62,7 +62,9 @@ class Catalogue:
                 if request and ahead:
                     self._started[len(self.slots)] = request.build()
                 device = binding.kernel.device.index or 0
-                self.slots.append(KernelSlot(code.name, code.faults, request, None, device, ahead))
+                general = max(possible) - number if request and number & MISALIGNED else None
+                slot = KernelSlot(code.name, code.faults, request, None, device, ahead, general)
+                self.slots.append(slot)
         return self._listings[key]
 
     def is_hosted(self, device: torch.device) -> bool:

@@ -25,10 +25,16 @@ from braze.ir.graph import span
 from braze.ir.host import Hole, HostCall
 from braze.ir.ops import Fault
 from braze.ir.program import Binary, Cell, KernelSlot, Program, Step
+from braze.ir.signature import Dynamic, Operand, Range, Signature, Tree
 
 RECORDS: Mapping[str, Any] = {
     kind.__name__: kind
-    for kind in (*get_args(HostCall), Hole, Fault, KernelSlot, Binary, CSource, TritonSource)
+    for family in (
+        (*get_args(HostCall), Hole),
+        (KernelSlot, Fault, Binary, CSource, TritonSource),
+        (Signature, Operand, Range, Dynamic, Tree),
+    )
+    for kind in family
 }
 _TYPES = {kind.__name__: kind for kind in (int, float, bool, RuntimeError, IndexError, ValueError)}
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
@@ -114,7 +120,13 @@ def _tagged(item: Any) -> tuple[str, Any]:
     if nodes.is_overload(item):
         return "op", str(item)
     if type(item) in (Tensor, torch.nn.Parameter) and _is_plain(item):
-        return "tensor", _parts(item)
+        return "tensor", (
+            item.dtype,
+            item.device,
+            tuple(item.shape),
+            item.stride(),
+            storage_bytes(item),
+        )
     if callable(item) and hasattr(item, "__name__"):
         raise Unstorable(f"it calls {item.__name__}, which exists only in Python")
     raise Unstorable(f"it holds a Python object, of type {type(item).__qualname__}")
@@ -125,14 +137,14 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (marked or tensor.is_meta)
 
 
-def _parts(tensor: Tensor) -> tuple[Any, ...]:
-    shape, strides = tuple(tensor.shape), tensor.stride()
-    length = span(shape, strides)
+def storage_bytes(tensor: Tensor) -> bytes:
+    """From its first element to its last."""
+    length = span(tensor.shape, tensor.stride())
     assert isinstance(length, int)
     data = bytearray(length * tensor.itemsize)
     with outside_tracing():
         _elements(data, tensor.dtype).copy_(tensor.detach().as_strided((length,), (1,)))
-    return tensor.dtype, tensor.device, shape, strides, bytes(data)
+    return bytes(data)
 
 
 def _tensor(parts: Sequence[Any]) -> Tensor:

@@ -1,0 +1,102 @@
+"""A loaded package."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.errors import InputError
+from braze.frontend import trees
+from braze.package.contents import Contents
+from braze.package.inputs import Inputs, packed_copy
+from braze.runtime import loader
+
+
+class Model:
+    """Call it as the exported program was called, from any number of threads and streams."""
+
+    def __init__(self, contents: Contents) -> None:
+        ((arch, program),) = contents.programs.items()
+        self.arch = arch
+        """Which of the package's kernels this machine runs."""
+        self._device = contents.device
+        self._signature = contents.signature
+        self._inputs = Inputs(contents.signature)
+        self._run = loader.load(program)
+        self._replacing = threading.Lock()
+        self._install(contents.weights)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(self._device.type):  # the dtypes were fixed by the export
+            with torch.autocast(self._device.type, enabled=False):
+                return self(*args, **kwargs)
+        if self._missing:
+            raise InputError(
+                f"The model lacks {_some(self._missing)}. Give it weights with load_state_dict."
+            )
+        given = self._flatten(args, kwargs)
+        sizes, operands = self._inputs.prepare(given)
+        outputs = self._run([*sizes, *self._weights, *operands])
+        for k in self._inputs.mutated:
+            if operands[k] is not given[k]:
+                given[k].detach().copy_(operands[k])
+            elif not given[k].is_inference():
+                torch.autograd.graph.increment_version(given[k])
+        return trees.unflatten(self._signature.results, iter(outputs))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors that calls read and mutate, not copies."""
+        held = {name: self._weights[k] for name, k in self._signature.state.items()}
+        return {name: tensor for name, tensor in held.items() if tensor is not None}
+
+    def load_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> None:
+        """Take copies of `state`: all of it, or on an error none. A running call keeps the old.
+
+        Unless `strict`, weights that `state` lacks stay, and keys that the model lacks are ignored.
+        """
+        known, operands = self._signature.state, self._signature.weights
+        given = {known[name]: (name, x) for name, x in state.items() if name in known}
+        if strict and (unknown := [name for name in state if name not in known]):
+            raise InputError(f"The model has no weight named {_some(unknown)}.")
+        if strict and (absent := [name for name, k in known.items() if k not in given]):
+            raise InputError(f"The state dict lacks {_some(absent)}.")
+        for k, (name, x) in given.items():
+            if not isinstance(x, Tensor):
+                raise InputError(f"{name} is a {type(x).__name__}, but must be {operands[k]}.")
+            if (x.dtype, x.shape) != (operands[k].dtype, operands[k].shape):
+                raise InputError(f"{name} is {x.dtype}{list(x.shape)}, but must be {operands[k]}.")
+        copies = {k: packed_copy(x, operands[k]) for k, (_, x) in given.items()}
+        with self._replacing:
+            self._install([copies.get(k, old) for k, old in enumerate(self._weights)])
+
+    def _install(self, weights: Sequence[Tensor | None]) -> None:
+        """On a GPU the new ones must be complete for every stream, and the old ones outlive the
+        work that is queued on any."""
+        self._settle()
+        old, self._weights = getattr(self, "_weights", None), weights
+        pairs = zip(self._signature.weights, weights, strict=True)
+        self._missing = [operand.name for operand, tensor in pairs if tensor is None]
+        self._settle()
+        del old
+
+    def _settle(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given: list[Any] = []
+        try:
+            trees.flatten(self._signature.arguments, (args, kwargs), given)
+        except InputError as error:
+            names = (operand.name for operand in self._signature.inputs)
+            usage = trees.spell_call(self._signature.arguments, names)
+            raise InputError(f"The model was exported to take {usage}, and {error}.") from None
+        return given
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

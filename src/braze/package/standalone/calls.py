@@ -1,0 +1,133 @@
+"""A Program's host calls as C statements. One that only Python can make is refused."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from braze.errors import Unstorable
+from braze.frontend import nodes
+from braze.ir import host
+from braze.ir.host import Hole, HostCall, Invoke
+from braze.ir.program import Program, Step
+from braze.package.standalone import spelling
+from braze.runtime.codec import steps_of
+from braze.runtime.loader import torch_library
+
+_RETURNS = {"Tensor": "t", "List[Tensor]": "l"}
+_READERS = {"Tensor": "handle", "float": "real", "int": "integer", "bool": "integer"}
+_DEVICE_TYPES = {"cpu": 0, "cuda": 1}
+_NO_PYTHON = "and a standalone project runs without Python"
+
+
+def statements(program: Program) -> Iterator[str]:
+    in_shim = {
+        operands[0]
+        for (first, tried), (_, operands) in itertools.pairwise(steps_of(program.code))
+        if first is Step.NATIVE and hasattr(torch_library(), program.functions[tried[0]])
+    }
+    for number, call in enumerate(program.callbacks):
+        if isinstance(call, Invoke) and number in in_shim:
+            yield f"return {_failure(f'{call.where} failed')};"
+        else:
+            yield f"return {_expression(call)};"
+
+
+def _expression(call: HostCall) -> str:
+    match call:
+        case host.Allocate():
+            return _failure(f"could not allocate a tensor of {call.dtype} on {call.device}")
+        case host.Conform():
+            kind = f"{spelling.dtype(call.dtype)}, {spelling.device(call.device)}"
+            return f"braze_conform(call, {spelling.text(call.op)}, {kind}, {call.restrides:d})"
+        case host.Verify():  # the executor has found that one of them is false
+            return _failure("; or ".join(message for _, message in call.conditions))
+        case host.Refuse():
+            pattern = re.sub(r"\{\d+\}", "%lld", call.message.replace("%", "%%"))
+            numbers = (
+                f", braze_integer(call, {k})" for k in re.findall(r"\{(\d+)\}", call.message)
+            )
+            return f"braze_fail({spelling.text(pattern)}{''.join(numbers)})"
+        case host.Poll():
+            return "0"
+        case host.Evaluate():
+            raise Unstorable(f"its arithmetic on sizes needs sympy, {_NO_PYTHON}", call.where)
+        case host.Invoke():
+            return _dispatch(call)
+    raise Unstorable(f"it has a host call of the kind {type(call).__name__}, {_NO_PYTHON}")
+
+
+def _failure(message: str) -> str:
+    return f'braze_fail("%s", {spelling.text(message)})'
+
+
+def _dispatch(call: Invoke) -> str:
+    op = call.target
+    if not nodes.is_overload(op) or nodes.is_written_in_python(op):
+        raise Unstorable(f"{nodes.op_name(op)} is written in Python, {_NO_PYTHON}", call.where)
+    try:
+        arguments = nodes.positional(op, call.args, call.kwargs)
+        stack = list(map(_item, nodes.exact_argument_types(op), arguments))
+        returns = "".join(_known(_RETURNS, kind) for kind in nodes.result_types(op))
+        sizes = [number for path in call.paths for number in _size_at(path, returns)]
+    except Unstorable as error:
+        raise Unstorable(f"{error.problem}, {_NO_PYTHON}", call.where) from None
+    stack += ["0"] * (max(len(returns), 1) - len(stack))
+    name, _, overload = op.name().partition(".")
+    fields = [*map(spelling.text, (call.where, name, overload, returns)), str(call.leaves)]
+    described = f"&(braze_op){{{', '.join(fields)}, {spelling.items('int64_t', sizes)}}}"
+    return f"braze_dispatch(call, {described},\n        (uint64_t[]){{{', '.join(stack)}}})"
+
+
+def _item(kind: str, x: Any) -> str:
+    """One argument on the dispatcher's stack."""
+    outer, _, inner = kind.removesuffix("]").partition("[")
+    if outer == "Optional":
+        return "0" if x is None else f"braze_some({_item(inner, x)})"
+    if outer == "List" and isinstance(x, list | tuple):
+        parts = ", ".join(_item(inner, part) for part in x)
+        return f"braze_list({len(x)}, (uint64_t[]){{{parts or 0}}})"
+    if isinstance(x, Hole):
+        return f"braze_{_known(_READERS, kind)}(call, {x.position})"
+    if kind in ("int", "bool"):
+        return spelling.integer(x)
+    if kind == "float":
+        return f"{struct.unpack('Q', struct.pack('d', x))[0]:#x}"
+    if kind == "str":
+        return f"braze_string({spelling.text(x)})"
+    if isinstance(x, torch.device):
+        index = -1 if x.index is None else x.index
+        return f"{_DEVICE_TYPES[x.type] << 32 | index % 2**32:#x}"
+    if isinstance(x, torch.dtype):
+        return spelling.dtype(x)
+    if x is torch.strided or isinstance(x, torch.memory_format):
+        family = "layout" if x is torch.strided else "memory_format"
+        return str(torch_library()[f"aoti_torch_{family}_{str(x).removeprefix('torch.')}"]())
+    if kind in ("ScalarType", "Layout", "MemoryFormat"):  # a schema's default is its number
+        return spelling.integer(x)
+    raise _lacking("number" if kind == "Tensor" else kind)
+
+
+def _size_at(path: host.Path, returns: str) -> tuple[int, int]:
+    """The position of a returned tensor, and one of its dimensions."""
+    match path:
+        case (("call", "size"), ("item", dim)):
+            return 0, dim
+        case (("item", position), ("call", "size"), ("item", dim)) if "l" not in returns[:-1]:
+            return position, dim
+    raise _lacking("number")
+
+
+def _known(table: Mapping[str, str], kind: str) -> str:
+    if kind not in table:
+        raise _lacking(kind)
+    return table[kind]
+
+
+def _lacking(kind: str) -> Unstorable:
+    return Unstorable(f"torch's C interface cannot pass this op a {kind}, or take one from it")

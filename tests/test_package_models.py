@@ -1,0 +1,39 @@
+"""Real architectures give eager's results from a package, in a process that can run no tool."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import braze
+from benchmarks import exported
+
+LOADER = """
+import pathlib, sys, torch, braze
+
+torch.backends.cudnn.allow_tf32 = False
+for path in pathlib.Path().glob("*.braze"):
+    model = braze.load(path)
+    for call, want in torch.load(path.with_suffix(".pt")):
+        torch.testing.assert_close(model(**call), want, rtol=1e-4, atol=1e-4)
+    print(path.stem)
+assert not {"triton", "transformers", "torch._dynamo", "braze.pipeline"} & set(sys.modules)
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_new_process_needs_no_path_no_cache_and_no_compiler(device, tmp_path, monkeypatch):
+    for module in ("exported", "workloads"):
+        monkeypatch.setattr(f"benchmarks.{module}.dtype_on", lambda device: torch.float32)
+    for name, make in exported.MODELS.items():
+        model = make(device, tiny=True)
+        braze.package(model.export(), tmp_path / f"{name}.braze")
+        with torch.no_grad():
+            calls = [(call, model.module(**call)) for call in model.calls]
+        torch.save(calls, tmp_path / f"{name}.pt")
+    variables = os.environ | {"PATH": "", "CC": "absent", "BRAZE_CACHE_DIR": tmp_path / "cache"}
+    printed = subprocess.check_output([sys.executable, "-c", LOADER], cwd=tmp_path, env=variables)
+    assert set(printed.decode().split()) == {"resnet", "bert", "llama"}
+    assert not (tmp_path / "cache").exists()
