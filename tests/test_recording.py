@@ -29,6 +29,13 @@ def in_place_through_a_view(x):
     return (x + 1).view(-1).clamp_(0, 1).mul_(3)
 
 
+def in_lists(x):
+    tensors = [x, x.sin()]
+    torch._foreach_mul_(tensors, 2)
+    torch._foreach_addcmul_(tensors, [x.cos(), x.cos()], [x.exp(), x.abs()], value=0.5)
+    return tensors[1]
+
+
 def in_blocks(x):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         return (x @ x.t()).float()
@@ -37,6 +44,8 @@ def in_blocks(x):
 PLAIN = {
     "in place": in_place,
     "in place through a view": in_place_through_a_view,
+    "input mutated": lambda x: (x.t() * 3, x.mul_(2).t() + 1, x.sub_(1).sum()),
+    "lists mutated": in_lists,
     "several results": lambda x: (*x.exp().split(2), *x.max(1), x.sort(0).indices),
     "aliased outputs": lambda x: (y := x.sin(), y.t(), y[1]),
     "constants": lambda x: x[torch.tensor([2, 0])] * torch.tensor(0.5),
@@ -72,7 +81,7 @@ def part_of_a_tensor(x):
 
 def refused_within_blocks(x):
     with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH), torch.no_grad():
-        return x.add_(1) * 2
+        return x[0].add_(1) * 2
 
 
 def new_leaf(x):
@@ -80,7 +89,7 @@ def new_leaf(x):
 
 
 NOT_PLAIN = {
-    "input mutated": lambda x: x.mul_(2) + 1,
+    "input mutated and returned": lambda x: x.mul_(2),
     "input mutated through a view": lambda x: x.t().mul_(2) + 1,
     "input reshaped": lambda x: torch.ops.aten.t_.default(x) + 1,
     "input returned": lambda x: (x[1], x + 1),
@@ -100,6 +109,21 @@ def test_any_other_is_refused_and_leaves_no_mark(native, traced_by_autograd, nam
     assert traced_by_autograd
     assert torch.is_grad_enabled() and torch.backends.cuda.flash_sdp_enabled()
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_autograd_learns_that_an_input_was_mutated(cpu, traced_by_autograd):
+    x, w = randn(5), randn(5, grad=True)
+    loss = (x * w).sum()
+    cpu.compile(lambda x: x.add_(1).sum())(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert not traced_by_autograd
+
+
+def test_inputs_that_share_memory_are_mutated_by_autograd(cpu, traced_by_autograd):
+    x = randn(5)
+    cpu.matches_eager(lambda a, b: a.add_(1) * b, x, x.view(1, 5), fallbacks=None)
+    assert traced_by_autograd
 
 
 def test_gradients_that_the_graph_turns_on_are_kept(cpu):

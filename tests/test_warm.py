@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from braze import BrazeError, cold, hardware, warm
 from braze.backend import braze
-from braze.frontend import autograd
+from braze.frontend import autograd, recording
 
 
 @pytest.fixture
@@ -62,6 +62,32 @@ def test_a_second_start_compiles_nothing(native, compiles, name):
     start(native, fn, (randn(4, 6), randn(6, 6, grad=grad)), **settings)
     rows = (5, 9) if "dynamic" in settings else (4, 4)
     start(native, fn, *((randn(n, 6), randn(6, 6, grad=grad)) for n in rows), **settings)
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_an_optimizer_steps_its_own_tensors(native, compiles, monkeypatch, plain):
+    def refuse(*args):
+        raise recording.NotPlain
+
+    def stepped(wrap, seed):
+        torch.manual_seed(seed)
+        torch._dynamo.reset()
+        params = [torch.nn.Parameter(randn(n, 3).to(native.device)) for n in (2, 2, 5)]
+        step = wrap(torch.optim.AdamW(params, foreach=True).step)
+        for _ in range(2):
+            for param in params:
+                param.grad = randn(*param.shape).to(native.device)
+            step()
+        return params
+
+    if plain:
+        monkeypatch.setattr(autograd, "trace", lambda *args, **kwargs: pytest.fail("not plain"))
+    else:
+        monkeypatch.setattr(recording, "record", refuse)
+    for seed in (0, 1):
+        got = stepped(lambda step: native.compile(step, fullgraph=False), seed)
+        torch.testing.assert_close(got, stepped(lambda step: step, seed))
     assert len(compiles) == 1
 
 

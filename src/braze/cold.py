@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from braze.frontend import autograd, hints, recording
 from braze.frontend.phases import Phase
-from braze.frontend.traced import Recorded, Traced
+from braze.frontend.traced import Traced
 from braze.gpu.toolchain import WORKERS
 from braze.matmul import trials
 from braze.options import Options
@@ -45,11 +45,9 @@ def compile_module(
         return Loaded(compiled.program)
 
     try:
-        graph = recording.record(module, inputs)
+        return recording.trace(module, inputs, compile_phase)
     except recording.NotPlain as reason:
         log.debug("AOTAutograd traces this graph, since %s", reason)
-    else:
-        return Recorded.of(compile_phase(graph, Phase.INFERENCE))
     return autograd.trace(
         module, inputs, compile_phase, eager_random=options.eager_random, storable=storable
     )

@@ -24,6 +24,7 @@ from braze.build import cache
 from braze.errors import Unreadable, Unstorable
 from braze.frontend import guards, hints, keys
 from braze.frontend.ahead import Restore
+from braze.frontend.inputs import held
 from braze.frontend.traced import Traced
 from braze.ir.program import Program
 from braze.matmul import providers
@@ -64,7 +65,7 @@ class Shelf:
     def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         self._cache = cache.current()
         self._key = key(module, inputs, options)
-        self._shares_storage = keys.shares_storage(inputs)
+        self._shares_storage = keys.shares_storage(module, inputs)
         self._guards_before = guards.count()
 
     def take(self) -> Traced | None:
@@ -125,6 +126,8 @@ def _is_as_imported() -> bool:
 
 def restorer(traced: Traced, module: GraphModule) -> Restore:
     """For Dynamo, whose files know nothing of braze, nor of what its kernels were built for."""
+    if held(module):
+        raise Unstorable("it holds tensors of this process, such as an optimizer's state")
     needs = {device: _instructions(device) for device in keys.devices(module)}
     return functools.partial(_restore, SOURCE, needs, _pickled(traced))
 

@@ -18,7 +18,8 @@ from braze.frontend.aliases import take_views_of_inputs
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
-from braze.frontend.overlap import watch
+from braze.frontend.inputs import held
+from braze.frontend.overlap import Watch, watch
 from braze.frontend.partition import partition
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.strides import WITH_EAGERS_STRIDES
@@ -79,7 +80,19 @@ def trace(
             compiled = flatten_graph_inputs(module, inputs, run_autograd)
         else:
             compiled = run_autograd(module, inputs)
-    return Wrapped(next(iter(entries), None), watch(inputs, _metadata()), compiled)
+    return Wrapped(
+        next(iter(entries), None), _watch(inputs, len(held(module)), _metadata()), compiled
+    )
+
+
+def _watch(inputs: Sequence[Any], first: int, metadata: Any) -> Watch | None:
+    """In `metadata`, the module's own tensors come before the `first` of the `inputs`."""
+    if metadata is None:
+        return None
+    mutated = {k - first for k, info in enumerate(metadata.input_info) if info.mutates_data}
+    if mutated and len(metadata.input_info) != first + len(inputs):  # it merged or flattened some
+        return watch(inputs, set(range(len(inputs))), set())
+    return watch(inputs, mutated, {k - first for k in metadata.static_input_indices})
 
 
 def _metadata() -> Any:

@@ -11,7 +11,7 @@ import functools
 import struct
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from braze.errors import Unstorable
 from braze.frontend import nodes
+from braze.frontend.inputs import held, real_and_fake
 
 _SPELLED = {
     *(type(None), type(...), bool, int, str, range),
@@ -59,7 +60,7 @@ _PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkl
 
 def describe(module: GraphModule, inputs: Sequence[Any]) -> list[object]:
     """Raises `Unstorable` if there is no such description."""
-    return [*_surroundings(), *_inputs(module, inputs), *_symbols(), *_lines(module)]
+    return [*_surroundings(), *_inputs(module, inputs), *_symbols(), *_lines(module, held(module))]
 
 
 def devices(module: GraphModule) -> list[torch.device]:
@@ -68,8 +69,9 @@ def devices(module: GraphModule) -> list[torch.device]:
     return sorted({x.device for x in examples if isinstance(x, Tensor)}, key=str)
 
 
-def shares_storage(inputs: Sequence[Any]) -> bool:
-    addresses = [_storage_address(x) for x in inputs if isinstance(x, Tensor)]
+def shares_storage(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    tensors = (*held(module).values(), *inputs)
+    addresses = [_storage_address(x) for x in tensors if isinstance(x, Tensor)]
     return len(set(addresses)) < len(addresses)
 
 
@@ -98,14 +100,14 @@ def _surroundings() -> Iterator[object]:
 
 def _inputs(module: GraphModule, inputs: Sequence[Any]) -> Iterator[object]:
     storages: dict[int, int] = {}
-    for node, real in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        fake = node.meta.get("example_value")
+    yield list(held(module))
+    for real, fake in real_and_fake(module, inputs):
         if isinstance(real, torch.SymInt | torch.SymFloat | torch.SymBool):
             yield type(real), real
             continue
         is_plain = type(real) in (Tensor, torch.nn.Parameter) and isinstance(fake, Tensor)
         if not is_plain or real.layout is not torch.strided or real.is_nested or real.is_quantized:
-            raise Unstorable(f"its input {node.name} is not a plain tensor")
+            raise Unstorable(f"it takes a {type(real).__name__} that is not a plain tensor")
         yield type(real), real.dtype, real.device, fake.shape, fake.stride(), fake.storage_offset()
         yield real.requires_grad, real.is_leaf, real.is_leaf and real.grad_dtype
         yield real.is_conj(), real.is_neg(), real.is_inference(), real._is_view()
@@ -127,12 +129,13 @@ def _symbols() -> Iterator[object]:
     yield sorted((s.name, s.is_positive, s.is_nonnegative, s.is_integer) for s in env.var_to_range)
 
 
-def _lines(module: GraphModule) -> Iterator[str]:
+def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
+    """`inputs` names the attributes that count as such."""
     positions: dict[Node, str] = {}
     yield _meta(module.meta, positions)
     for node in module.graph.nodes:
         operands = _spelled((node.args, node.kwargs), positions)
-        yield f"{node.op} {_target(module, node)} {operands} {_meta(node.meta, positions)}"
+        yield f"{node.op} {_target(module, node, inputs)} {operands} {_meta(node.meta, positions)}"
         positions[node] = f"%{len(positions)}"
     for name, child in module.named_children():
         if not isinstance(child, GraphModule):
@@ -140,13 +143,15 @@ def _lines(module: GraphModule) -> Iterator[str]:
         yield from (name, *_lines(child), "end")
 
 
-def _target(module: GraphModule, node: Node) -> str:
+def _target(module: GraphModule, node: Node, inputs: Container[str]) -> str:
     if node.op == "call_function":
         return _name(node.target)
     if node.op == "call_method" and hasattr(Tensor, str(node.target)):
         return _name(getattr(Tensor, str(node.target)))
-    if node.op == "get_attr" and not isinstance(getattr(module, str(node.target), 0), GraphModule):
-        raise Unstorable(f"it holds the constant {node.target}")
+    if node.op == "get_attr":
+        attribute = getattr(module, str(node.target), None)
+        if not isinstance(attribute, GraphModule) and node.target not in inputs:
+            raise Unstorable(f"it holds the constant {node.target}")
     return "" if node.op == "placeholder" else str(node.target)
 
 

@@ -53,14 +53,8 @@ class Watch:
         return run
 
 
-def watch(inputs: Sequence[Any], metadata: Any) -> Watch | None:
-    """`metadata` is AOTAutograd's. Parameters and buffers are not watched: they are many."""
-    if metadata is None:
-        return None
-    mutated = {k for k, info in enumerate(metadata.input_info) if info.mutates_data}
-    static = set(metadata.static_input_indices)
-    if mutated and len(metadata.input_info) != len(inputs):  # it merged or flattened some
-        mutated, static = set(range(len(inputs))), set()
+def watch(inputs: Sequence[Any], mutated: set[int], static: set[int]) -> Watch | None:
+    """The `static` inputs, which are parameters and buffers, are not watched: they are many."""
     watched = tuple(
         k
         for k, x in enumerate(inputs)

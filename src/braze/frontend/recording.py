@@ -1,11 +1,12 @@
 """Traces a plain inference graph in one quick pass, where AOTAutograd takes two slow ones.
 
-Plain means static sizes, torch's own ops, no gradients, and no input mutated or returned. Such a
-graph needs none of AOTAutograd's wrappers either. Any other is refused, with the reason.
+Plain means static sizes, torch's own ops, no gradients, no input returned, and only whole tensors
+mutated. Such a graph needs none of AOTAutograd's wrappers. Any other is refused, with the reason.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -16,15 +17,17 @@ from torch import Tensor
 from torch._C import _storage_address  # type: ignore[attr-defined]
 from torch._decomp import _should_decompose_because_unsafe_op
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, autograd_would_have_decomposed
 
-from braze.frontend import nodes
+from braze.frontend import nodes, overlap, storage
+from braze.frontend.inputs import held, real_and_fake
+from braze.frontend.phases import Compiler, Phase
 from braze.frontend.strides import WITH_EAGERS_STRIDES
+from braze.frontend.traced import Recorded
 
 aten = torch.ops.aten
 
@@ -38,13 +41,13 @@ class NotPlain(Exception):
 def record(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     """`module` runs on the fake tensors that Dynamo made for it, which stay as they are."""
     fakes = _fake_inputs(module, inputs)
-    recorder = _Recorder(fakes)
+    recorder, attributes = _Recorder(fakes), dict(zip(held(module), fakes, strict=False))
     grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         with torch.set_grad_enabled(grad_mode), enable_python_dispatcher():
             with fakes[0].fake_mode, recorder:
-                outputs = _Runner(module, recorder).run(*fakes)
+                outputs = _Runner(module, recorder, attributes).run(*fakes[len(attributes) :])
             if recorder.refusal is not None:
                 raise recorder.refusal
             if torch.is_grad_enabled() != grad_mode:
@@ -54,18 +57,36 @@ def record(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     return recorder.finish(outputs)
 
 
+def trace(module: GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Recorded:
+    graph = record(module, inputs)
+    written = storage.mutated_inputs(graph.graph)
+    mutated = [k for k, x in enumerate(graph.graph.find_nodes(op="placeholder")) if x in written]
+    static = [k for k, x in enumerate(module.graph.find_nodes(op="placeholder")) if _is_static(x)]
+    first = len(held(module))
+    return Recorded(
+        compiler(graph, Phase.INFERENCE),
+        tuple(mutated),
+        overlap.watch(inputs, {k - first for k in mutated}, set(static)),
+        torch._C._is_any_autocast_enabled(),
+    )
+
+
+def _is_static(placeholder: Node) -> bool:
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def _fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[FakeTensor]:
-    fakes = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    if not fakes or not all(map(_stands_for, fakes, inputs)):
+    pairs = real_and_fake(module, inputs)
+    if not pairs or not all(_stands_for(fake, real) for real, fake in pairs):
         raise NotPlain("not every input is a dense tensor of a static size")
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+    if torch.is_grad_enabled() and any(real.requires_grad for real, _ in pairs):
         raise NotPlain("it needs gradients")
+    fakes = [fake for _, fake in pairs]
     shape_env = nodes.shape_env()
     if shape_env is None or shape_env.var_to_range or len(set(map(id, fakes))) < len(fakes):
         raise NotPlain("it has symbols, or takes an input twice")
-    for node in module.graph.nodes:
-        if node.op in ("get_attr", "call_module") or isinstance(node.target, HigherOrderOperator):
-            raise NotPlain("it has subgraphs or attributes")
+    if any(module.children()) or any(nodes.higher_order_name(n.target) for n in module.graph.nodes):
+        raise NotPlain("it has subgraphs or higher-order ops")
     return fakes
 
 
@@ -84,9 +105,15 @@ def _is_plain(x: Any) -> bool:
 class _Runner(Interpreter):
     """After a refusal it still runs the nodes that hold no tensor, to leave every `with` block."""
 
-    def __init__(self, module: GraphModule, recorder: _Recorder) -> None:
+    def __init__(
+        self, module: GraphModule, recorder: _Recorder, attributes: Mapping[str, Tensor]
+    ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self._recorder = recorder
+        self._attributes = attributes
+
+    def fetch_attr(self, target: str) -> Any:
+        return self._attributes[target]
 
     def run_node(self, n: Node) -> Any:
         recorder = self._recorder
@@ -108,11 +135,12 @@ class _Recorder(TorchDispatchMode):
         self.refusal: NotPlain | None = None
         self._graph = Graph()
         self._constants: dict[str, Tensor] = {}
-        self._given = set(map(_storage_address, inputs))
+        self._given = collections.Counter(map(_storage_address, inputs))
         # By storage and then by identity. A node's example keeps both from being reused.
         self._nodes: dict[int, dict[int, Node]] = {}
-        for k, x in enumerate(inputs):
-            self._define(self._graph.placeholder(f"arg{k}"), x)
+        self._inputs = {id(x): self._graph.placeholder(f"arg{k}") for k, x in enumerate(inputs)}
+        for x in inputs:
+            self._define(self._inputs[id(x)], x)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -123,6 +151,11 @@ class _Recorder(TorchDispatchMode):
         for x in outputs:
             if not _is_plain(x) or x.requires_grad or _storage_address(x) in self._given:
                 raise NotPlain("an output is not a new tensor without a gradient")
+        for given in self._inputs.values():
+            x = given.meta["val"]
+            if (latest := self._nodes[_storage_address(x)][id(x)]) is not given:
+                self.stack_trace = latest.meta["stack_trace"]
+                self._node(aten.copy_.default, (given, latest), {}).meta["val"] = x
         self._graph.output(tuple(map(self._operand, outputs)))
         self._graph.eliminate_dead_code()
         nodes.share_equal_nodes(self._graph)
@@ -148,19 +181,25 @@ class _Recorder(TorchDispatchMode):
             self._define(self._node(func, *operands), result)
         return result
 
-    def _mutate(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-        """The tensor takes the node of a new value. Its other views are lost, and must be dead."""
-        functional, target = _functional(op), args[0]
-        if functional is None or _storage_address(target) in self._given:
-            raise NotPlain(f"{op} mutates an input, or has no functional form")
-        if target.constant is not None:
-            raise NotPlain(f"{op} mutates a tensor whose value tracing follows")
+    def _mutate(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if (functional := _functional(op)) is None:
+            raise NotPlain(f"{op} has no functional form")
         with self:
-            result = functional(*args, **kwargs)
+            results = functional(*args, **kwargs)
+        for target, result in zip(nodes.leaves(args[0]), nodes.leaves(results), strict=True):
+            self._assign(target, result)
+        return args[0] if op._schema.returns else None
+
+    def _assign(self, target: Any, result: Tensor) -> None:
+        """The tensor takes the node of a new value. Its other views are lost, and must be dead."""
+        address = _storage_address(target)
+        if self._given[address] > (id(target) in self._inputs):
+            raise NotPlain("it mutates a view of an input")
         if _layout(result) != _layout(target):
-            raise NotPlain(f"{op} mutates part of a tensor")
-        self._nodes[_storage_address(target)] = {id(target): self._operand(result)}
-        return target  # type: ignore[no-any-return]
+            raise NotPlain("it mutates part of a tensor, or would change its dtype")
+        if target.constant is not None:
+            raise NotPlain("it mutates a tensor whose value tracing follows")
+        self._nodes[address] = {id(target): self._operand(result)}
 
     def _constant(self, real: Tensor) -> Any:
         name = f"_tensor_constant{len(self._constants)}"
@@ -225,9 +264,10 @@ def _functional(op: Any) -> Any:
     found = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     if found is None or found._schema.is_mutable or nodes.may_alias(found):
         return None
-    alike = nodes.argument_types(found) == nodes.argument_types(op)
-    one_tensor = nodes.result_types(found) == ["Tensor"]
-    return found if alike and one_tensor and torch.Tag.inplace_view not in op.tags else None
+    first, *others = nodes.argument_types(op)
+    alike = (nodes.argument_types(found), nodes.result_types(found)) == ([first, *others], [first])
+    writes_more = any(slot.alias_info for slot in op._schema.arguments[1:])
+    return found if alike and not writes_more and torch.Tag.inplace_view not in op.tags else None
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
 from braze.errors import Unstorable
+from braze.frontend.inputs import bound
 from braze.frontend.overlap import Watch
 from braze.frontend.phases import Executable
 
@@ -36,24 +37,25 @@ class Recorded:
     """A graph that needs no wrapper of AOTAutograd's."""
 
     executable: Executable
+    mutated: tuple[int, ...]  # positions among the inputs
+    watch: Watch | None
     under_autocast: bool  # its casts are in the graph, so ops that run in ATen must add none
-    mutates_inputs = reshapes_inputs = False
-
-    @staticmethod
-    def of(executable: Executable) -> Recorded:
-        return Recorded(executable, torch._C._is_any_autocast_enabled())
+    mutates_inputs = reshapes_inputs = False  # in no way that depends on their sharing memory
 
     def function(self, module: GraphModule | None) -> Callable[..., Any]:
-        run = self.executable.run
+        run, mutated = self.executable.run, self.mutated
 
         def call(*args: Any) -> Any:
+            if mutated:
+                torch._C._increment_version([args[k] for k in mutated])
             return run(list(args))
 
         def call_without_autocast(*args: Any) -> Any:
             with torch._C._DisableAutocast():
-                return run(list(args))
+                return call(*args)
 
-        return call_without_autocast if self.under_autocast else call
+        compiled = bound(call_without_autocast if self.under_autocast else call, module)
+        return compiled if self.watch is None else self.watch.around(compiled, module)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Wrapped:
         return () if self.entry is None else self.entry.runtime_metadata.input_info
 
     def function(self, module: GraphModule | None) -> Callable[..., Any]:
-        compiled = self.compiled or _rebuilt(self.entry)
+        compiled = self.compiled or bound(_rebuilt(self.entry), module)
         return compiled if self.watch is None else self.watch.around(compiled, module)
 
     def __reduce__(self) -> tuple[Any, ...]:
