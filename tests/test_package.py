@@ -296,6 +296,26 @@ def test_a_registered_class_keeps_its_type(tmp_path):
     torch.testing.assert_close((got.left, got.right), (given.right + 1, given.left))
 
 
+def test_size_hints_on_the_example_reach_the_choice_of_products(device, tmp_path):
+    problems = []
+
+    def provider(problem, device, options):
+        problems.append(problem.m)
+        return braze.matmul.standard_choices(problem, device, options)
+
+    def fn(x, w):
+        return (x @ w).relu()
+
+    x, w = randn(8, 64).to(device), randn(64, 32).to(device)
+    braze.size_hints(x, 0, [1, 700])
+    program = export(fn, x, w, dynamic=[{0: Dim("n", min=1)}, None])
+    model = loaded(program, tmp_path, options={"matmul_provider": provider})
+    assert set(problems) == {1, 700}
+    for rows in (1, 40, 700):
+        x = randn(rows, 64).to(device)
+        torch.testing.assert_close(model(x, w), fn(x, w), rtol=1e-4, atol=1e-4)
+
+
 def test_max_autotune_times_what_this_machine_can_run(device, tmp_path, monkeypatch):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path / "cache"))
     x = randn(64, 300).to(device)
@@ -319,6 +339,20 @@ def test_a_bad_setting_writes_nothing(tmp_path, settings, message):
     with pytest.raises(OptionError, match=message):
         braze.package(export(torch.sin, randn(3)), tmp_path / "model", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_path_that_cannot_be_written_is_named(tmp_path):
+    program = export(torch.sin, randn(3))
+    with pytest.raises(FileNotFoundError, match=f"no folder {tmp_path}/absent to"):
+        braze.package(program, tmp_path / "absent/model")
+    with pytest.raises(IsADirectoryError, match="standalone=True"):
+        braze.package(program, tmp_path)
+
+
+def test_an_example_that_export_misreads_gets_a_warning(tmp_path):
+    x = randn(3)
+    with pytest.warns(UserWarning, match="one tensor as two inputs"):
+        braze.package(export(torch.sub, x, x), tmp_path / "model")
 
 
 def test_only_an_exported_program_with_data_is_taken(tmp_path):

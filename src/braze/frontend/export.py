@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +21,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from braze.errors import Unstorable
-from braze.frontend import trees
+from braze.frontend import hints, trees
 from braze.frontend.autograd import trace
 from braze.frontend.ranges import Ranges
 from braze.frontend.wrappers import unwrap
@@ -49,9 +50,12 @@ class Traced:
 def retraced(program: ExportedProgram) -> Iterator[Traced]:
     """The graph can be lowered within this. `program`'s own is left as it is."""
     flat = _Flattened(program)
-    examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    mode: Any = detect_fake_mode(examples) or FakeTensorMode(shape_env=ShapeEnv())
-    _recover_from_saving(program, examples, mode.shape_env)
+    traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    mode: Any = detect_fake_mode(traced) or FakeTensorMode(shape_env=ShapeEnv())
+    specs = zip(program.graph_signature.input_specs, traced, strict=True)
+    given = [example for spec, example in specs if spec.kind is InputKind.USER_INPUT]
+    _recover_from_saving(program, given, mode.shape_env)
+    _read_example(program, given)
     ranges = Ranges(mode.shape_env, program.range_constraints)
     names = [name for name, _ in (*flat.weights.values(), *flat.inputs)]
     examples = [node.meta["val"] for node in flat.placeholders]
@@ -82,8 +86,21 @@ def _recover_from_saving(program: ExportedProgram, examples: Sequence[Any], env:
         del env.backed_var_to_val[expr]
     is_in_code = program._guards_code and not env.guards
     if is_in_code and (check := getattr(program.module(), "_guards_fn", None)):
-        pairs = zip(program.graph_signature.input_specs, examples, strict=True)
-        check(*(example for spec, example in pairs if spec.kind is InputKind.USER_INPUT))
+        check(*examples)
+
+
+def _read_example(program: ExportedProgram, examples: Sequence[Any]) -> None:
+    if program.example_inputs is None:
+        return
+    inputs = program.call_spec.in_spec.flatten_up_to(program.example_inputs)
+    hints.note_examples(examples, inputs)
+    tensors = [id(x) for x in inputs if isinstance(x, Tensor)]
+    if len(set(tensors)) < len(tensors):
+        warnings.warn(
+            "The example gave one tensor as two inputs, so the exported program may read one of "
+            "them in place of the other. Export it with distinct tensors.",
+            stacklevel=1,
+        )
 
 
 class _Flattened:

@@ -41,11 +41,15 @@ def package(
     from braze.package.compiler import compile_program
 
     path, chosen = Path(path), resolve(mode, options)
+    if not path.resolve().parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent} to write the package into")
     if standalone:
         name = project.checked_name(name, path)
         project.write(compile_program(program, archs, chosen, standalone), path, name, weights)
     elif name is not None:
         raise OptionError("only a standalone project has a name. Pass standalone=True.")
+    elif path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, or pass standalone=True.")
     else:
         contents.write(compile_program(program, archs, chosen, standalone), path, weights)
     return path
