@@ -87,8 +87,9 @@ def _ratios(results, engine, figure, peer, peer_figure=None, peer_workload=None)
     """By workload. A wrong result has no figures that are worth comparing."""
     found = {}
     for (workload, name), ours in results.items():
-        theirs = results.get((peer_workload or workload, peer), {}).get(peer_figure or figure)
-        theirs = theirs if peer else 1
+        peers = peer if isinstance(peer, tuple) else [peer]
+        rows = (results.get((peer_workload or workload, each), {}) for each in peers)
+        theirs = min(row.get(peer_figure or figure) or 0 for row in rows) if peer else 1
         if name == engine and ours.get(figure) and theirs and not problems(ours):
             found[workload] = ours[figure] / theirs
     return found

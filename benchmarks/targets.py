@@ -16,7 +16,7 @@ class Target:
     figure: str
     limit: float
     combine: Callable = max  # over the workloads
-    peer: str | None = "inductor"
+    peer: str | tuple[str, ...] | None = "inductor"  # of several, the best counts
     peer_figure: str | None = None  # if it is another one, such as "floor_us"
     peer_workload: str | None = None  # if it is another one
     workloads: tuple[str, ...] = ()  # all, if empty
@@ -27,13 +27,18 @@ MEMORY_BOUND = (
     "bias_gelu", "softmax", "softmax_wide", "column_sum", "transposed_add", "rmsnorm_train",
     "rmsnorm_train_dynamic", "layernorm_train", "cross_entropy_train", "adamw_step",
 )  # fmt: skip
+SHORT_CALLS = ("small_chain", "rmsnorm_train", "layernorm_train", "adamw_step")
 STARTS = ("adamw_step", "bert_infer", "gpt2_train", "llama_token", "resnet50_infer", "vit_train")
 SWEEP_LIMIT = 1.03  # of kernel time, against the faster of eager and Inductor
+OVERHEAD_US = 3.0  # that a graph of one kernel may add on a CPU to what Dynamo costs
 
 _near_floor = functools.partial(
     Target, peer="braze", peer_figure="floor_us", workloads=MEMORY_BOUND, devices=("cuda",)
 )
 _on_cpu = functools.partial(Target, workloads=MEMORY_BOUND, devices=("cpu",))
+_against_best = functools.partial(
+    Target, figure="call_us", peer=("inductor", "inductor-reduce-overhead"), devices=("cuda",)
+)
 _start = functools.partial(Target, workloads=STARTS)
 _mean_cold = functools.partial(
     _start, "mean cold first call against Inductor's", "cold_s", combine=geometric_mean
@@ -41,6 +46,13 @@ _mean_cold = functools.partial(
 
 TARGETS = (
     Target("mean call time against Inductor's", "call_us", 1.0, geometric_mean),
+    _against_best("every call time against Inductor's best mode", limit=1.0),
+    _against_best(
+        "mean short call against Inductor's best mode",
+        limit=1 / 1.3,
+        combine=geometric_mean,
+        workloads=SHORT_CALLS,
+    ),
     Target("every cold first call against Inductor's", "cold_s", 1.0),
     _mean_cold(1 / 1.8, devices=("cuda",)),
     _mean_cold(1 / 2.5, devices=("cpu",)),

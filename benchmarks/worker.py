@@ -22,7 +22,7 @@ from benchmarks.accuracy import mismatches
 from benchmarks.calls import Call
 
 ROUNDS = 9
-CHECKED_CALL = 4  # engines that record and replay have settled by then
+CHECKED_CALL = 8  # engines that record and replay have settled by then
 PROFILED_CALLS = 3
 COPY_BYTES = 1 << 29  # beyond any cache
 

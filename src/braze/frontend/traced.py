@@ -23,6 +23,7 @@ from braze.errors import Unstorable
 from braze.frontend.inputs import bound
 from braze.frontend.overlap import Watch
 from braze.frontend.phases import Executable
+from braze.frontend.shortcut import shortcut
 
 _KEY = "braze"
 _BUNDLING = {
@@ -78,7 +79,9 @@ class Wrapped:
         return () if self.entry is None else self.entry.runtime_metadata.input_info
 
     def function(self, module: GraphModule | None) -> Callable[..., Any]:
-        compiled = self.compiled or bound(_rebuilt(self.entry), module)
+        direct = shortcut(self.entry)
+        compiled = bound(direct, module) if direct else self.compiled
+        compiled = compiled or bound(_rebuilt(self.entry), module)
         return compiled if self.watch is None else self.watch.around(compiled, module)
 
     def __reduce__(self) -> tuple[Any, ...]:

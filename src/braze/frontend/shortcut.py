@@ -1,0 +1,57 @@
+"""Calls an inference graph past AOTAutograd's wrappers, where they would do next to nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C import _increment_version, _set_grad_enabled, is_grad_enabled
+from torch._functorch._aot_autograd import runtime_wrappers
+
+# Tells a later graph which sizes of a result vary. torch 2.11 has the second name.
+_MARKERS = ("mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper")
+_mark_dynamic = next(vars(runtime_wrappers)[n] for n in _MARKERS if hasattr(runtime_wrappers, n))
+
+
+def shortcut(entry: Any) -> Callable[..., Sequence[Any]] | None:
+    """`entry` is AOTAutograd's description of its wrappers."""
+    if entry is None or not _is_plain(entry):
+        return None
+    run, metadata = entry.compiled_fw.result.executable.run, entry.runtime_metadata
+    mutated = metadata.mutated_graph_handled_indices_seen_by_autograd
+    outputs = enumerate(metadata.output_info)
+    dynamic = [(k, info.dynamic_dims) for k, info in outputs if info.dynamic_dims]
+
+    def call(*args: Any) -> Sequence[Any]:
+        if mutated:
+            _increment_version([args[k] for k in mutated])
+        grad_mode = is_grad_enabled()
+        _set_grad_enabled(False)
+        try:
+            results: Sequence[Any] = run(list(args))
+        finally:
+            _set_grad_enabled(grad_mode)
+        for position, dims in dynamic:
+            _mark_dynamic(results[position], dims)
+        return results
+
+    return call
+
+
+def _is_plain(entry: Any) -> bool:
+    metadata = entry.runtime_metadata
+    tasks = (
+        entry.compiled_bw is not None,
+        entry.maybe_subclass_meta is not None,
+        any(getattr(wrapper, "needs_post_compile", True) for wrapper in entry.dispatch_wrappers),
+        metadata.num_mutated_inp_runtime_indices,
+        metadata.num_outputs_aliased,
+        metadata.num_intermediate_bases,
+        metadata.tokens,
+        metadata.is_rng_op_functionalized,
+        metadata.grad_enabled_mutation is not None,
+        getattr(metadata, "act_input_paths", None),  # inputs that a collective may still be filling
+        torch._C._is_any_autocast_enabled(),
+    )
+    return not any(tasks)
