@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sweep
 import torch
 from harness import Engine
 from sweeps import fuzz
@@ -45,10 +46,13 @@ def test_a_draw_of_opinfo_passes(device):
 
 
 def test_random_programs_give_eagers_answer(engine):
-    job = {"engine": engine.name, "seed": 0, "first": 0, "count": 20}
-    record = {"job": job, **fuzz.work(**job)}
-    assert not fuzz.failures(record), "\n".join(fuzz.failures(record))
-    assert sum(verdict["is"] == "passed" for verdict in fuzz.verdicts_in(record)) >= 16
+    """In the sweep's own batches: in a longer run, Hypothesis repeats programs."""
+    jobs = fuzz.jobs(engine.name, sweep.parse(["fuzz", "--programs", "20"]))
+    records = [{"job": job, **fuzz.work(**job)} for job in jobs]
+    failures = [failure for record in records for failure in fuzz.failures(record)]
+    assert not failures, "\n".join(failures)
+    kinds = [verdict["is"] for record in records for verdict in fuzz.verdicts_in(record)]
+    assert kinds.count("passed") >= 16, kinds
 
 
 @pytest.mark.parametrize("code, exact", [("x0.sum(0)", True), ("x0.tanh().sum(0)", False)])
