@@ -157,6 +157,15 @@ def test_running_out_of_memory_raises_and_the_next_call_works(native, where):
     torch.testing.assert_close(compiled(small), fn(small), rtol=1e-2, atol=1e-2)
 
 
+def test_tuning_goes_on_without_memory_for_its_scratch_buffers(native):
+    def fn(x):
+        return x.softmax(1)
+
+    (x,) = native.copies([randn(5, 1301)])
+    torch._dynamo.mark_dynamic(x, 0, hint_override=1 << 40)
+    torch.testing.assert_close(native.compile(fn, mode="max-autotune")(x), fn(x))
+
+
 LINKS = {
     "pointwise": [(aten.add.Tensor, 1), (aten.neg.default,)],
     "views": [(aten.t.default,), (aten.flip.default, [0]), (aten.add.Tensor, 1)],

@@ -56,7 +56,10 @@ def timings(codes: Sequence[TileCode], binding: Binding, toolchain: Toolchain) -
     device = binding.kernel.device
     with outside_tracing():
         generator = torch.Generator(device).manual_seed(0)
-        buffers = [_scratch(buffer, binding, generator) for buffer in binding.buffers]
+        try:
+            buffers = [_scratch(buffer, binding, generator) for buffer in binding.buffers]
+        except RuntimeError as error:  # the CPU's allocator has no error of its own
+            raise torch.OutOfMemoryError(str(error)) from error
         runs: dict[int, Callable[[], object]] = {}
         for k, (code, build) in enumerate(zip(codes, builds, strict=True)):
             with contextlib.suppress(InternalError, RuntimeError):  # it needs too much of the chip
