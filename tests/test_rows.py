@@ -124,6 +124,14 @@ def test_transposed_operands_are_turned_in_blocks(engine, dtype, dynamic):
     assert engine.name != "c" or "TRANSPOSE" in report.kernels[0].source
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_a_large_transpose_prefetches(cpu, dtype):
+    for rows, prefetches in ((37, False), (1001, True)):
+        args = sample(dtype, rows, 1039), sample(dtype, 1039, rows)
+        (kernel,) = cpu.matches_eager(lambda x, y: x + y.t(), *args).kernels
+        assert ("PREFETCH" in kernel.source) is prefetches
+
+
 @dataclass
 class Picker:
     """Stands in for timing, to take each alternative in turn."""

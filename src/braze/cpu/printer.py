@@ -43,6 +43,7 @@ from braze.tile.text import Text
 
 ENTRY = "kernel"
 LINE_BYTES = 64
+TURNED_AHEAD = 32  # columns of a transposed operand that are on their way from memory
 _PARAMETERS = "const i64 *args, i64 first, i64 last"
 
 
@@ -120,7 +121,8 @@ class _Printer:
         i, j, step = outer.axis, inner.axis, sizes.coefficient(offset, inner.axis)
         stride, rest = f"({self._v.size(step)})", self._v.size(offset - i - j * step)
         corner = f"{load.value} + ({rest}) + {i}_start + {j}_start * {stride}"
-        extents = f"{i}_end - {i}_start, {j}_end - {j}_start"
+        ahead = TURNED_AHEAD * self._code.schedule.prefetches
+        extents = f"{i}_end - {i}_start, {j}_end - {j}_start, {ahead}"
         line(f"TRANSPOSE({form}, i{load.type.bits}, {block}, {corner}, {stride}, {extents})")
 
     def _statements(self, body: Sequence[Statement], lanes: Lanes) -> None:
@@ -144,10 +146,11 @@ class _Printer:
                     self._folds.finish(fold, lanes)
                 case Advance(fold):
                     self._folds.advance(fold, lanes)
-                case Prefetch(buffer, offset) if not lanes.partial:
+                case Prefetch(buffer, offset, soon) if not lanes.partial:
                     per_line = LINE_BYTES // (lanes_of(self._code) * buffer.dtype.itemsize)
+                    fetch = "PREFETCH_SOON" if soon else "PREFETCH"
                     for k in range(0, lanes.copies, max(per_line, 1)):
-                        self._text.line(f"PREFETCH({buffer} + ({self._v.size(offset, k)}));")
+                        self._text.line(f"{fetch}({buffer} + ({self._v.size(offset, k)}));")
                 case Keep(node, None):
                     for k in self._v.copies(node.axes, lanes):
                         self._text.line(f"{self._v.in_row(node, k)} = {self._v.use(node, k)};")

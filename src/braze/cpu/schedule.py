@@ -8,7 +8,7 @@ from dataclasses import replace
 from braze import sizes
 from braze.hardware import Cpu
 from braze.ir.expr import Fold, Load, Reduce, axes_of, lookups_in
-from braze.ir.kernel import Kernel, step_along, volume
+from braze.ir.kernel import Kernel, step_along, traffic, volume
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import Schedule, Span
 from braze.ir.walk import cost
@@ -18,6 +18,7 @@ BLOCK = 4096  # elements per program: long enough to hide finding them, short en
 THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
 FEWEST_LANES = 4
 TURNED_BLOCKS = ((32, 1024), (16, 1024), (32, 512), (64, 256), (32, 128))  # height, width
+CACHED_BYTES = 4 << 20  # below this, prefetching cost more than it saved on a Xeon
 MOST_TURNED = 4  # loads; their blocks are on the stack
 
 
@@ -27,10 +28,8 @@ def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[Schedule]:
     lane = _lane_axis(kernel)
     lanes = _lanes(kernel, lane, cpu)
     if (outer := _transposed_axis(kernel)) is not None:
-        for height, width in TURNED_BLOCKS:
-            spans = [Span(axis, 1, 1) for axis in kernel.rows[:-1] if axis is not outer]
-            spans += Span(outer, 1, height), Span(kernel.rows[-1], lanes, width)
-            yield Schedule(kernel, tuple(spans), transposed=outer, grain=_grain(kernel, spans))
+        first, *others = (_turning(kernel, outer, lanes, *block) for block in TURNED_BLOCKS)
+        yield from (first, *others, replace(first, prefetches=not first.prefetches))
         return
     unrolls = [
         _unroll(kernel, lane, lanes),
@@ -54,6 +53,14 @@ def turned_loads(kernel: Kernel, outer: Axis | None) -> list[Load]:
         if step_along(at, outer) == 1 and step_along(at, kernel.rows[-1]) not in (None, 0, 1)
         if outer not in axes_of(sizes.coefficient(at, kernel.rows[-1]))
     ]
+
+
+def _turning(kernel: Kernel, outer: Axis, lanes: int, height: int, width: int) -> Schedule:
+    spans = [Span(axis, 1, 1) for axis in kernel.rows[:-1] if axis is not outer]
+    spans += Span(outer, 1, height), Span(kernel.rows[-1], lanes, width)
+    far = sum(traffic(*access) for access in kernel.accesses) > CACHED_BYTES
+    grain = _grain(kernel, spans)
+    return Schedule(kernel, tuple(spans), prefetches=far, transposed=outer, grain=grain)
 
 
 def _blocked(kernel: Kernel, lane: Axis | None, lanes: int, unroll: int) -> Schedule:

@@ -100,7 +100,7 @@ class Schedule:
     shifted: tuple[Matrix, ...] = ()  # GPU: unaligned loads, put together from aligned vectors
     unroll: int = 1  # CPU: tiles in flight in the innermost loop
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
-    prefetches: bool = False  # CPU: the costliest pass over a row fetches what comes after it
+    prefetches: bool = False  # CPU: a row's costliest pass, or a transposing loop, fetches ahead
     transposed: Axis | None = None  # CPU: loads that are contiguous along it are turned in blocks
     grain: Size = 1  # CPU: the fewest programs that are worth a thread
 
@@ -227,6 +227,7 @@ class Prefetch:
 
     buffer: Value
     offset: Size
+    soon: bool = False  # it is wanted within a few steps, so it goes to the nearest cache
 
 
 @dataclass(frozen=True)

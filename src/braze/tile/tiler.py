@@ -41,6 +41,7 @@ from braze.tile.anonymise import Binding
 
 LONGEST_SCRATCH_ROW = 1 << 16  # elements; scratch rows are on the stack
 SCRATCH_ELEMENTS = 1 << 18  # in all of a kernel's scratch rows
+AHEAD_BYTES = 1024  # that arrive in about the time of one access to memory
 
 
 def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
@@ -72,11 +73,13 @@ class _Tiler:
         inner = [span for span in spans if span.axis in kernel.folded]
         stores = [store for store in kernel.stores if not kernel.is_crossing(store)]
         sweeps = self._sweeps([store for store in stores if kernel.is_wide(store)])
-        costliest = _costliest(sweeps) if self._schedule.prefetches else None
+        costliest = _costliest(sweeps) if sweeps and self._schedule.prefetches else None
         if kernel.crossing:
             with self._loops(inner):
                 self._bodies[-1].extend(map(Begin, kernel.crossing))
         with self._loops([span for span in spans if span not in inner]):
+            if self._schedule.prefetches and not sweeps:
+                self._bodies[-1].extend(self._runs_ahead(spans[-1].axis))
             for k, (folds, wide) in enumerate(sweeps):
                 later = [root for sweep in sweeps[k + 1 :] for root in _roots(*sweep)]
                 ahead = self._prefetches(k == len(sweeps) - 1) if k == costliest else []
@@ -112,6 +115,14 @@ class _Tiler:
             for value, at in dict.fromkeys(kernel.accesses)
             if step_along(at, column) == 1 and not lookups_in(at)
             if (step := step_along(at, row)) is not None and step != 0
+        ]
+
+    def _runs_ahead(self, axis: Axis) -> list[Prefetch]:
+        """For the runs of memory along `axis`. The hardware stops fetching at each page's end."""
+        return [
+            Prefetch(value, at + AHEAD_BYTES // value.dtype.itemsize, soon=True)
+            for value, at in dict.fromkeys(self._kernel.accesses)
+            if step_along(at, axis) == 1 and not lookups_in(at)
         ]
 
     def _sweep(

@@ -4,6 +4,7 @@
 // `read_` and `write_` move raw vectors; `widen_` and `narrow_` convert between them and values.
 
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)  // as far as the second level
+#define PREFETCH_SOON(address) __builtin_prefetch(address, 0, 3)
 #define SPLAT(format, element) ({ const format##_t x = (element); (format##_r)LIST(SAME_); })
 #define GATHER(format, element) \
   ({ format##_t made_[LANES]; EACH_LANE made_[lane] = (element); (format##_r)LIST(MADE_); })

@@ -19,10 +19,12 @@
   }
 
 // Element `column` of `block[row]` becomes `p[row + column * stride]`. `block` has whole squares.
-#define TRANSPOSE(format, Bits, block, p, stride, height, width)                               \
+// Unless `ahead` is 0, it prefetches that many columns on, each of which may be in another page.
+#define TRANSPOSE(format, Bits, block, p, stride, height, width, ahead)                        \
   for (i64 column = 0; column < (width); column += LANES)                                      \
     for (i64 row = 0; row < (height); row += LANES) {                                          \
       const format##_t *corner = (p) + row + column * (stride);                                \
+      if (ahead) EACH_LANE PREFETCH(corner + (lane + ahead) * (stride));                       \
       format##_r v[LANES];                                                                     \
       if (row + LANES <= (height) && column + LANES <= (width)) {                              \
         EACH_LANE v[lane] = read_##format(corner + lane * (stride));                           \
