@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from braze.cpu.toolchain import find_compiler
+from braze.cpu.compiler import find_compiler
 from braze.ir.program import Step
 from braze.memory import partitions, placement
 from braze.runtime import assemble, loader

@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import LEVELS, Level, sample
 
-from braze.cpu import toolchain
+from braze.cpu import compiler
 from braze.explain.report import Report
 from braze.hardware import host_cpu
 from braze.ir.ops import OPS, TRANSCENDENTAL
@@ -247,10 +247,10 @@ def test_the_whole_prelude_builds_for_other_processors(cpu, tmp_path):
     kernel = f"void kernel(f32v *f32, f64v *f64, void *p, void *q, boolv *m) {{{' '.join(calls)}}}"
     source = tmp_path / "kernel.c"
     lanes = cpu.vector_bytes // 4 if cpu else 4
-    source.write_text(f"#define LANES {lanes}\n{toolchain.prelude()}\n{kernel}")
+    source.write_text(f"#define LANES {lanes}\n{compiler.prelude()}\n{kernel}")
     features = [f"-m{name}" for name in cpu.features] if cpu else []
     target = ["-target", "x86_64-linux-gnu" if cpu else "aarch64-linux-gnu", *features]
-    command = [*ZIG_CC, *target, *toolchain.FLAGS, source, "-o", tmp_path / "kernel.so"]
+    command = [*ZIG_CC, *target, *compiler.FLAGS, source, "-o", tmp_path / "kernel.so"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
@@ -259,7 +259,7 @@ def test_the_whole_prelude_builds_for_other_processors(cpu, tmp_path):
 def test_zig_uses_no_instructions_beyond_those_it_is_given(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
-    command = [*toolchain.find_compiler(), "-dM", "-E", "-x", "c", "-"]
+    command = [*compiler.find_compiler(), "-dM", "-E", "-x", "c", "-"]
     macros = subprocess.run(command, input="", capture_output=True, text=True, check=True).stdout
     assert "__clang__" in macros
     assert "__AVX" not in macros

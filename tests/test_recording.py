@@ -9,7 +9,7 @@ from harness import randn
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from braze.frontend import autograd, nodes, recording
+from braze.frontend import autograd, nodes, origins, recording
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_it_finds_the_ops_and_the_lines_that_autograd_finds(native, mode):
         costly = (
             n for n in calls if nodes.result_types(n.target) and not nodes.may_alias(n.target)
         )
-        found.append(Counter((n.target, nodes.origin(n).line) for n in costly))
+        found.append(Counter((n.target, origins.origin(n).line) for n in costly))
         return type("Executable", (), {"run": None})
 
     def backend(module, inputs):

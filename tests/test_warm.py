@@ -226,7 +226,7 @@ def test_another_process_starts_from_a_copy_of_the_cache(native, tmp_path):
         return set(done.stdout.split())
 
     (tmp_path / "program.py").write_text(PROGRAM)
-    compiler = {"braze.pipeline", "braze.lower", "braze.fuse"}
+    compiler = {"braze.pipeline", "braze.lower", "braze.fuse", "braze.tile", "braze.ir.expr"}
     assert compiler <= modules_after("cold")
     (tmp_path / "cold").rename(tmp_path / "warm")
     assert not compiler & modules_after("warm")

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from braze.frontend import autograd, hints, recording
 from braze.frontend.phases import Phase
 from braze.frontend.traced import Traced
-from braze.gpu.toolchain import WORKERS
+from braze.gpu.compiler import WORKERS
 from braze.matmul import trials
 from braze.options import Options
 from braze.pipeline import Compiled, Toolchains, compile_graph, native_toolchain

@@ -110,7 +110,8 @@ def source_digest(package: Path) -> str:
     for folder, children, names in os.walk(package):
         children[:] = sorted(set(children) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith(_SOURCES)):
-            content = Path(folder, name).read_bytes()
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                content = file.read()
             digest.update(f"{name} {len(content)} ".encode() + content)
     return digest.hexdigest()
 

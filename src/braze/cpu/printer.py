@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze import sizes
+from braze.cpu.compiler import ENTRY
 from braze.cpu.folds import Folds
 from braze.cpu.schedule import turned_loads
 from braze.cpu.vectors import Lanes, Vectors, applied
@@ -41,7 +42,6 @@ from braze.ir.types import FORMATS, Type
 from braze.sizes import Size
 from braze.tile.text import Text
 
-ENTRY = "kernel"
 LINE_BYTES = 64
 TURNED_AHEAD = 32  # columns of a transposed operand that are on their way from memory
 _PARAMETERS = "const i64 *args, i64 first, i64 last"

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from braze.ir.graph import Origin
-from braze.ir.kernel import Launch, Refusal
-
 if TYPE_CHECKING:
+    from braze.ir.graph import Origin
+    from braze.ir.kernel import Refusal
     from braze.pipeline import Compiled
 
 
@@ -49,6 +48,8 @@ class Report:
 
     @staticmethod
     def of(graphs: Sequence[Compiled]) -> Report:
+        from braze.ir.kernel import Launch  # a warm start imports this module, but no IR
+
         kernels, calls = [], []
         timings: dict[str, float] = defaultdict(float)
         for graph in graphs:

@@ -13,24 +13,13 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from braze.ir.graph import Origin
-
 # Keys of a node's `meta`.
 RECOMPUTED = "braze_recomputed"  # both the forward and the backward compute this node
 STANDS_FOR = "braze_stands_for"  # the op that the node wraps, which is the one to report
 UNFILLED = "braze_unfilled"  # an empty tensor that a mutating op fills
 
-_FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n(?: +(\S.*))?')
 _KERNEL = re.compile(r"^(?:CPU|CUDA|Composite)\S*: registered at (.+?):\d+", re.MULTILINE)
 TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
-
-
-def origin(node: Node) -> Origin:
-    """The innermost frame of the node's trace that lies outside torch."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)]
-    file, line, text = (outside or frames or [("", "0", "")])[-1]
-    return Origin(node.name, op_name(node.meta.get(STANDS_FOR, node.target)), file, int(line), text)
 
 
 def op_name(target: Any) -> str:

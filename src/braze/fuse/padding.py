@@ -15,7 +15,7 @@ from braze import sizes
 from braze.hardware import Gpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
-from braze.ir.graph import Call, Store, Window, coordinates, span
+from braze.ir.graph import Call, Store, Window, coordinates
 from braze.ir.kernel import Launch, Plan
 from braze.sizes import Axis, Div, Size
 
@@ -39,7 +39,7 @@ class _Padding:
 
     @property
     def new(self) -> Value:
-        rows = sizes.ceildiv(span(self.old.shape, self.strides), self.length)
+        rows = sizes.ceildiv(sizes.span(self.old.shape, self.strides), self.length)
         return Value(
             f"{self.old.name}.padded", (rows * self.pitch,), self.old.dtype, self.old.device
         )

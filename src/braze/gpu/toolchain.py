@@ -1,29 +1,20 @@
-"""Builds Triton source in worker processes. That needs no GPU."""
+"""From a kernel to its schedules, and from Tile code to a request for Triton."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from braze.build import jobs
 from braze.build.toolchain import ALIGNMENT, Variant
-from braze.build.workers import Failed, Workers
-from braze.errors import InternalError, MissingTool
+from braze.gpu.compiler import TritonSource
 from braze.gpu.printer import print_triton
 from braze.gpu.schedule import schedules
 from braze.hardware import Gpu
-from braze.ir.program import Binary
 from braze.ir.tile import Schedule, TileCode
 from braze.ir.types import LOADABLE
 from braze.tile.anonymise import Binding
 
 _POINTEES = {"bool": "u8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
-WORKERS = Workers(Path(__file__).with_name("worker.py"))
 
 
 @dataclass(frozen=True)
@@ -64,26 +55,6 @@ class TritonToolchain:
         )
 
 
-@dataclass(frozen=True)
-class TritonSource:
-    """What `worker.py` is asked."""
-
-    name: str
-    source: str
-    signature: Mapping[str, str]
-    divisible: tuple[tuple[int, int], ...]  # positions of parameters, each with its factor
-    target: tuple[str, int | str, int]
-    options: Mapping[str, object]
-    keeps_ptx: bool
-    shared_bytes: int  # that the kernel may use
-
-    def build(self) -> Callable[[], Binary]:
-        request = asdict(self)
-        key = (_triton_version(), request)
-        job = jobs.start(key, ".cubin", functools.partial(_compile, request))
-        return lambda: _binary(job.result())
-
-
 def _signature(code: TileCode, variant: Variant) -> list[tuple[str, str, bool]]:
     """The name and type of each parameter, and whether it is a multiple of `ALIGNMENT`."""
     if code.packed:
@@ -99,24 +70,3 @@ def _signature(code: TileCode, variant: Variant) -> list[tuple[str, str, bool]]:
         *((str(symbol), index, symbol in multiples) for symbol in code.symbols),
         *((str(symbol), "i64", False) for symbol in code.scalars),
     ]
-
-
-def _triton_version() -> str:
-    try:
-        return str(importlib.import_module("triton").__version__)
-    except ImportError:
-        raise MissingTool("braze needs Triton for GPU kernels. Run: pip install triton") from None
-
-
-def _compile(request: dict[str, Any]) -> bytes:
-    try:
-        return WORKERS.ask(request)
-    except Failed as error:
-        problem = f"Triton could not build this kernel:\n{request['source']}\n{error}"
-        raise InternalError(problem) from None
-
-
-def _binary(answer: bytes) -> Binary:
-    header, _, image = answer.partition(b"\n")
-    facts = json.loads(header)
-    return Binary(image, ptx=facts.pop("ptx").encode(), **facts)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from braze import sizes
 from braze.interning import derived
 from braze.ir.expr import Expr, Fold, Load, Value, lookups_in
 from braze.ir.host import HostCall
@@ -293,8 +292,3 @@ def storage_owners(steps: Iterable[object]) -> dict[Value, frozenset[Value]]:
             shared = frozenset[Value]().union(*(owners.get(v) or [v] for v in step.reads))
             owners.update(dict.fromkeys(step.writes, shared))
     return owners
-
-
-def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
-    """How many elements a non-empty strided tensor reaches over."""
-    return 0 if 0 in shape else 1 + sizes.dot([n - 1 for n in shape], strides)

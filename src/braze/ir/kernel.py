@@ -11,7 +11,7 @@ import torch
 from braze import sizes
 from braze.interning import derived
 from braze.ir.expr import Expr, Load, Reduce, Scan, Value, axes_of
-from braze.ir.graph import Call, Interface, Origin, Store, span
+from braze.ir.graph import Call, Interface, Origin, Store
 from braze.ir.partition import Gap, Partition
 from braze.ir.template import Template
 from braze.ir.walk import Rewriter, sizes_in, walk
@@ -289,7 +289,7 @@ class Plan:
 
     def elements(self, value: Value) -> Size:
         """How many elements the storage of `value` holds."""
-        return span(value.shape, self.strides[value])
+        return sizes.span(value.shape, self.strides[value])
 
 
 @dataclass(frozen=True, eq=False)

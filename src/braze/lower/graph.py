@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from braze import sizes
-from braze.frontend import nodes, storage
+from braze.frontend import nodes, origins, storage
 from braze.frontend.assertions import Assertions
 from braze.frontend.constraints import pack_operands
 from braze.frontend.symbols import Symbolic, Symbols
@@ -217,7 +217,7 @@ class Lowering:
         example, learns = node.meta.get("val"), node.meta.get("unbacked_bindings")
         if isinstance(example, Symbolic | int | float) and not learns and _is_arithmetic(node):
             return example
-        self.b.origin = nodes.origin(node)
+        self.b.origin = origins.origin(node)
         if node.target is operator.getitem:
             return operator.getitem(*map(self._argument, node.args))
         try:

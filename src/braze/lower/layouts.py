@@ -17,7 +17,7 @@ from braze import sizes
 from braze.frontend.symbols import Symbols
 from braze.ir import expr as ex
 from braze.ir.expr import Value
-from braze.ir.graph import Call, Store, Window, coordinates, only_axes, span
+from braze.ir.graph import Call, Store, Window, coordinates, only_axes
 from braze.ir.types import FORMATS
 from braze.lower.builder import Builder, Formula, Like, Unsupported, View
 from braze.sizes import Size
@@ -77,7 +77,7 @@ class TracedLayouts:
 
     def external(self, name: str, like: Like) -> Window:
         """A tensor that arrives with its traced layout. Its value is its flat storage."""
-        value = Value(name, (span(like.shape, like.strides),), like.dtype, like.device)
+        value = Value(name, (sizes.span(like.shape, like.strides),), like.dtype, like.device)
         self._b.strides[value] = (1,)
         return Window(value, like.shape, like.strides)
 
@@ -86,8 +86,11 @@ class TracedLayouts:
 
     def contains(self, window: Window) -> bool:
         """Whether `window` is known to lie within the stage's result that it is a window of."""
-        whole, end = self._wholes[window.value], window.offset + span(window.shape, window.strides)
-        return sizes.proves_le(end, span(whole.shape, whole.strides))
+        whole, end = (
+            self._wholes[window.value],
+            window.offset + sizes.span(window.shape, window.strides),
+        )
+        return sizes.proves_le(end, sizes.span(whole.shape, whole.strides))
 
     def view(self, window: Window) -> View:
         value, whole = window.value, self._wholes.get(window.value)
@@ -144,7 +147,7 @@ class TracedLayouts:
         """A copy of a value with gaps in its layout, which offsets can address directly."""
         if whole.value not in self._flattened:
             self._b.device = whole.value.device
-            flat = self._b.value([span(whole.shape, whole.strides)], whole.value.dtype)
+            flat = self._b.value([sizes.span(whole.shape, whole.strides)], whole.value.dtype)
             coords = coordinates(whole.shape)
             offset = sizes.dot(coords, whole.strides)
             self._b.add(Store(flat, only_axes(coords), (offset,), ex.load(whole.value, coords)))

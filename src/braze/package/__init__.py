@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from braze.errors import OptionError
 from braze.options import Options, resolve
-from braze.package import contents
-from braze.package.model import Model
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+    from braze.package.model import Model
 
 
 def package(
@@ -37,7 +37,8 @@ def package(
         name: What that project's files and symbols start with. By default the folder's name.
         mode, options: As for `torch.compile`.
     """
-    from braze.package import standalone as project  # loading a package imports no compiler
+    from braze.package import contents  # here, so that `import braze` stays quick
+    from braze.package import standalone as project
     from braze.package.compiler import compile_program
 
     path, chosen = Path(path), resolve(mode, options)
@@ -57,4 +58,7 @@ def package(
 
 def load(path: str | os.PathLike[str]) -> Model:
     """The model in a package. It holds native code, so load only what you trust."""
+    from braze.package import contents
+    from braze.package.model import Model
+
     return Model(contents.read(Path(path)))

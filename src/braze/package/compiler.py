@@ -15,7 +15,8 @@ from braze.errors import InputError, Unstorable
 from braze.frontend import nodes
 from braze.frontend.export import retraced
 from braze.frontend.phases import Phase
-from braze.gpu.toolchain import WORKERS, TritonToolchain
+from braze.gpu.compiler import WORKERS
+from braze.gpu.toolchain import TritonToolchain
 from braze.hardware import Cpu, Gpu
 from braze.ir.graph import Call
 from braze.ir.host import Verify

@@ -16,12 +16,12 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from braze.cpu.toolchain import CSource
+from braze import sizes
+from braze.cpu.compiler import CSource
 from braze.errors import Unreadable, Unstorable
 from braze.frontend import nodes
 from braze.frontend.tensors import outside_tracing
-from braze.gpu.toolchain import TritonSource
-from braze.ir.graph import span
+from braze.gpu.compiler import TritonSource
 from braze.ir.host import Hole, HostCall
 from braze.ir.ops import Fault
 from braze.ir.program import Binary, Cell, KernelSlot, Program, Step
@@ -139,7 +139,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def storage_bytes(tensor: Tensor) -> bytes:
     """From its first element to its last."""
-    length = span(tensor.shape, tensor.stride())
+    length = sizes.span(tensor.shape, tensor.stride())
     assert isinstance(length, int)
     data = bytearray(length * tensor.itemsize)
     with outside_tracing():

@@ -11,7 +11,7 @@ import torch
 
 from braze import sizes
 from braze.ir.expr import Value
-from braze.ir.graph import Origin, Window, span
+from braze.ir.graph import Origin, Window
 from braze.ir.host import Allocate, Conform
 from braze.ir.kernel import Arena, Plan
 from braze.ir.program import Cell, Step
@@ -116,7 +116,7 @@ class Tensors:
 
     def move(self, target: Value, source: Window) -> None:
         """Copy all that `source` reaches over, on a GPU, and free it."""
-        length = self._out.size(span(source.shape, source.strides) * target.dtype.itemsize)
+        length = self._out.size(sizes.span(source.shape, source.strides) * target.dtype.itemsize)
         self._out.emit(Step.COPY, self.address(target), self.address(source.value), length)
         self.free(source.value)
 

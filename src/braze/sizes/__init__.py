@@ -12,6 +12,7 @@ from braze.sizes.algebra import (
     mod,
     power_of_two,
     recombine,
+    span,
     stride_along,
     substitute,
     unflatten,
@@ -46,5 +47,5 @@ __all__ = [
     "Symbol", "atoms_of", "bounds", "ceildiv", "coefficient", "dense_strides", "dot", "evaluate",
     "exact_div", "flatten", "floordiv", "hint", "is_less", "known_factor", "leaves", "maximum",
     "minimum", "mod", "power_of_two", "product", "proves_le", "proves_within", "recombine",
-    "spell", "stride_along", "substitute", "terms", "unflatten", "varies",
+    "span", "spell", "stride_along", "substitute", "terms", "unflatten", "varies",
 ]  # fmt: skip

@@ -176,6 +176,11 @@ def _divisions(size: Size) -> int:
     return sum(1 + _divisions(atom.left) for atom in atoms_of(size) if isinstance(atom, Div | Mod))
 
 
+def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """How many elements a non-empty strided tensor reaches over."""
+    return 0 if 0 in shape else 1 + dot([n - 1 for n in shape], strides)
+
+
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
     """The strides that pack `shape` with its dimensions in `order`, outermost first."""
     strides: list[Size] = [1] * len(shape)

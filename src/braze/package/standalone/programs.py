@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from braze import sizes
 from braze.errors import Unstorable
-from braze.ir.graph import span
 from braze.ir.program import Binary, KernelSlot, Program
 from braze.ir.signature import Operand
 from braze.package import archs
@@ -55,7 +55,7 @@ def _ports(numbers: Sequence[int]) -> str:
 def _constant(slot: int, tensor: object, embedded: Embedded) -> str:
     if not isinstance(tensor, Tensor):
         raise Unstorable(f"it holds a Python object, of type {type(tensor).__qualname__}")
-    length = span(tensor.shape, tensor.stride())
+    length = sizes.span(tensor.shape, tensor.stride())
     assert isinstance(length, int)
     storage = Operand("a constant", tensor.dtype, tensor.device, (length,), (0,))
     row = weight_row(storage, tensor.as_strided((length,), (1,)), embedded)
