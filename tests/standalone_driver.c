@@ -107,13 +107,18 @@ static void use_odd_ops(const char *weights) {
     float x[20], ones[8] = {1, 1, 1, 1, 1, 1, 1, 1};
     for (int k = 0; k < 20; k++) x[k] = sign * (k * 7 % 11 / 4.0 - 1);
     braze_tensor outputs[ODD_OPS_OUTPUTS];
-    braze_tensor given[] = {input(x, BRAZE_FLOAT32, 2, SIZES(5, 4)), input(ones, BRAZE_FLOAT32, 1, SIZES(8))};
+    int64_t row = 3;
+    braze_tensor given[] = {input(x, BRAZE_FLOAT32, 2, SIZES(5, 4)), input(ones, BRAZE_FLOAT32, 1, SIZES(8)),
+                            {&row, BRAZE_INT64, BRAZE_CPU}};
     given[1].sizes = SIZES(4);
     given[1].strides = SIZES(sign < 0 ? 2 : 1);
     check(odd_ops_run(model, given, outputs, NULL));
     for (int k = 0; k < ODD_OPS_OUTPUTS; k++) printf("odd %d %d:", sign, k), print(outputs[k]);
     printf("total %d:", sign), print(given[1]);
     if (sign < 0) continue;
+    row = 5;
+    check(!odd_ops_run(model, given, outputs, NULL));
+    printf("row: %s\n", odd_ops_error());
     given[1].data = given[0].data;
     check(!odd_ops_run(model, given, outputs, NULL));
     printf("overlap: %s\n", odd_ops_error());

@@ -16,6 +16,7 @@ from torch.export import Dim
 
 import braze
 from braze.errors import OptionError, Unstorable
+from braze.frontend.strides import WITH_EAGERS_STRIDES
 
 CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 DRIVER = Path(__file__).with_name("standalone_driver.c")
@@ -32,20 +33,21 @@ target_link_libraries(driver tagger odd_ops)
 
 
 class OddOps(torch.nn.Module):
-    """Ops for the dispatcher, a branch, a size from data, a mutation and a number."""
+    """Ops for the dispatcher, a branch, a size from data, a mutation and numbers."""
 
     def __init__(self):
         super().__init__()
         self.filter = torch.nn.Conv2d(2, 3, 1).to(memory_format=torch.channels_last)
 
-    def forward(self, x, total):
+    def forward(self, x, total, row):
         total += x.sum(0)
         y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
         pixels = self.filter(x.view(-1, 2, 1, 2)) * torch.tensor([1.0, -2.0], device=x.device)
         low = y.kthvalue(2, 1)[0] + torch.linalg.qr(x.t() @ x, "r")[1].abs().sum()
         ranks = torch.searchsorted(x.flatten().sort(stable=True)[0], x, side="right")
         padded = F.pad(x[None], (1, 1), "circular") + x.logcumsumexp(1).mv(total).sum()
-        return y[y > 0.5], pixels, low, ranks, padded, x.shape[0] * 2
+        found = torch.isin(x.t(), x[row]) + sum(torch.unbind_copy(x.t(), 1))[:, None]
+        return y[y > 0.5], pixels, low, ranks, padded, found, x.shape[0] * row
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -55,10 +57,13 @@ def built(request, tmp_path_factory):
     device, folder = request.param, tmp_path_factory.mktemp("with space")
     tagger, odd = Tagger().to(device), OddOps().to(device)
     braze.package(export_tagger(tagger, device), folder / "tagger", standalone=True)
-    inputs = randn(3, 4).to(device), torch.zeros(4, device=device)
-    program = torch.export.export(odd, inputs, dynamic_shapes=({0: Dim("n", min=2, max=9)}, None))
-    one = ["sm_80" if device == "cuda" else "baseline"]
-    braze.package(program, folder / "Odd-Ops.v2", standalone=True, archs=one)
+    inputs = randn(3, 4).to(device), torch.zeros(4, device=device), 2
+    shapes = {0: Dim("n", min=2, max=9)}, None, Dim.DYNAMIC
+    program = torch.export.export(odd, inputs, dynamic_shapes=shapes)
+    with pytest.MonkeyPatch.context() as patch:  # so that the host has strides to repair
+        patch.delitem(WITH_EAGERS_STRIDES, torch.ops.aten.isin.Tensor_Tensor)
+        one = ["sm_80" if device == "cuda" else "baseline"]
+        braze.package(program, folder / "Odd-Ops.v2", standalone=True, archs=one)
     (folder / "CMakeLists.txt").write_text(BOTH)
     shutil.copy(DRIVER, folder)
     flags = "-DCMAKE_C_FLAGS=-Wall -Werror"
@@ -98,7 +103,7 @@ def test_two_models_in_one_program_give_eagers_results(built, printed):
         assert_printed(printed[f"tagger {k}"], tensor)
     for sign in (1, -1):
         x, total = sign * (torch.arange(20) * 7 % 11 / 4 - 1).view(5, 4), torch.ones(4)
-        for k, tensor in enumerate(odd(x, total)):
+        for k, tensor in enumerate(odd(x, total, 3)):
             assert_printed(printed[f"odd {sign} {k}"], tensor)
         assert_printed(printed[f"total {sign}"], total)
 
@@ -117,6 +122,7 @@ def test_threads_and_streams_share_one_model(printed):
         ("agreement", "dimension 1 of mask is 4, but must be 3"),
         ("no data", "ids has no data"),
         ("overlap", "total and x share memory"),
+        ("row", "index 5 out of range for a dimension of size 5"),
         ("no weights", "not linked in"),
     ],
 )

@@ -33,7 +33,7 @@ def statements(program: Program) -> Iterator[str]:
     }
     for number, call in enumerate(program.callbacks):
         if isinstance(call, Invoke) and number in in_shim:
-            yield f"return {_failure(f'{call.where} failed')};"
+            yield f"return {_failure(f'torch could not run {call.where}')};"
         else:
             yield f"return {_expression(call)};"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import string
 from collections.abc import Iterable
 from pathlib import Path
@@ -46,9 +47,9 @@ def filled(template: str, name: str, **parts: object) -> bytes:
 
 
 def text(content: str) -> str:
-    """`?` is escaped, as it could start a trigraph."""
-    plain = set(range(32, 127)) - set(b'"\\?')
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in content.encode()) + '"'
+    """`?` is escaped too, as it could start a trigraph."""
+    escaped = re.sub(rb'["\\?]', rb"\\\g<0>", content.encode())
+    return '"' + "".join(chr(b) if 32 <= b < 127 else f"\\{b:03o}" for b in escaped) + '"'
 
 
 def integer(number: int) -> str:

@@ -104,7 +104,7 @@ static int64_t collect(const char *returns, const uint64_t *stack, uint64_t *ten
 }
 
 int braze_dispatch(const braze_call *call, const braze_op *op, uint64_t *stack) {
-  if (torch_call_dispatcher(op->op, op->overload, stack, TORCH_ABI_2_10)) return braze_fail("%s failed", op->where);
+  if (torch_call_dispatcher(op->op, op->overload, stack, TORCH_ABI_2_10)) return braze_fail("torch could not run %s", op->where);
   uint64_t tensors[MOST_RESULTS + strlen(op->returns)];
   const int64_t count = collect(op->returns, stack, tensors);
   const int is_as_traced = !op->kept || count == op->kept;
