@@ -21,7 +21,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from braze.errors import Unstorable
-from braze.frontend import hints, trees
+from braze.frontend import hints, recording, storage, trees
 from braze.frontend.autograd import trace
 from braze.frontend.ranges import Ranges
 from braze.frontend.wrappers import unwrap
@@ -221,16 +221,30 @@ def _operand(name: str, example: Any, shape: tuple[Any, ...]) -> Operand:
 
 def _functionalize(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[int]]:
     """The ATen graph, and the positions of the inputs that it mutates."""
+    # Where a faster path exists for some sizes, this takes the one that suits all of them.
+    general = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with torch.no_grad(), general:
+        if not any(node.meta.get("unbacked_bindings") for node in module.graph.nodes):
+            with contextlib.suppress(recording.NotPlain):
+                return _record(module, fakes)
+        return _trace(module, fakes)
+
+
+def _record(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[int]]:
+    recorded = recording.record_on(module, fakes)
+    written = storage.mutated_inputs(recorded.graph)
+    placeholders = recorded.graph.find_nodes(op="placeholder")
+    return recorded, {k for k, node in enumerate(placeholders) if node in written}
+
+
+def _trace(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[int]]:
     graphs: list[GraphModule] = []
 
     def keep(graph: GraphModule, phase: Any) -> Any:
         graphs.append(graph)
         return types.SimpleNamespace(run=graph)  # which is never called
 
-    # Where a faster path exists for some sizes, this takes the one that suits all of them.
-    general = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with torch.no_grad(), general:
-        trace(module, fakes, keep)
+    trace(module, fakes, keep)
     (graph,), facts = graphs, TracingContext.get().fw_metadata
     assert facts is not None
     if facts.num_mutated_inp_runtime_indices:

@@ -20,6 +20,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, autograd_would_have_decomposed
 
@@ -40,7 +41,15 @@ class NotPlain(Exception):
 
 def record(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     """`module` runs on the fake tensors that Dynamo made for it, which stay as they are."""
-    fakes = _fake_inputs(module, inputs)
+    return record_on(module, _fake_inputs(module, inputs))
+
+
+def record_on(module: GraphModule, fakes: Sequence[Any]) -> GraphModule:
+    """Sizes may be symbolic here, if the caller makes their symbols inputs of the result."""
+    if not fakes or not all(map(_is_plain, fakes)):
+        raise NotPlain("not every input is a dense tensor")
+    if any(module.children()) or any(nodes.higher_order_name(n.target) for n in module.graph.nodes):
+        raise NotPlain("it has subgraphs or higher-order ops")
     recorder, attributes = _Recorder(fakes), dict(zip(held(module), fakes, strict=False))
     grad_mode, caches_casts = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -85,19 +94,21 @@ def _fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[FakeTensor]
     shape_env = nodes.shape_env()
     if shape_env is None or shape_env.var_to_range or len(set(map(id, fakes))) < len(fakes):
         raise NotPlain("it has symbols, or takes an input twice")
-    if any(module.children()) or any(nodes.higher_order_name(n.target) for n in module.graph.nodes):
-        raise NotPlain("it has subgraphs or higher-order ops")
     return fakes
 
 
 def _stands_for(fake: Any, real: Any) -> bool:
     if type(real) not in (Tensor, torch.nn.Parameter) or not _is_plain(fake):
         return False
+    if fake._has_symbolic_sizes_strides:
+        return False
     return (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
 
 
 def _is_plain(x: Any) -> bool:
-    if type(x) is not FakeTensor or x.layout is not torch.strided or x._has_symbolic_sizes_strides:
+    if type(x) is not FakeTensor or x.layout is not torch.strided:
+        return False
+    if x._has_symbolic_sizes_strides and has_free_unbacked_symbols(x):
         return False
     return not (x.is_complex() or x.is_neg() or x.is_nested or x.is_quantized)
 
@@ -135,6 +146,7 @@ class _Recorder(TorchDispatchMode):
         self.refusal: NotPlain | None = None
         self._graph = Graph()
         self._constants: dict[str, Tensor] = {}
+        self._numbers: dict[Any, Node] = {}
         self._given = collections.Counter(map(_storage_address, inputs))
         # By storage and then by identity. A node's example keeps both from being reused.
         self._nodes: dict[int, dict[int, Node]] = {}
@@ -211,6 +223,8 @@ class _Recorder(TorchDispatchMode):
         return fake
 
     def _operand(self, item: Any) -> Any:
+        if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self._number(item)
         if not isinstance(item, Tensor):
             if isinstance(item, torch.Generator | torch.ScriptObject):
                 raise NotPlain("an op takes an object")
@@ -220,6 +234,14 @@ class _Recorder(TorchDispatchMode):
         if (node := self._nodes.get(_storage_address(item), {}).get(id(item))) is None:
             raise NotPlain("it reads a tensor that was mutated through another view")
         return node
+
+    def _number(self, number: Any) -> Node:
+        """Lowering reads only its expression, so the node need not say how to compute it."""
+        key = (type(number), number.node.expr)
+        if key not in self._numbers:
+            self._numbers[key] = self._node(type(number), (), {})
+            self._numbers[key].meta["val"] = number
+        return self._numbers[key]
 
     def _node(self, op: Any, args: Any, kwargs: Any) -> Node:
         name = op.__name__.partition(".")[0]
