@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from harness import Engine
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from braze.explain.report import Report
 from braze.runtime import loader
@@ -248,6 +249,21 @@ def test_a_changed_setting_is_seen(gpu):
     with torch.backends.cudnn.flags(enabled=False), gpu.counting() as counts:
         compiled(x, w)
     assert counts.replayed == 0
+
+
+def test_a_dispatch_mode_sees_every_library_call(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16, grad=True), gpu.compile(chain)
+    loss = compiled(x, w).sum()
+
+    def backward():
+        torch.autograd.grad(loss, w, retain_graph=True)
+
+    with gpu.counting() as counts:
+        for _ in range(STEADY):
+            backward()
+    assert counts.replayed
+    with FlopCounterMode(display=False):
+        gpu.settle(backward, replays=0)
 
 
 @pytest.mark.parametrize(

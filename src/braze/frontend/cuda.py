@@ -38,6 +38,11 @@ def library_settings() -> tuple[object, ...]:
     return precision("cuda", "matmul"), precision("cuda", "conv"), *[get() for get in _SWITCHES]
 
 
+def is_watched() -> bool:
+    """Whether a dispatch mode, such as a counter of FLOPs, expects to see each library call."""
+    return bool(_C._len_torch_dispatch_stack())
+
+
 def new_pool() -> Pool:
     return torch.cuda.graph_pool_handle()
 

@@ -101,7 +101,8 @@ typedef struct braze_run {
   int (*load_kernel)(struct braze_run *, int64_t kernel);
   void (*release)(struct braze_run *, void *owner);
   // Optional, as a set. Without them, steps that call a library or allocate are not recorded.
-  // Sets `settings` to a nonzero number for those of torch's settings that library calls obey.
+  // Sets `settings` to a number for those of torch's settings that library calls obey, or to 0
+  // if every such call must really be made.
   int (*read_settings)(struct braze_run *);
   // If `granted`, then until `close_pool` this thread allocates memory that is never given back,
   // and that only other work for `stream` shares.

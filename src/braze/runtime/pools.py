@@ -24,8 +24,8 @@ _numbers: dict[tuple[object, ...], int] = defaultdict(itertools.count(1).__next_
 
 
 def read_settings() -> int:
-    """A number for the present state of the settings that library calls obey."""
-    return _numbers[cuda.library_settings()]
+    """A number for the present state of the settings that library calls obey; 0 forbids graphs."""
+    return 0 if cuda.is_watched() else _numbers[cuda.library_settings()]
 
 
 def open_pool(device: int, stream: int) -> bool:

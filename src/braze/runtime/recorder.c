@@ -255,6 +255,7 @@ enum braze_status braze_run_partition(braze_run *run, const int64_t *x) {
   if (!is_possible || !run->registers[x[1]] || braze_is_capturing(run->stream))
     return braze_run_steps(run, x[2], x[3]);
   if (p->allocates && !run->settings && run->read_settings(run)) return BRAZE_HOST_FAILED;
+  if (p->allocates && !run->settings) return braze_run_steps(run, x[2], x[3]);
 
   int64_t words[p->units[p->count - 1].end_word + 1], *word = words;
   for (const unit *u = p->units; u < p->units + p->count; u++)
