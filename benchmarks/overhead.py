@@ -1,7 +1,7 @@
 """Measure the host's time for a call of a graph with one tiny kernel.
 
-"empty" is the same function under a backend that computes nothing: it hands back ready results,
-and in training ready gradients. So that is what Dynamo costs, and in training autograd as well.
+"empty" is the same function under a backend whose graphs only hand back ready tensors. So that is
+what Dynamo costs, and in training AOTAutograd's wrappers and autograd as well.
 """
 
 import argparse
@@ -11,6 +11,8 @@ import time
 import types
 
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 from benchmarks.targets import OVERHEAD_US
 from braze.backend import braze
@@ -20,21 +22,16 @@ CALLS = 50
 
 
 def empty(module, inputs):
-    """The backend. Each case has one result."""
+    """The backend. Every result has the shape of the last input."""
     ready = inputs[-1].detach().clone()
+    if not inputs[-1].requires_grad:
+        return lambda *args: (ready,)
 
-    class Nothing(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *args):
-            return ready.detach()
+    def compile_graph(graph, example_inputs):
+        results = graph.graph.output_node().args[0]
+        return make_boxed_func(lambda *args: [ready.detach() for _ in results])
 
-        @staticmethod
-        def backward(ctx, gradient):
-            return tuple(gradient.detach() for _ in ctx.needs_input_grad)
-
-    if inputs[-1].requires_grad:
-        return lambda *args: (Nothing.apply(*args),)
-    return lambda *args: (ready,)
+    return aot_autograd(fw_compiler=compile_graph)(module, inputs)
 
 
 def add(x, y):

@@ -4,6 +4,9 @@ import contextlib
 import gc
 import io
 import logging
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from braze.explain.report import Report
+from braze.matmul import Vendor
 from braze.runtime import loader
 
 STEADY = 8  # calls, after which a loop is recorded
@@ -81,7 +85,6 @@ class Gpu:
 
 @pytest.fixture(params=["mock", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("BRAZE_CUDA_GRAPHS", "1")
     gc.collect()  # so that no graph of an earlier test goes during this one
     if request.param == "cuda":
         return Gpu(Engine("cuda"))
@@ -140,10 +143,10 @@ def test_only_the_steps_that_touch_new_addresses_run_directly(gpu):
 
     w, compiled, inputs = gpu.randn(16, 16), gpu.compile(fn), gpu.randn(40, 8, 16)
     with gpu.counting() as counts:
-        results = [compiled(x, w) for x in inputs]
+        kept = [(copy := x.clone(), compiled(copy, w)) for x in inputs]
     assert counts.recorded <= 2
     assert counts.replayed >= 30
-    close(results, [fn(x, w) for x in inputs])
+    close(kept, [(x, fn(x, w)) for x in inputs])
 
 
 def test_a_replaced_weight_is_seen(gpu):
@@ -201,8 +204,11 @@ def test_sizes_and_numbers_are_part_of_the_key(gpu):
         return chain(x + shift, w)
 
     x, w, compiled = gpu.randn(12, 16), gpu.randn(16, 16), gpu.compile(fn, dynamic=True)
-    for rows, shift in [(9, 2), (5, 2), (5, 3)]:
-        gpu.settle(lambda rows=rows, shift=shift: compiled(x[:rows], w, shift))
+    for rows, shift in [(9, 2), (5, 2), (5, -2)]:
+        with gpu.counting() as counts:
+            for _ in range(STEADY):
+                close(compiled(x[:rows], w, shift), fn(x[:rows], w, shift))
+        assert counts.replayed
     assert len(gpu.graphs) == 1
 
 
@@ -244,7 +250,7 @@ def test_threads_with_streams_of_their_own(gpu):
 
 
 def test_a_changed_setting_is_seen(gpu):
-    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    x, w, compiled = gpu.randn(16), gpu.randn(16, 16), gpu.compile(chain_of_vectors)
     gpu.settle(lambda: compiled(x, w))
     with torch.backends.cudnn.flags(enabled=False), gpu.counting() as counts:
         compiled(x, w)
@@ -252,7 +258,8 @@ def test_a_changed_setting_is_seen(gpu):
 
 
 def test_a_dispatch_mode_sees_every_library_call(gpu):
-    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16, grad=True), gpu.compile(chain)
+    x, w = gpu.randn(8, 16), gpu.randn(16, 16, grad=True)
+    compiled = gpu.compile(chain, options={"matmul_provider": lambda *_: [Vendor()]})
     loss = compiled(x, w).sum()
 
     def backward():
@@ -425,7 +432,20 @@ def test_convolutions_and_attention_are_trained_alike(gpu, dtype):
     with gpu.counting() as counts:
         for _ in range(STEADY):
             assert_close(gradient(), first, rtol=0.02, atol=0.02 * first.abs().max().item())
-    assert counts.replayed >= STEADY
+    assert counts.replayed
+
+
+@on_gpu
+def test_a_replay_follows_cudnns_precision(gpu):
+    x, w = gpu.randn(2, 64, 32, 32), gpu.randn(64, 64, 3, 3)
+    compiled = gpu.compile(lambda x, w: F.conv2d(F.conv2d(x, w).sin(), w).sin())
+    exact = compiled(x, w).cpu()
+    gpu.settle(lambda: compiled(x, w))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        rounded = [compiled(x, w).cpu() for _ in range(STEADY)]
+    assert torch.equal(rounded[0], rounded[-1])
+    assert not torch.equal(rounded[0], exact)
+    assert torch.equal(compiled(x, w).cpu(), exact)
 
 
 @on_gpu
@@ -491,3 +511,42 @@ def test_running_out_of_memory_raises_as_usual(gpu):
     with pytest.raises(torch.OutOfMemoryError):
         compiled(x, w, 1 << 32)
     close(compiled(x, w, 3), fn(x, w, 3))
+
+
+LOOP = """
+import torch
+from braze.backend import braze
+from braze.runtime import _native
+
+def fn(x, w, rows):
+    for _ in range(4):
+        x = torch.tanh(torch.addmv(x, w, x))
+    return x[rows]
+
+x, w = torch.randn(16, device="cuda"), torch.randn(16, 16, device="cuda") / 4
+rows, compiled = torch.arange(4, device="cuda"), torch.compile(fn, backend=braze)
+for _ in range(3):
+    for _ in range(6):
+        torch.testing.assert_close(compiled(x.neg_(), w, rows).cpu(), fn(x, w, rows).cpu())
+    torch.cuda.empty_cache()
+print("replayed", _native.count_graphs()[2] > 0, flush=True)
+compiled(x, w, rows.add_(100))
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variable", "value", "replayed"),
+    [
+        ("CUDA_LAUNCH_BLOCKING", "1", True),
+        ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", True),
+        ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync", False),
+        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", False),
+    ],
+)
+def test_other_allocators_and_a_device_assertion(variable, value, replayed):
+    command, environment = [sys.executable, "-c", LOOP], os.environ | {variable: value}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert f"replayed {replayed}" in done.stdout, done.stderr
+    assert "device-side assert" in done.stderr

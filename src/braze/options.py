@@ -27,7 +27,7 @@ class Options:
     autotune: bool = False
     """Time several schedules of each kernel and keep the fastest. The choice is cached on disk."""
 
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
 
     decompose_k_counts: int = 10

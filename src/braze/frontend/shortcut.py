@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C import _increment_version, _set_grad_enabled, is_grad_enabled
 from torch._functorch._aot_autograd import runtime_wrappers
+
+from braze.frontend.phases import Run
 
 # Tells a later graph which sizes of a result vary. torch 2.11 has the second name.
 _MARKERS = ("mark_dynamo_propagated_dynamic_indices", "maybe_mark_dynamic_helper")
@@ -23,20 +26,27 @@ def shortcut(entry: Any) -> Callable[..., Sequence[Any]] | None:
     outputs = enumerate(metadata.output_info)
     dynamic = [(k, info.dynamic_dims) for k, info in outputs if info.dynamic_dims]
 
+    if any(info.requires_grad for info in metadata.input_info):
+        run = functools.partial(_without_gradients, run)
+
     def call(*args: Any) -> Sequence[Any]:
         if mutated:
             _increment_version([args[k] for k in mutated])
-        grad_mode = is_grad_enabled()
-        _set_grad_enabled(False)
-        try:
-            results: Sequence[Any] = run(list(args))
-        finally:
-            _set_grad_enabled(grad_mode)
+        results: Sequence[Any] = run(list(args))
         for position, dims in dynamic:
             _mark_dynamic(results[position], dims)
         return results
 
     return call
+
+
+def _without_gradients(run: Run, inputs: list[Any]) -> Sequence[Any]:
+    grad_mode = is_grad_enabled()
+    _set_grad_enabled(False)
+    try:
+        return run(inputs)
+    finally:
+        _set_grad_enabled(grad_mode)
 
 
 def _is_plain(entry: Any) -> bool:

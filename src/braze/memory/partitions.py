@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -44,19 +43,19 @@ def partition(plan: Plan, targets: Targets, owns_inputs: bool) -> Plan:
     ends, copied = _unit_ends(plan, reasons)
     footprint = Footprint(plan, gpus, copied, owns_inputs)
     partitions = []
-    for units in _runs(plan, ends, footprint, reasons):
-        steps = plan.steps[units[0].start : units[-1].stop]
-        work = [step for step in steps if _does_work(step)]
+    for run in _runs(plan, ends, reasons):
+        work = _work(plan, run)
+        headroom = sum((BYTES_PER_LAUNCH - _traffic(plan, step) for step in work), start=0)
         if len(work) < FEWEST_LAUNCHES:
             continue
-        traffic = sum((_traffic(plan, step) for step in work), start=0)
-        headroom = len(work) * BYTES_PER_LAUNCH - traffic
         if sizes.bounds(headroom)[1] <= 0:
-            reasons[units[0].start] = _BUSY
+            reasons[run[0].start] = _BUSY
             continue
-        results = frozenset(value for step in steps for value in library_results(step))
-        inner, device = results - copied, _device(steps[0])
-        partitions.append(Partition(tuple(units), inner, results & copied, device, headroom))
+        for units in _within_memory(run, footprint, reasons):
+            if len(work := _work(plan, units)) >= FEWEST_LAUNCHES:
+                results = frozenset(value for step in work for value in library_results(step))
+                inner, device = results - copied, _device(work[0])
+                partitions.append(Partition(units, inner, results & copied, device, headroom))
     gaps = (Gap(plan.steps[k].origins[-1], reasons[k]) for k in sorted(reasons))
     return replace(plan, partitions=tuple(partitions), gaps=tuple(gaps))
 
@@ -136,36 +135,43 @@ def _units(ends: dict[int, int]) -> Iterator[range]:
             yield range(start, stop)
 
 
-def _runs(
-    plan: Plan, ends: dict[int, int], footprint: Footprint, reasons: dict[int, str]
-) -> Iterator[list[range]]:
-    """Units in a row on one device, as many as memory allows. Gives a reason where it does not."""
-    for _, group in itertools.groupby(_units(ends), lambda unit: _device(plan.steps[unit.start])):
-        run: list[range] = []
-        for unit in group:
-            steps = plan.steps[unit.start : unit.stop]
-            if len(set(map(_device, steps))) > 1:
-                reasons[unit.start] = "its result waits for steps on another device"
-                continue
-            follows = bool(run) and run[-1].stop == unit.start
-            if follows and footprint.allows(run[0].start, unit):
-                run.append(unit)
-                continue
-            if follows:
-                reasons[unit.start] = _PEAK
-            if run:
-                yield run
-            run = [unit]
-        if run:
-            yield run
+def _runs(plan: Plan, ends: dict[int, int], reasons: dict[int, str]) -> list[list[range]]:
+    """Units in a row on one device."""
+    runs: list[list[range]] = []
+    before = None
+    for unit in _units(ends):
+        devices = {_device(plan.steps[k]) for k in unit}
+        if len(devices) > 1:
+            reasons[unit.start] = "its result waits for steps on another device"
+            continue
+        if before != (unit.start, devices):
+            runs.append([])
+        runs[-1].append(unit)
+        before = (unit.stop, devices)
+    return runs
+
+
+def _within_memory(
+    run: Sequence[range], footprint: Footprint, reasons: dict[int, str]
+) -> Iterator[tuple[range, ...]]:
+    units = [run[0]]
+    for unit in run[1:]:
+        if not footprint.allows(units[0].start, unit):
+            reasons[unit.start] = _PEAK
+            yield tuple(units)
+            units = []
+        units.append(unit)
+    yield tuple(units)
 
 
 def _device(step: Launch | Call) -> torch.device:
     return (*step.reads, *step.writes)[0].device
 
 
-def _does_work(step: Launch | Call) -> bool:
-    return isinstance(step, Launch | Dispatch) or step.run is not None
+def _work(plan: Plan, units: Sequence[range]) -> list[Launch | Call]:
+    """The steps that launch something."""
+    steps = plan.steps[units[0].start : units[-1].stop]
+    return [step for step in steps if isinstance(step, Launch | Dispatch) or step.run is not None]
 
 
 def _traffic(plan: Plan, step: Launch | Call) -> Size:

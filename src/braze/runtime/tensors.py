@@ -20,6 +20,9 @@ from braze.runtime.emitter import Emitter, Place
 from braze.sizes import Size
 
 LANE_ALIGNMENT = 256  # bytes; what cuBLAS needs to pick its fastest kernels
+# torch's GPU allocator keeps blocks of this size apart from small ones. So the small results that a
+# caller keeps do not take such an arena's place, and its address, a key of CUDA graphs, repeats.
+STEADY_BYTES = (1 << 20) + LANE_ALIGNMENT
 
 
 class Tensors:
@@ -150,6 +153,8 @@ class Tensors:
         for lane in arena.lanes:
             starts.append(end)
             end = self._after(end, lane)
+        if any(partition.device == arena.device for partition in self._plan.partitions):
+            end = sizes.maximum(end, STEADY_BYTES)
         step = Step.REUSE if arena.device.type == "cpu" else Step.NEW
         self._arena_slots[arena], base = self.scratch(end, arena.device, step)
         for start, lane in zip(starts, arena.lanes, strict=True):
