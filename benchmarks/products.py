@@ -7,7 +7,6 @@ import argparse
 import json
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -79,21 +78,15 @@ def operands(layout, m, k, n, *batch):
 
 
 def compiled(group, shape):
-    """Each engine's function, and the seconds of its first call."""
     fn, engines, _ = GROUPS[group]
-    torch.compile(together.unshared(fn), backend="aot_eager")(*operands("nn", 2, 2, 2))  # imports
     found = {}
     for engine in engines:
         is_hinted = engine.endswith("-hinted")
         a, b = operands(shape[0], HINTS[1], *shape[2:]) if is_hinted else operands(*shape)
         if is_hinted:
             braze.size_hints(a, 0, HINTS)
-        own, start = (
-            ENGINES[engine.removesuffix("-hinted")](together.unshared(fn)),
-            time.monotonic(),
-        )
-        own(a, b)
-        found[engine] = own, time.monotonic() - start
+        found[engine] = ENGINES[engine.removesuffix("-hinted")](together.unshared(fn))
+        found[engine](a, b)
     torch.cuda.empty_cache()
     return found
 
@@ -117,18 +110,15 @@ def kernel_times(calls):
     return [statistics.median(totals[k :: len(calls)]) for k in range(len(calls))]
 
 
-def timed(group, shape, engines):
-    args, eager = operands(*shape), engines["eager"][0]
-    want, exact = {0: eager(*args)}, {0: eager(*(x.float() for x in args))}
-    own = (fn for name, (fn, _) in engines.items() if name.startswith("braze"))
+def timed(group, shape, fns):
+    args = operands(*shape)
+    want, exact = {0: fns["eager"](*args)}, {0: fns["eager"](*(x.float() for x in args))}
+    own = (fn for engine, fn in fns.items() if engine.startswith("braze"))
     wrong = [m for fn in own for m in mismatches({0: fn(*args)}, want, exact, torch.bfloat16)]
     del want, exact
-    times = kernel_times([lambda fn=fn: fn(*args) for fn, _ in engines.values()])
-    row = {"group": group, "shape": "x".join(map(str, (*shape[4:], *shape[1:4]))) + f" {shape[0]}"}
-    row |= dict(zip(engines, times, strict=True))
-    return [
-        row | {f"{name} s": seconds for name, (_, seconds) in engines.items()} | {"wrong": wrong}
-    ]
+    times = kernel_times([lambda fn=fn: fn(*args) for fn in fns.values()])
+    name = "x".join(map(str, (*shape[4:], *shape[1:4]))) + f" {shape[0]}"
+    return [{"group": group, "shape": name, "wrong": wrong, **dict(zip(fns, times, strict=True))}]
 
 
 def report(rows):

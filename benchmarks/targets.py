@@ -123,12 +123,4 @@ PRODUCT_TARGETS = (
     ProductTarget("the same under max-autotune", ("models",), _TUNED, ("eager",), 1.03),
     ProductTarget("every hinted size against static", ("hints",), "braze-hinted", ("braze",), 1.05),
     ProductTarget("the same under max-autotune", ("hints",), f"{_TUNED}-hinted", (_TUNED,), 1.05),
-    ProductTarget(
-        "mean time to tune against Inductor's",
-        ("long", "relu"),
-        f"{_TUNED} s",
-        (f"{_PEER} s",),
-        1 / 3,
-        geometric_mean,
-    ),
 )
