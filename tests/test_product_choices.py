@@ -15,6 +15,7 @@ from test_products import BF16, forced, whole
 import braze
 from braze import Report, hardware
 from braze.backend import Backend
+from braze.cpu.toolchain import CToolchain
 from braze.errors import OptionError
 from braze.gpu.toolchain import TritonToolchain
 from braze.hardware.info import describe
@@ -167,11 +168,22 @@ def test_tuning_survives_bad_candidates_and_is_cached(native, log, monkeypatch, 
 
 def test_tuning_times_fused_against_unfused(gpu, log):
     offered = [Template(32, 32, 32), Template(32, 32, 32, epilogue=False), Vendor(splits=2)]
-    offered += [Template(256, 256, 256, warps=1, stages=9)] * (gpu.name == "cuda")  # too large
+    offered += Template(256, 256, 32), Template(32, 32, 256, stages=9)  # too large
     options = {"autotune": True, "matmul_provider": lambda *_: offered}
     args = (whole(*shape, dtype=torch.float32) for shape in ((32, 64), (64, 32)))
     gpu.matches_eager(lambda a, b: (a @ b).relu(), *args, options=options)
     assert sum(line.endswith(" us") for line in log) == 3
+
+
+def test_tuning_survives_a_kernel_that_does_not_build(cpu, log, monkeypatch):
+    def request(self, code, variant, original=CToolchain.request):
+        return replace(original(self, code, variant), source="not C")
+
+    monkeypatch.setattr(CToolchain, "request", request)
+    options = {"autotune": True, "matmul_provider": lambda *_: [Vendor(splits=2), Vendor(splits=4)]}
+    report = cpu.matches_eager(product, randn(3, 16), randn(16, 5), options=options)
+    assert not report.kernels
+    assert sum("cannot run as" in line for line in log) == 2
 
 
 def test_progress_shows_only_on_a_terminal(cpu, capsys, monkeypatch):

@@ -9,9 +9,13 @@ from typing import TypeAlias
 import torch
 
 from braze.errors import OptionError
+from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 
 VECTOR_BYTES = 16
+MOST_WARPS = 16
+PER_WARP = 4096  # totals, which leaves each thread half of its registers
+PER_PROGRAM = 32768  # and the multiprocessor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +113,9 @@ class External:
 Choice: TypeAlias = Vendor | Template | External
 
 
-def obstacle(choice: Choice, problem: Problem, *, on_gpu: bool) -> str | None:
+def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None:
     """Why `choice` cannot be carried out, if it cannot."""
-    width = problem.a.dtype.itemsize
+    width, on_gpu = problem.a.dtype.itemsize, device.kind != "cpu"
     if isinstance(choice, External) or choice == Vendor():
         return None
     if isinstance(choice, Template):
@@ -119,7 +123,7 @@ def obstacle(choice: Choice, problem: Problem, *, on_gpu: bool) -> str | None:
             return "templates are for GPUs, and for floats of up to 32 bits"
         if width == 1 and (choice.k < 32 or choice.realign):
             return "8-bit floats need 32 terms at a step, and cannot be copied"
-        return None
+        return None if _fits(choice, width, device) else "its tile is too large for the device"
     if width == 1:
         return "8-bit floats cannot be copied or decomposed"
     if choice.splits == 1:
@@ -129,3 +133,11 @@ def obstacle(choice: Choice, problem: Problem, *, on_gpu: bool) -> str | None:
     if "k" in problem.dynamic or problem.k % choice.splits:
         return "the splits do not divide K"
     return "the CPU's library gives no float32 partial sums" if width < 4 and not on_gpu else None
+
+
+def _fits(t: Template, width: int, device: DeviceInfo) -> bool:
+    """Shared memory holds the operands in flight, and a result that the copy engine takes."""
+    shared = t.stages * (t.m + t.n) * t.k * width + t.tma * t.m * t.n * max(width, 2)
+    totals = t.m * t.n * (t.k if t.is_vector else 1)
+    has_registers = t.warps <= MOST_WARPS and totals <= min(t.warps * PER_WARP, PER_PROGRAM)
+    return has_registers and shared <= device.shared_bytes

@@ -18,37 +18,40 @@ from braze.matmul.choices import Choice, External, Neighbour, Problem, Vendor, r
 
 MARGIN = 1.05  # by which anything else must seem to beat eager's own call
 SHORT_K = 768
+LONG_RUN = 256  # bytes
 
 # Seconds.
 LAUNCH = 1.2e-6  # of the shortest kernel
 VENDOR_START = 3.2e-6  # and down to a template's, below SHORT_K terms
-TEMPLATE_START = 2.2e-6
-DESCRIBING = 3.4e-6  # a program's descriptors
-LATENCY = 0.2e-6  # of a load
+TEMPLATE_START = 2.3e-6
+DESCRIBING = 3.5e-6  # a program's descriptors
+LATENCY = 0.22e-6  # of a load
 
 # Shares of the memory's bandwidth.
 STREAMING = 0.95
+CHOPPING = 1.09  # times as long, for rows that are read in runs shorter than LONG_RUN
 VENDOR_STREAMING = 0.89
-VENDOR_VECTOR = 0.82
+VENDOR_NARROW = 0.82  # with a vector, or a long K
 
 # Shares of the peak FLOP/s. A template's count before its loads, which slow it, are added.
 VENDOR_RATE = 0.78
 VENDOR_ENDING = 100  # terms that take as long as finishing a tile
 UNALIGNED_RATE = 0.14
-TEMPLATE_RATE = 0.89
-TMA_RATE = 1.1
-SMALL_TILE_LOSS = 0.25  # the rate falls as this power of a tile's area
-SKINNY_RATE = 0.6  # with under 64 rows, of what a taller tile gets
+TEMPLATE_RATE = 1.09
+TMA_RATE = 1.26
+SMALL_TILE_LOSS = 0.37  # the rate falls as this power of a tile's area
+SKINNY_RATE = 0.45  # with under 64 rows, of what a taller tile gets
 
 # Of one multiprocessor.
-FETCH_BYTES = 120e9  # a second, from the L2 cache
-STORE_BYTES = 100e9
-SHIFTING = 7.0  # times as long, for a load that is not aligned
+FETCH_BYTES = 130e9  # a second, from the L2 cache
+STORE_BYTES = 85e9
+SHIFTING = 7.8  # times as long, for a load that is not aligned
 SCATTERING = 3.6  # and for such a store
-CROWDING = 1.8  # and for an epilogue beside another program
-PROLOGUE_COST = 2.8  # the time of an instruction, which holds up the matrix units
-EPILOGUE_COST = 1.7
-OVERLAP = 1.86  # the norm in which times add up when they partly overlap
+CROWDING = 1.6  # and for an epilogue beside another program
+PROLOGUE_COST = 2.7  # the time of an instruction, which holds up the matrix units
+EPILOGUE_COST = 1.5
+OVERLAP = 1.35  # the norm in which times add up when they partly overlap
+MEMORY_OVERLAP = 4.0  # and for the wait for main memory
 
 
 def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
@@ -86,8 +89,8 @@ def _bytes(p: Problem) -> list[int]:
     return [p.batch * count * x.dtype.itemsize for x, count in counts]
 
 
-def _overlapped(*times: float) -> float:
-    return float(sum(time**OVERLAP for time in times) ** (1 / OVERLAP))
+def _overlapped(*times: float, norm: float = OVERLAP) -> float:
+    return float(sum(time**norm for time in times) ** (1 / norm))
 
 
 def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
@@ -95,17 +98,18 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     peak = device.flops.get(p.a.dtype, device.flops[torch.float32])
     if p.a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         peak = device.flops[torch.float16] / 2
-    rate, share = VENDOR_RATE, VENDOR_VECTOR if 1 in (p.m, p.n) else VENDOR_STREAMING
+    # With a long K and few tiles, the library too ends with a kernel that adds up.
+    is_long = p.batch * p.m * p.n <= 256 * 512 and p.k >= 16 * max(p.m, p.n, 256)
+    is_long = is_long and vendor.splits == 1
+    rate, share = VENDOR_RATE, VENDOR_NARROW if is_long or 1 in (p.m, p.n) else VENDOR_STREAMING
     is_aligned = not uneven - {"m"} and all(x.is_aligned for x in (p.a, p.b, p.out))
     if p.a.dtype.itemsize == 2 and not (is_aligned or vendor.padded or 1 in (p.m, p.n)):
         rate, share = UNALIGNED_RATE, share / 2
     computing = 2 * p.batch * p.m * (p.k + VENDOR_ENDING) * p.n / (peak * rate)
     start = TEMPLATE_START + (VENDOR_START - TEMPLATE_START) * min(p.k / SHORT_K, 1)
     total = start + max(computing, sum(counts) / (share * device.bandwidth))
-
-    # With a long K and few tiles, the library too ends with a kernel that adds up.
-    is_long = p.batch * p.m * p.n <= 256 * 512 and p.k >= 16 * max(p.m, p.n, 256)
-    total += VENDOR_START * (is_long and vendor.splits == 1)
+    if is_long:
+        total += VENDOR_START + 2 * min(p.m * p.n, 128 * 128) * device.cores / device.bandwidth
     if vendor.splits > 1:
         total += _stream(4 * vendor.splits * p.m * p.n, device)
     if vendor.contiguous_b:
@@ -130,13 +134,16 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
     (x, dim), count = runs(p)[side], _bytes(p)[side]
     elements = t.k * (t.m, t.n)[side]
     tile = elements * x.dtype.itemsize
+    is_choppy = dim == "k" and t.k * x.dtype.itemsize < LONG_RUN <= p.k * x.dtype.itemsize
     if t.realign and not x.is_aligned:
         return _Feed(_realigning(count, device), count, tile, 0)
     is_fused = x.prologue is not None and t.prologue
     ends_evenly = (t.tma and not is_fused) or dim not in ragged(p) | p.dynamic
     slowness = 1 if x.is_aligned and ends_evenly and "strides" not in p.dynamic else SHIFTING
     if x.prologue is None or not is_fused:
-        return _Feed(_apart(x.prologue, device), count, tile * slowness, 0)
+        return _Feed(
+            _apart(x.prologue, device), count * (CHOPPING if is_choppy else 1), tile * slowness, 0
+        )
     read, work = x.prologue.bytes_fused, elements * (x.prologue.instructions + 2) * PROLOGUE_COST
     return _Feed(0, read, tile * read / count * slowness**2, work)
 
@@ -178,7 +185,15 @@ def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
         shared = turns * _overlapped(steps * step, ending * CROWDING)
         busy = max(shared * (together > 1), math.ceil(turns / together) * alone)
     streaming = (moved + written * (splits == 1)) / (STREAMING * device.bandwidth)
-    return around + TEMPLATE_START + (max if t.is_vector else _overlapped)(busy, streaming)
+    return (
+        around
+        + TEMPLATE_START
+        + (
+            max(busy, streaming)
+            if t.is_vector
+            else _overlapped(busy, streaming, norm=MEMORY_OVERLAP)
+        )
+    )
 
 
 def _multiplying(t: Template, p: Problem, device: DeviceInfo) -> float:

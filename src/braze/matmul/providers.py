@@ -14,14 +14,12 @@ from dataclasses import replace
 from importlib import metadata
 from typing import TypeAlias
 
-import torch
-
 from braze import sizes
 from braze.errors import OptionError, Unstorable
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.matmul import cost
-from braze.matmul.choices import VECTOR_BYTES, Choice, Problem, Vendor, ragged, runs
+from braze.matmul.choices import VECTOR_BYTES, Choice, Problem, Vendor, obstacle, ragged, runs
 from braze.options import Options
 
 Provider: TypeAlias = Callable[[Problem, DeviceInfo, Options], Iterable[Choice]]
@@ -92,12 +90,12 @@ def _split_counts(problem: Problem, device: DeviceInfo, options: Options) -> lis
 def template_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
     """The template that the cost model likes best or, to be timed, the best few."""
     dtype = problem.a.dtype
-    if device.kind == "cpu" or dtype is torch.float64 or dtype not in device.flops:
+    if device.kind == "cpu" or dtype not in device.flops:
         return []
     if dtype.itemsize == 1 and device.kind == "hip":
         return []  # its 8-bit floats are of other kinds
     offered = dict.fromkeys(_templates(problem, device, options))
-    fitting = (template for template in offered if _shared(template, dtype) <= device.shared_bytes)
+    fitting = (template for template in offered if not obstacle(template, problem, device))
     ranked = sorted(fitting, key=lambda t: cost.seconds(t, problem, device))
     if not options.autotune:
         return ranked[:1]
@@ -152,12 +150,6 @@ def _fitted(rows: _Rows, problem: Problem) -> Iterator[Template]:
         m, n = max(min(m, most_m), least), max(min(n, most_n), least)
         k = max(min(k // problem.a.dtype.itemsize, most_k), 32)
         yield Template(m, n, k, warps=warps, stages=stages)
-
-
-def _shared(template: Template, dtype: torch.dtype) -> int:
-    """The bytes of shared memory for the operands in flight, and for a result on its way out."""
-    operands = template.stages * (template.m + template.n) * template.k * dtype.itemsize
-    return operands + template.tma * template.m * template.n * max(dtype.itemsize, 2)
 
 
 def candidates(problem: Problem, device: DeviceInfo, options: Options) -> list[Choice]:

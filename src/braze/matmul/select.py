@@ -85,7 +85,7 @@ def _contest(
     device = describe(targets(place), place)
 
     def possible(offered: Sequence[Choice]) -> list[Choice]:
-        reasons = {c: obstacle(c, problem, on_gpu=device.kind != "cpu") for c in offered}
+        reasons = {c: obstacle(c, problem, device) for c in offered}
         for choice, reason in reasons.items():
             if reason is not None:
                 log.debug("%s cannot run as %s: %s", problem, choice, reason)

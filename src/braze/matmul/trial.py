@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import pickle
 import signal
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from braze.runtime.loader import load
 from braze.runtime.stopwatch import stopwatch
 
 DEADLINE = 20  # seconds for one candidate, on top of a multiple of what the vendor's call takes
-MOST_RUNS = 9
+FEWEST_RUNS, MOST_RUNS = 3, 25
 ENOUGH_SECONDS = 0.05  # of timing one candidate
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
@@ -94,8 +93,9 @@ def _timed(course: Course, baseline: _Baseline, candidate: Program) -> float:
         _visible(course, program([*baseline.inputs])), baseline.results, strict=True
     ):
         _compare(got.float(), want.float())
-    runs = max(1, min(MOST_RUNS, int(ENOUGH_SECONDS / max(baseline.seconds, 1e-9))))
-    return statistics.median(stopwatch(course.device, [lambda: program([*baseline.others])] * runs))
+    runs = max(FEWEST_RUNS, min(MOST_RUNS, int(ENOUGH_SECONDS / max(baseline.seconds, 1e-9))))
+    # Whatever else uses the device only ever adds time.
+    return min(stopwatch(course.device, [lambda: program([*baseline.others])] * runs))
 
 
 def _compare(got: Tensor, want: Tensor) -> None:
