@@ -98,8 +98,9 @@ def judge(program, engine):
 
     def check(backend):
         calls = [engine.copies(program.arguments(sizes)) for sizes in program.calls]
-        if (dynamic := len(calls) > 1) or program.may_write_windows:
+        if _goes_through_dynamo(program):
             torch._dynamo.reset()
+            dynamic = len(calls) > 1
             fn = torch.compile(program.function(), backend=backend, dynamic=dynamic, fullgraph=True)
         else:
             fn = compile_for(backend, program.function(), calls[0])
@@ -127,6 +128,13 @@ def judge(program, engine):
         ),
     }
     return {**verdict, "facts": facts}
+
+
+def _goes_through_dynamo(program):
+    """Dynamo is slow. But in its graph braze marks an `unfold`, and finds what it can record."""
+    writes_windows = ".unfold(" in program.source and not all(s.results for s in program.steps)
+    may_be_plain = not any(x.grad for x in program.inputs) and len(program.steps) % 2 == 0
+    return len(program.calls) > 1 or writes_windows or may_be_plain
 
 
 def verdicts_in(record):

@@ -76,11 +76,6 @@ class Program:
         lines = [*map(str, self.steps), f"return [{', '.join(self.outputs)}]"]
         return "\n    ".join([f"def program({', '.join(self.parameters)}):", *lines])
 
-    @property
-    def may_write_windows(self):
-        """braze must then see the `unfold` in Dynamo's graph."""
-        return ".unfold(" in self.source and not all(step.results for step in self.steps)
-
     def arguments(self, sizes, dtypes=DTYPES):
         generator = torch.Generator().manual_seed(sum(sizes))
         tensors = [x.make(sizes, generator, dtypes) for x in self.inputs]
