@@ -128,7 +128,10 @@ def test_a_model_matches_eager_under_autocast(native, architecture, train):
     assert_no_fallbacks(graphs)
 
 
-@pytest.mark.parametrize(("architecture", "train"), [(bert, False), (gpt2, True), (resnet, False)])
+@pytest.mark.parametrize(
+    ("architecture", "train"),
+    [pytest.param(bert, False, marks=pytest.mark.slow), (gpt2, True), (resnet, False)],
+)
 def test_varying_sizes_compile_no_more_graphs_than_dynamo_asks_for(native, architecture, train):
     model, fn = build(architecture, train, native.device)
     if architecture is gpt2:

@@ -43,8 +43,15 @@ def mixture(x, y, ids):
     return picked, rows.argmax(1), x.cumsum(1), exact, x.index_put((ids,), picked, accumulate=True)
 
 
-@pytest.mark.parametrize(("gpu", "form"), [(hardware.H100, "cubin"), (hardware.MI300X, "hsaco")])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("gpu", "form", "dynamic"),
+    [
+        (hardware.H100, "cubin", True),
+        (hardware.MI300X, "hsaco", False),
+        pytest.param(hardware.H100, "cubin", False, marks=pytest.mark.slow),
+        pytest.param(hardware.MI300X, "hsaco", True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_selection_compiles(gpu, form, dynamic):
     args = randn(96, 200, dtype=BF16), randn(200, 96, dtype=BF16), torch.arange(9)
     binaries = build(gpu, form, mixture, *args, dynamic=dynamic)

@@ -22,6 +22,18 @@ def each_dtype(*dtypes):
     return pytest.mark.parametrize("dtype", cases, ids=lambda d: str(d).removeprefix("torch."))
 
 
+# Tracing with symbolic sizes is slow, and what such a test checks comes before the printers.
+one_printer_unless_slow = pytest.mark.parametrize(
+    "engine",
+    [
+        "c",
+        pytest.param("interpreter", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
+
+
 def channels_last(x):
     return x.detach().contiguous(memory_format=torch.channels_last).requires_grad_(x.requires_grad)
 

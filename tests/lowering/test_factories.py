@@ -1,7 +1,7 @@
 import math
 
 import torch
-from cases import FLOATS, REAL, check, each_dtype, supported
+from cases import FLOATS, REAL, check, each_dtype, one_printer_unless_slow, supported
 from harness import randn, sample
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -40,6 +40,7 @@ def test_fractional_ranges(engine, dtype):
     check(engine, ops, randn(1, dtype=dtype))
 
 
+@one_printer_unless_slow
 def test_symbolic_sizes(engine):
     ops = [
         *FILLS,

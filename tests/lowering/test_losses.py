@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import check, raises_like_eager
+from cases import check, one_printer_unless_slow, raises_like_eager
 from harness import randn
 
 REDUCTIONS = pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
@@ -54,6 +54,7 @@ def test_class_losses_and_their_gradients(engine, reduction):
     check(engine, classifications(reduction), *classes(5, 19))
 
 
+@one_printer_unless_slow
 def test_symbolic_sizes(engine):
     check(
         engine, regressions("mean")[:1], *predictions(3, 19), then=[predictions(9, 5)], dynamic=True

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import REAL, channels_last, check, each_dtype
+from cases import REAL, channels_last, check, each_dtype, one_printer_unless_slow
 from harness import randn, sample
 
 JOINS = [
@@ -54,6 +54,7 @@ def test_channels_last(engine):
     check(engine, JOINS + UPDATES[:3], channels_last(randn(2, 4, 5, 7)))
 
 
+@one_printer_unless_slow
 def test_symbolic_sizes(engine):
     ops = JOINS + UPDATES + SHUFFLES + VIEWS[:4]
     check(engine, ops, randn(2, 8, 5, 7), then=[(randn(4, 12, 6, 9),)], dynamic=True)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import FLOATS, channels_last, check, each_dtype
+from cases import FLOATS, channels_last, check, each_dtype, one_printer_unless_slow
 from harness import HALVES, randn
 
 aten = torch.ops.aten
@@ -51,6 +51,7 @@ def test_channels_last(engine):
     check(engine, [CHANNELS[0], *CHANNELS[4:]], channels_last(x), *rest)
 
 
+@one_printer_unless_slow
 def test_symbolic_sizes(engine):
     check(
         engine, ROWS[:6], *rows(3, 5, 19, grad=True), then=[rows(2, 4, 33, grad=True)], dynamic=True

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import channels_last, check, each_dtype
+from cases import channels_last, check, each_dtype, one_printer_unless_slow
 from harness import randn, sample
 
 MODES = ["constant", "reflect", "replicate", "circular"]
@@ -35,6 +35,7 @@ def test_channels_last(engine):
     check(engine, pads("constant")[1:2], channels_last(randn(2, 19, 4, 5)))
 
 
+@one_printer_unless_slow
 def test_symbolic_sizes(engine):
     ops = [pads(mode)[1] for mode in MODES[:3]]
     later = [(randn(3, 2, 9, 18, grad=True),)]

@@ -1,7 +1,7 @@
 """Torch takes interpolation apart into indexing and arithmetic before a backend sees it."""
 
 import torch.nn.functional as F
-from cases import channels_last, check
+from cases import channels_last, check, one_printer_unless_slow
 from harness import randn
 
 PLANES = [
@@ -32,5 +32,6 @@ def test_channels_last(engine):
     check(engine, PLANES, channels_last(randn(2, 19, 4, 5)))
 
 
+@one_printer_unless_slow
 def test_symbolic_sizes(engine):
     check(engine, PLANES, randn(2, 3, 4, 5), then=[(randn(3, 2, 6, 9),)], dynamic=True)
