@@ -168,8 +168,8 @@ def product(x, w):
 
 @pytest.mark.parametrize("grad", [False, True])
 def test_aot_compile_needs_no_cache_and_no_compiler(native, tmp_path, monkeypatch, grad):
-    args = native.copies((randn(4, 6), randn(6, 6, grad=grad)))
-    native.agree(saved(tmp_path / "saved", product, *args), product, args)
+    args = randn(4, 6), randn(6, 6, grad=grad)
+    native.agree(saved(tmp_path / "saved", product, *native.copies(args)), product, args)
     monkeypatch.setattr("braze.build.jobs.start", lambda *args: pytest.fail("it built a kernel"))
     misaligned = randn(25)[1:].view(4, 6)
     for x in (args[0], misaligned):
@@ -220,6 +220,7 @@ print(*sys.modules)
 def test_another_process_starts_from_a_copy_of_the_cache(native, tmp_path):
     def modules_after(run):
         caches = {"BRAZE_CACHE_DIR": tmp_path / run, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "dynamo"}
+        caches |= {"PATH": ""} if run == "warm" else {}
         command = (sys.executable, tmp_path / "program.py", native.device, run)
         done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

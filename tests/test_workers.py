@@ -123,6 +123,7 @@ def test_busy_workers_end_with_their_parent_and_at_ctrl_c(script, tmp_path, how)
     with subprocess.Popen(
         [sys.executable, tmp_path / "parent.py"],
         text=True,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **pipes,
     ) as parent:
@@ -136,6 +137,7 @@ def test_busy_workers_end_with_their_parent_and_at_ctrl_c(script, tmp_path, how)
         finally:
             parent.kill()
     assert parent.returncode == (0 if how == signal.SIGINT else -how)
+    assert not list(tmp_path.glob("braze-*"))
 
 
 def test_equal_jobs_run_once(script):

@@ -15,12 +15,13 @@ from braze.frontend.traced import Traced
 from braze.gpu.compiler import WORKERS
 from braze.matmul import trials
 from braze.options import Options
-from braze.pipeline import Compiled, Toolchains, compile_graph, native_toolchain
+from braze.pipeline import Compiled, Toolchains, collector_paused, compile_graph, native_toolchain
 from braze.warm import Loaded
 
 log = logging.getLogger("braze")
 
 
+@collector_paused()
 def compile_module(
     module: GraphModule,
     inputs: Sequence[Any],

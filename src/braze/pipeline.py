@@ -60,8 +60,8 @@ def native_toolchain(device: torch.device) -> Toolchain:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Passes allocate many small nodes, and each collection would walk all of torch's objects."""
+def collector_paused() -> Iterator[None]:
+    """Compiling allocates many small nodes, and a collection would walk all of torch's objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -88,7 +88,7 @@ def compile_graph(
 
     def timed(name: str, run: Callable[..., Any], *operands: Any, **settings: Any) -> Any:
         start = time.perf_counter()
-        with _collector_paused():
+        with collector_paused():
             result = run(*operands, **settings)
         timings[name] = timings.get(name, 0) + time.perf_counter() - start
         return result

@@ -98,6 +98,7 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         [_target(device) for device in keys.devices(module)],
         SOURCE,
         sys.version,
+        os.uname().machine,
         getattr(sys.modules.get("triton"), "__version__", None),
         os.environ.get("CC"),
     )

@@ -10,16 +10,19 @@ import gc
 import json
 import os
 import runpy
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 
-def serve(script: str, import_path: str) -> None:
+def serve(script: str, import_path: str, scratch: str) -> None:
+    tempfile.tempdir = scratch
     sys.path[:] = json.loads(import_path)
     defined = runpy.run_path(script)
     with contextlib.suppress(Exception):  # a request will fail in the same way, and say so
@@ -43,6 +46,7 @@ def work(parent: Connection, answer: Callable[[Any], bytes]) -> None:
     while True:
         request = parent.recv()
         try:
+            os.makedirs(tempfile.gettempdir(), 0o700, exist_ok=True)  # systems sweep old ones
             parent.send(answer(request))
         except Exception:
             parent.send(traceback.format_exc())
@@ -53,4 +57,5 @@ if __name__ == "__main__":
         serve(*sys.argv[1:])
     except BaseException:
         traceback.print_exc()
+    shutil.rmtree(sys.argv[-1], ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)

@@ -10,12 +10,15 @@ import contextlib
 import json
 import multiprocessing.spawn
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -29,13 +32,20 @@ class Failed(BrazeError):
     """A request raised this traceback, or its worker died each time."""
 
 
+@dataclass(frozen=True)
+class _Server:
+    process: subprocess.Popen[bytes]
+    control: socket.socket
+    scratch: str  # the workers' temporary folder, since one that is killed cleans nothing up
+
+
 class Workers:
     """`script` defines `prepare()`, for the server, and `answer(request)`, which gives bytes."""
 
     def __init__(self, script: Path) -> None:
         self._script = script
         self._lock = threading.Lock()
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._server: _Server | None = None
         self._idle: list[Connection] = []
         self._stops = 0
         _all.append(self)
@@ -92,22 +102,20 @@ class Workers:
 
     def _running(self) -> socket.socket:
         if self._server is None:
-            ours, theirs = _socket_pair()
-            with ours, theirs:
-                self._server = _start_server(self._script, theirs), ours.dup()
-        return self._server[1]
+            self._server = _start_server(self._script)
+        return self._server.control
 
     def _end_server(self) -> None:
         if self._server is not None:
-            process, _ = self._server
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+                os.killpg(self._server.process.pid, signal.SIGKILL)
+            self._server.process.wait()
+            shutil.rmtree(self._server.scratch, ignore_errors=True)
         self._disconnect()
 
     def _disconnect(self) -> None:
         if self._server is not None:
-            self._server[1].close()
+            self._server.control.close()
         self._server = None
         while self._idle:
             self._idle.pop().close()
@@ -127,22 +135,28 @@ def _connect(control: socket.socket) -> Connection:
         return Connection(ours.detach())
 
 
-def _start_server(script: Path, control: socket.socket) -> subprocess.Popen[bytes]:
+def _start_server(script: Path) -> _Server:
     """A program that embeds Python names its interpreter with `multiprocessing.set_executable`."""
     interpreter = os.fsdecode(multiprocessing.spawn.get_executable() or "")
     path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
+    scratch = tempfile.mkdtemp(prefix="braze-")
+    ours, theirs = _socket_pair()
     try:
-        return subprocess.Popen(
-            [interpreter, "-P", _SERVER, script, path],
-            stdin=control.fileno(),
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        with theirs:
+            process = subprocess.Popen(
+                [interpreter, "-P", _SERVER, script, path, scratch],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
     except OSError as error:
+        ours.close()
+        os.rmdir(scratch)
         raise MissingTool(
             f"braze could not start {interpreter!r} to compile kernels: {error.strerror}. "
             "Name a Python interpreter with multiprocessing.set_executable."
         ) from None
+    return _Server(process, ours, scratch)
 
 
 _all: list[Workers] = []

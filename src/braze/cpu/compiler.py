@@ -38,8 +38,10 @@ class CSource:
 
     def build(self) -> Callable[[], Binary]:
         text = f"#define LANES {self.lanes}\n{prelude()}\n{self.text}"
-        command = (*find_compiler(), *FLAGS, *(f"-m{name}" for name in self.features))
-        job = jobs.start((command, text), ".so", functools.partial(_compile, command, text))
+        flags = (*FLAGS, *(f"-m{name}" for name in self.features))
+        # Any compiler gives the same results, so a copy of the cache serves where there is none.
+        key = (os.environ.get("CC"), os.uname().machine, flags, text)
+        job = jobs.start(key, ".so", functools.partial(_compile, flags, text))
         return lambda: Binary(job.result(), ENTRY)
 
 
@@ -68,7 +70,8 @@ def find_compiler() -> tuple[str, ...]:
     )
 
 
-def _compile(command: Sequence[str], text: str) -> bytes:
+def _compile(flags: Sequence[str], text: str) -> bytes:
+    command = (*find_compiler(), *flags)
     with cache.scratch() as folder:
         source, result = folder / "kernel.c", folder / "kernel.so"
         source.write_text(text)

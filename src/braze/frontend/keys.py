@@ -122,7 +122,14 @@ def _symbols() -> Iterator[object]:
         s: [fact.expr for fact in facts] for s, facts in env.deferred_runtime_asserts.items()
     }
     yield env.settings
-    for table in (hints, env.var_to_hint_override, env.var_to_range, env.replacements, assumed):
+    for table in (
+        hints,
+        env.axioms,
+        env.var_to_hint_override,
+        env.var_to_range,
+        env.replacements,
+        assumed,
+    ):
         yield sorted(map(str, table.items()))
     for facts in (env.divisible, env.size_like, {guard.expr for guard in env.guards}):
         yield sorted(map(str, facts))
