@@ -177,7 +177,7 @@ def test_tuning_times_fused_against_unfused(gpu, log):
 
 def test_tuning_survives_a_kernel_that_does_not_build(cpu, log, monkeypatch):
     def request(self, code, variant, original=CToolchain.request):
-        return replace(original(self, code, variant), source="not C")
+        return replace(original(self, code, variant), text="not C")
 
     monkeypatch.setattr(CToolchain, "request", request)
     options = {"autotune": True, "matmul_provider": lambda *_: [Vendor(splits=2), Vendor(splits=4)]}

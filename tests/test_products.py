@@ -208,3 +208,17 @@ def test_uninitialised_padding_reaches_no_result():
     compiled = engine.compile(lambda a, b: a @ b, options=forced(Vendor(padded=True)))
     compiled(torch.full((9, 13), torch.nan), torch.full((13, 7), torch.nan))
     engine.agree(compiled, torch.mm, args)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pointwise_convolution_is_a_product_with_an_epilogue(engine, dynamic):
+    def block(x, w, bias, scale):
+        y = F.conv2d(x, w, bias, stride=2).relu()
+        return (F.conv2d(y, w) * scale + y).relu()
+
+    dtype = torch.float32 if engine.name == "c" else BF16
+    shapes = ((2, 24, 7, 6), (24, 24, 1, 1), (24,), (24, 1, 1))
+    args = [whole(*shape, dtype=dtype).sign() for shape in shapes]
+    report = engine.matches_eager(block, *args, dynamic=dynamic, options=forced(TILED))
+    if engine.name != "c" and not dynamic:
+        assert (len(report.library_calls), len(report.kernels)) == (0, 2)

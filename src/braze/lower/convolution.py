@@ -1,14 +1,18 @@
-"""Convolution is a library call. Here it gets the layout that the libraries are fastest in."""
+"""Convolution is a library call in the layout that libraries are fastest in, or a product."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from braze import sizes
-from braze.lower.builder import Builder, Result, Rules, Unsupported, View
+from braze.ir.graph import Window
+from braze.lower.builder import Builder, Result, Rules, Unsupported, View, lazy
 from braze.lower.calls import add_call, new_window
+from braze.sizes import Size
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -23,8 +27,39 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     # A saved tensor keeps its traced strides, so training would pay for copies both ways.
     if x.ndim != 4 or transposed or not b.inference or x.dtype is torch.float64:
         raise Unsupported("it runs in its traced layout")
-    operands = [b.strided(v, sizes.dense_strides(v.shape, CHANNELS_LAST)) for v in (x, weight)]
-    result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
-    add_call(b, aten.convolution.default, (*operands, None, *geometry), {}, [result])
-    y = View.of(result.value)
+    stride, padding, groups = geometry[0], geometry[1], geometry[5]
+    # A GPU's library may use TF32 for a convolution where it may not for a product.
+    may_multiply = x.dtype.is_floating_point and not (b.on_gpu and x.dtype is torch.float32)
+    if weight.shape[2:] == (1, 1) and groups == 1 and all(n == 0 for n in padding) and may_multiply:
+        y = _as_product(b, x, weight, stride)
+    else:
+        operands = [_channels_last(b, view) for view in (x, weight)]
+        result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
+        add_call(b, aten.convolution.default, (*operands, None, *geometry), {}, [result])
+        y = View.of(result.value)
     return y if bias is None else lambda i: y.at(i) + bias.at(i[1:2])
+
+
+def _channels_last(b: Builder, x: View) -> Window:
+    return b.strided(x, sizes.dense_strides(x.shape, CHANNELS_LAST))
+
+
+def _as_product(b: Builder, x: View, weight: View, stride: Sequence[Size]) -> View:
+    """A 1 x 1 kernel multiplies a row for each pixel, and so can take in what follows it."""
+    batch, _, height, width = b.like.shape
+    picked = lazy(
+        (batch, x.shape[1], height, width),
+        lambda i: x.at((i[0], i[1], i[2] * stride[0], i[3] * stride[-1])),
+    )
+    result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
+    pixels, filters = (_channels_last(b, view) for view in (replace(picked, dtype=x.dtype), weight))
+    columns = _rows(filters)
+    columns = replace(columns, shape=columns.shape[::-1], strides=columns.strides[::-1])
+    add_call(b, aten.mm.out, (_rows(pixels), columns), {}, [], given=_rows(result))
+    return View.of(result.value)
+
+
+def _rows(x: Window) -> Window:
+    """A channels-last tensor as a matrix with a column for each channel."""
+    batch, channels, height, width = x.shape
+    return replace(x, shape=(batch * height * width, channels), strides=(channels, 1))
