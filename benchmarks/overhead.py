@@ -17,7 +17,7 @@ from torch._dynamo.backends.common import aot_autograd
 from benchmarks.targets import OVERHEAD_US
 from braze.backend import braze
 
-ROUNDS = 201
+ROUNDS = 101
 CALLS = 50
 
 

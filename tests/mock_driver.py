@@ -222,14 +222,13 @@ def install(monkeypatch, folder):
 
     def open_pool(device, stream):
         driver.thread.pool = stream + 1
-        return True
+        return functools.partial(setattr, driver.thread, "pool", None)
 
     patches = [
         (loader, "_native", build_executor(folder)),
         (loader, "torch_library", Library),
         (loader._Host, "load_kernel", lambda host, k: (load_kernel(host, k)[0], 1, 0)),
         (loader._Host, "open_pool", staticmethod(open_pool)),
-        (loader._Host, "close_pool", lambda *_: setattr(driver.thread, "pool", None)),
         (partitions, "can_record", lambda *_: True),
         (placement, "_may_be_recorded", lambda _: True),
         (assemble._Assembler, "_select", lambda self, _: self._out.emit(Step.DEVICE, 0)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,15 +49,16 @@ def new_pool() -> Pool:
     return torch.cuda.graph_pool_handle()
 
 
-def enter_pool(device: int, pool: Pool) -> bool:
+def enter_pool(device: int, pool: Pool) -> Callable[[], None] | None:
     """Make this thread allocate from `pool`, whose memory is then kept for good.
 
     That fails under another allocator, with caching turned off, and in a pool of the user's.
+    Otherwise the result undoes it, and has no Python frame in which Ctrl-C could stop that.
     """
     if torch.cuda.get_allocator_backend() != "native":
-        return False
+        return None
+    leave, entered = functools.partial(_C._cuda_endAllocateToPool, device, pool), False
     _C._cuda_beginAllocateCurrentThreadToPool(device, pool)
-    entered = False
     try:
         with outside_tracing():
             address = torch.empty(1, device=torch.device("cuda", device)).data_ptr()
@@ -64,12 +67,8 @@ def enter_pool(device: int, pool: Pool) -> bool:
         pass
     finally:
         if not entered:
-            leave_pool(device, pool)
-    return entered
-
-
-def leave_pool(device: int, pool: Pool) -> None:
-    _C._cuda_endAllocateToPool(device, pool)
+            leave()
+    return leave if entered else None
 
 
 def pool_bytes(pool: Pool) -> int:

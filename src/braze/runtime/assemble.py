@@ -170,9 +170,7 @@ class _Assembler:
         addresses: list[int] = []
         for step in plan.steps[unit.start : unit.stop]:
             self._check_inputs(step)
-            ports = (
-                () if isinstance(step, Launch | Join | Dispatch) else (*step.given, *step.results)
-            )
+            ports = (*step.given, *step.results) if type(step) is Call else ()
             windows = {port.value: port for port in ports if isinstance(port, Window)}
             for value in (*step.reads, *step.writes):
                 if plan.home(value) not in partition.inner:

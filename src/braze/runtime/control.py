@@ -113,11 +113,8 @@ def emit_partition(
     out.jump(after)
     begin, first_slot = len(out.code), out.slots
     table: list[int] = []
-    out.take_symbols()
     for addresses, emit_unit in units:
-        with out.scope():
-            emit_unit()
-        key = dict.fromkeys([*addresses, *out.take_symbols()])
+        key = dict.fromkeys([*addresses, *out.sizes_read(emit_unit)])
         table += (len(out.code), len(key), *key)
     out.mark(after)
     bounds = (begin, len(out.code), first_slot, out.slots)

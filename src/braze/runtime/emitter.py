@@ -78,11 +78,12 @@ class Emitter:
         yield
         self._sizes, self._computed = outer
 
-    def take_symbols(self) -> list[int]:
-        """The registers of the symbols in all sizes that were asked for since the last time."""
-        asked, self._asked = self._asked, set()
-        symbols = {symbol for size in asked for symbol in sizes.leaves(size)}
-        return sorted(self._sizes[symbol] for symbol in symbols if symbol in self._sizes)
+    def sizes_read(self, emit_steps: Callable[[], None]) -> list[int]:
+        """Emits steps in a scope. Gives the registers of the outer, varying sizes that they use."""
+        self._asked.clear()
+        with self.scope():
+            emit_steps()
+        return sorted(self._sizes[size] for size in self._asked if size in self._sizes)
 
     def mark(self, label: int) -> None:
         """Make the register `label` hold the position of the next step."""

@@ -84,7 +84,6 @@ class _Host:
 
     read_settings = staticmethod(pools.read_settings)
     open_pool = staticmethod(pools.open_pool)
-    close_pool = staticmethod(pools.close_pool)
 
     def load_kernel(self, index: int) -> tuple[int, ...]:
         return astuple(load_kernel(self.kernels[index]))

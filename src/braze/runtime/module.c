@@ -34,6 +34,7 @@ typedef struct {
   braze_run run;
   Executor *executor;
   PyThreadState *paused;  // null while this thread holds the GIL
+  PyObject *pool_closer;
 } Run;
 
 static void put_object(braze_run *run, int64_t slot, PyObject *object) {
@@ -146,27 +147,27 @@ static int read_settings(braze_run *base) {
   return base->settings < 0;
 }
 
-static PyObject *call_about_pool(Run *run, const char *method) {
-  return PyObject_CallMethod(run->executor->host, method, "LK", (long long)run->run.device,
-                             (unsigned long long)run->run.stream);
-}
-
 // The GIL is held until `close_pool`. CUDA refuses to synchronize a device during a capture, and
 // this keeps other threads from trying to.
 static int open_pool(braze_run *base, int *granted) {
-  enter_python((Run *)base);
-  PyObject *answer = call_about_pool((Run *)base, "open_pool");
-  *granted = answer == Py_True;
-  Py_XDECREF(answer);
-  leave_python((Run *)base, !*granted);
-  return !answer;
+  Run *run = (Run *)base;
+  enter_python(run);
+  PyObject *closer = PyObject_CallMethod(run->executor->host, "open_pool", "LK", (long long)base->device,
+                                         (unsigned long long)base->stream);
+  *granted = closer && closer != Py_None;
+  if (*granted) run->pool_closer = closer;
+  else Py_XDECREF(closer);
+  leave_python(run, !*granted);
+  return !closer;
 }
 
 static int close_pool(braze_run *base) {
-  PyObject *answer = call_about_pool((Run *)base, "close_pool");
-  Py_XDECREF(answer);
-  leave_python((Run *)base, 1);
-  return !answer;
+  Run *run = (Run *)base;
+  PyObject *result = PyObject_CallNoArgs(run->pool_closer);
+  Py_XDECREF(result);
+  Py_CLEAR(run->pool_closer);
+  leave_python(run, 1);
+  return !result;
 }
 
 static PyObject *execute(Run *run, PyObject *inputs) {

@@ -10,6 +10,7 @@ import functools
 import itertools
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 
@@ -28,22 +29,21 @@ def read_settings() -> int:
     return 0 if cuda.is_watched() else _numbers[cuda.library_settings()]
 
 
-def open_pool(device: int, stream: int) -> bool:
+def open_pool(device: int, stream: int) -> Callable[[], None] | None:
+    """The function that closes it; None if nothing may be recorded now."""
     pools = _pools[device]
     limit = torch.cuda.get_device_properties(device).total_memory * SHARE
     if sum(map(cuda.pool_bytes, pools.values())) >= limit:
-        return _refuse(device, "the memory set aside for them is used up")
+        _explain(device, "the memory set aside for them is used up")
+        return None
     if stream not in pools:
         pools[stream] = cuda.new_pool()
     log.debug("recording a CUDA graph on cuda:%d", device)
-    return cuda.enter_pool(device, pools[stream]) or _refuse(device, "torch gives them no memory")
-
-
-def close_pool(device: int, stream: int) -> None:
-    cuda.leave_pool(device, _pools[device][stream])
+    if (leave := cuda.enter_pool(device, pools[stream])) is None:
+        _explain(device, "torch's allocator has no private memory for them")
+    return leave
 
 
 @functools.cache
-def _refuse(device: int, reason: str) -> bool:
-    log.info("no more CUDA graphs are recorded on cuda:%d, because %s", device, reason)
-    return False
+def _explain(device: int, reason: str) -> None:
+    log.info("CUDA graphs are not being recorded on cuda:%d, because %s", device, reason)
