@@ -59,7 +59,7 @@ def bert(device, tiny=False):
         ids = torch.randint(30000, (batch, length))
         return {"ids": ids.to(device), "mask": mask.long().to(device)}
 
-    dims = {0: Dim("batch", min=1, max=64), 1: Dim("length", min=1, max=512)}
+    dims = {0: Dim.DYNAMIC(min=1, max=64), 1: Dim.DYNAMIC(min=1, max=512)}
     calls = [call(2, 16), call(5, 37), call(1, 1), call(1, 128)]
     return Exportable(module, calls, {"ids": dims, "mask": dims})
 

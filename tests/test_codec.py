@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import randn
 
-from braze import backend
+from braze import warm
 from braze.errors import Unreadable, Unstorable
 from braze.ir.program import Step
 from braze.runtime import codec, loader
@@ -23,7 +23,7 @@ def through_json(program):
 @pytest.fixture
 def stored(monkeypatch):
     """Every Program goes through the codec before it is loaded."""
-    monkeypatch.setattr(backend, "load", lambda program: loader.load(through_json(program)))
+    monkeypatch.setattr(warm, "load", lambda program: loader.load(through_json(program)))
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         yield
 

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
+is_autocasting = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:

@@ -59,14 +59,14 @@ def _parts(tree: Tree, given: Any) -> Any:
         if type(given) is type(tree.context) and repr(given) == repr(tree.context):
             return ()
     elif tree.kind == "dict":
-        if isinstance(given, Mapping) and given.keys() == set(tree.context):
+        if isinstance(given, (dict, Mapping)) and given.keys() == set(tree.context):
             return [given[key] for key in tree.context]
     elif tree.kind == "class":
         try:
             return _registered(tree.context).flatten_up_to(given)
         except ValueError:
             pass
-    elif isinstance(given, tuple | list) and len(given) == len(tree.children):
+    elif isinstance(given, (tuple, list)) and len(given) == len(tree.children):
         return given
     raise InputError(f"got {_outline(given)} where it has {spell(tree, itertools.repeat('_'))}")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from braze.errors import InputError
 from braze.frontend import trees
+from braze.frontend.tensors import is_autocasting, without_autocast
 from braze.package.contents import Contents
 from braze.package.inputs import Inputs, packed_copy
 from braze.runtime import loader
@@ -31,8 +32,8 @@ class Model:
         self._install(contents.weights)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_autocast_enabled(self._device.type):  # the dtypes were fixed by the export
-            with torch.autocast(self._device.type, enabled=False):
+        if is_autocasting():  # the dtypes were fixed by the export
+            with without_autocast():
                 return self(*args, **kwargs)
         if self._missing:
             raise InputError(
