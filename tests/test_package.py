@@ -151,6 +151,23 @@ def test_weights_can_be_left_out_and_replaced(tagger, device, tmp_path):
     assert_same(model, other, *args, **kwargs)
 
 
+def test_a_call_sees_one_whole_set_of_weights_while_they_are_replaced(tagger, device):
+    modules, model = [tagger[0], Tagger().to(device)], braze.load(tagger[1])
+    args, kwargs = tagger_inputs(8, 50, device)
+    wanted = [module(*args, **kwargs)["chances"].cpu() for module in modules]
+
+    def serve():
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            return [model(*args, **kwargs)["chances"].cpu() for _ in range(200)]
+
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.submit(serve)
+        for turn in range(200):
+            model.load_state_dict(modules[turn % 2].state_dict())
+    for result in results.result():
+        assert any(torch.allclose(result, want, atol=1e-5) for want in wanted)
+
+
 def test_inspect_says_what_is_inside(tagger, device, capsys):
     assert cli.main(["inspect", str(tagger[1]), "--weights"]) == 0
     printed = capsys.readouterr().out

@@ -46,7 +46,7 @@ class OddOps(torch.nn.Module):
         low = y.kthvalue(2, 1)[0] + torch.linalg.qr(x.t() @ x, "r")[1].abs().sum()
         ranks = torch.searchsorted(x.flatten().sort(stable=True)[0], x, side="right")
         padded = F.pad(x[None], (1, 1), "circular") + x.logcumsumexp(1).mv(total).sum()
-        found = torch.isin(x.t(), x[row]) + sum(torch.unbind_copy(x.t(), 1))[:, None]
+        found = torch.isin(x.t(), x[row]) + sum(torch.unbind_copy(x.t(), 0))
         return y[y > 0.5], pixels, low, ranks, padded, found, x.shape[0] * row
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +17,14 @@ from braze.frontend.tensors import is_autocasting, without_autocast
 from braze.package.contents import Contents
 from braze.package.inputs import Inputs, packed_copy
 from braze.runtime import loader
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """A call holds on to this for as long as it runs."""
+
+    tensors: Sequence[Tensor | None]
+    missing: Sequence[str]
 
 
 class Model:
@@ -29,19 +39,20 @@ class Model:
         self._inputs = Inputs(contents.signature)
         self._run = loader.load(program)
         self._replacing = threading.Lock()
-        self._install(contents.weights)
+        self._weights = self._ready(contents.weights)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_autocasting():  # the dtypes were fixed by the export
             with without_autocast():
                 return self(*args, **kwargs)
-        if self._missing:
+        weights = self._weights
+        if weights.missing:
             raise InputError(
-                f"The model lacks {_some(self._missing)}. Give it weights with load_state_dict."
+                f"The model lacks {_some(weights.missing)}. Give it weights with load_state_dict."
             )
         given = self._flatten(args, kwargs)
         sizes, operands = self._inputs.prepare(given)
-        outputs = self._run([*sizes, *self._weights, *operands])
+        outputs = self._run([*sizes, *weights.tensors, *operands])
         for k in self._inputs.mutated:
             if operands[k] is not given[k]:
                 given[k].detach().copy_(operands[k])
@@ -51,7 +62,7 @@ class Model:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors that calls read and mutate, not copies."""
-        held = {name: self._weights[k] for name, k in self._signature.state.items()}
+        held = {name: self._weights.tensors[k] for name, k in self._signature.state.items()}
         return {name: tensor for name, tensor in held.items() if tensor is not None}
 
     def load_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> None:
@@ -72,21 +83,15 @@ class Model:
                 raise InputError(f"{name} is {x.dtype}{list(x.shape)}, but must be {operands[k]}.")
         copies = {k: packed_copy(x, operands[k]) for k, (_, x) in given.items()}
         with self._replacing:
-            self._install([copies.get(k, old) for k, old in enumerate(self._weights)])
+            old = self._weights
+            self._weights = self._ready([copies.get(k, x) for k, x in enumerate(old.tensors)])
+        # The old tensors outlive the last call that has them, and the work that it has queued.
+        weakref.finalize(old, _settle, self._device, old.tensors).atexit = False
 
-    def _install(self, weights: Sequence[Tensor | None]) -> None:
-        """On a GPU the new ones must be complete for every stream, and the old ones outlive the
-        work that is queued on any."""
-        self._settle()
-        old, self._weights = getattr(self, "_weights", None), weights
-        pairs = zip(self._signature.weights, weights, strict=True)
-        self._missing = [operand.name for operand, tensor in pairs if tensor is None]
-        self._settle()
-        del old
-
-    def _settle(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+    def _ready(self, tensors: Sequence[Tensor | None]) -> _Weights:
+        _settle(self._device, tensors)
+        pairs = zip(self._signature.weights, tensors, strict=True)
+        return _Weights(tensors, [operand.name for operand, tensor in pairs if tensor is None])
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given: list[Any] = []
@@ -97,6 +102,12 @@ class Model:
             usage = trees.spell_call(self._signature.arguments, names)
             raise InputError(f"The model was exported to take {usage}, and {error}.") from None
         return given
+
+
+def _settle(device: torch.device, tensors: Sequence[Tensor | None]) -> None:
+    """Waits until no stream has work left on `tensors`."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _some(names: Sequence[str]) -> str:

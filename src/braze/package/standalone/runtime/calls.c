@@ -1,13 +1,13 @@
 // What HOST steps do here: repair a result's strides, or call an op through torch's dispatcher.
 
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <string.h>
 
 #include "host.h"
 #include "shim.h"
 
 enum { MOST_RESULTS = 1024 };
-
-void *_Znwm(size_t bytes);  // C++'s `new`: the dispatcher deletes the cell of an optional
 
 static void put_tensor(const braze_call *call, braze_port port, void *tensor) {
   if (port.cell != BRAZE_IN_SLOT) {
@@ -71,8 +71,11 @@ uint64_t braze_handle(const braze_call *call, int operand) {
   return (uintptr_t)made;
 }
 
+// The dispatcher deletes the cell, so it must come from C++'s `new`.
 uint64_t braze_some(uint64_t item) {
-  uint64_t *cell = _Znwm(sizeof item);
+  void *(*allocate)(size_t);
+  *(void **)&allocate = dlsym(RTLD_DEFAULT, "_Znwm");
+  uint64_t *cell = allocate(sizeof item);
   *cell = item;
   return (uintptr_t)cell;
 }
