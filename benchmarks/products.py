@@ -123,17 +123,17 @@ def timed(group, shape, fns):
 
 def report(rows):
     for group, (_, engines, _) in GROUPS.items():
-        print(f"\n{group + ', microseconds':28}{''.join(f'{engine:>27}' for engine in engines)}")
+        print(f"\n{group + ', microseconds':22}  {'  '.join(f'{e:>8}' for e in engines)}")
         for row in (row for row in rows if row["group"] == group):
-            times = "".join(f"{row[engine]:27.1f}" for engine in engines)
-            print(f"{row['shape']:28}{times}  {'; '.join(row['wrong'])}")
+            times = "  ".join(f"{row[engine]:{max(len(engine), 8)}.1f}" for engine in engines)
+            print(f"{row['shape']:22}  {times}  {'; '.join(row['wrong'])}")
     print()
     for target in PRODUCT_TARGETS:
         ratios = {row["shape"]: target.ratio(row) for row in rows if target.covers(row)}
         if ratios:
             figure = target.combine(ratios.values())
             verdict = "met" if figure <= target.limit else "missed"
-            print(f"{verdict:8}{target.title}: {figure:.2f}, at most {target.limit:.2f}")
+            print(f"{verdict:8}{target.title}: {figure:.3f}, at most {target.limit:.3f}")
             for shape in (shape for shape, ratio in ratios.items() if ratio > target.limit):
                 print(f"{'':8}{shape}: {ratios[shape]:.2f}")
 

@@ -108,10 +108,10 @@ def _means(results):
 
 def _targets(results, device):
     for target in TARGETS:
-        measured = [w for w, engine in results if engine == "braze"]
+        measured = [w for w, engine in results if engine == target.engine]
         wanted = [w for w in measured if w in (target.workloads or set(measured) - {DEPTH})]
         peer = (target.peer, target.peer_figure, target.peer_workload)
-        found = _ratios(results, "braze", target.figure, *peer)
+        found = _ratios(results, target.engine, target.figure, *peer)
         ratios = {workload: found[workload] for workload in wanted if workload in found}
         if device not in target.devices or not ratios:
             continue

@@ -21,6 +21,7 @@ class Target:
     peer_workload: str | None = None  # if it is another one
     workloads: tuple[str, ...] = ()  # all, if empty
     devices: tuple[str, ...] = ("cpu", "cuda")
+    engine: str = "braze"
 
 
 MEMORY_BOUND = (
@@ -61,6 +62,15 @@ TARGETS = (
     _start("every warm start's seconds inside braze", "warm_inside_s", 0.2, peer=None),
     Target("time for ten times the layers", "time_growth", 12, peer=None, workloads=(DEPTH,)),
     Target("memory for ten times the layers", "memory_growth", 12, peer=None, workloads=(DEPTH,)),
+    Target(
+        "mean first call under max-autotune against Inductor's",
+        "cold_s",
+        1 / 3,
+        geometric_mean,
+        peer="inductor-max-autotune",
+        devices=("cuda",),
+        engine="braze-max-autotune",
+    ),
     Target("every peak of memory against Inductor's", "peak_mb", 1.1, devices=("cuda",)),
     _near_floor("mean memory-bound kernel time over the floor", "kernel_us", 1.1, geometric_mean),
     _near_floor("every memory-bound kernel time over the floor", "kernel_us", 1.17),
@@ -84,43 +94,33 @@ class ProductTarget:
     """Bounds a ratio of two columns of `benchmarks.products`. The best of the peers counts."""
 
     title: str
-    groups: tuple[str, ...]
-    figure: str
-    peers: tuple[str, ...]
+    group: str
     limit: float
+    engine: str = "braze"
+    peers: tuple[str, ...] = ("eager",)  # whose call Inductor's default mode makes too
     combine: Callable = max
     shape: str = ""  # how those that it covers begin
 
     def covers(self, row):
-        return row["group"] in self.groups and row["shape"].startswith(self.shape)
+        return row["group"] == self.group and row["shape"].startswith(self.shape)
 
     def ratio(self, row):
-        return row[self.figure] / min(row[peer] for peer in self.peers)
+        return row[self.engine] / min(row[peer] for peer in self.peers)
 
 
 _TUNED, _PEER = "braze-max-autotune", "inductor-max-autotune"
-_BEST = ("eager", _PEER)  # Inductor's default mode makes eager's call
+_long = functools.partial(ProductTarget, group="long", peers=("eager", _PEER))
+_mean = functools.partial(ProductTarget, limit=1 / 1.2, combine=geometric_mean)
+_models = functools.partial(ProductTarget, group="models", limit=1.03)
+_hints = functools.partial(ProductTarget, group="hints", limit=1.05)
 
 PRODUCT_TARGETS = (
-    ProductTarget(
-        "unaligned long K against the best", ("long",), "braze", _BEST, 0.8, shape="256x"
-    ),
-    ProductTarget("every long K against the best", ("long",), "braze", _BEST, 1.0),
-    ProductTarget(
-        "mean with ReLU against Inductor", ("relu",), "braze", (_PEER,), 1 / 1.2, geometric_mean
-    ),
-    ProductTarget(
-        "mean matrix-vector against cuBLAS",
-        ("vector",),
-        "braze",
-        ("eager",),
-        1 / 1.2,
-        geometric_mean,
-    ),
-    ProductTarget(
-        "every shape of the models against eager", ("models",), "braze", ("eager",), 1.03
-    ),
-    ProductTarget("the same under max-autotune", ("models",), _TUNED, ("eager",), 1.03),
-    ProductTarget("every hinted size against static", ("hints",), "braze-hinted", ("braze",), 1.05),
-    ProductTarget("the same under max-autotune", ("hints",), f"{_TUNED}-hinted", (_TUNED,), 1.05),
+    _long("unaligned long K against Inductor's best", limit=1 / 1.25, shape="256x197951"),
+    _long("every long K against Inductor's best", limit=1.0),
+    _mean("mean with ReLU against Inductor's max-autotune", group="relu", peers=(_PEER,)),
+    _mean("mean matrix-vector against cuBLAS", group="vector"),
+    _models("every shape of the models against eager"),
+    _models("the same under max-autotune", engine=_TUNED),
+    _hints("every hinted size against static", engine="braze-hinted", peers=("braze",)),
+    _hints("the same under max-autotune", engine=f"{_TUNED}-hinted", peers=(_TUNED,)),
 )
