@@ -33,7 +33,7 @@ CHOPPING = 1.09  # times as long, for rows that are read in runs shorter than LO
 VENDOR_STREAMING = 0.89
 VENDOR_NARROW = 0.82  # with a vector, or a long K
 
-# Shares of the peak FLOP/s. A template's count before its loads, which slow it, are added.
+# Shares of the peak FLOP/s. A template's pass 1, since the time of its loads is yet to be added.
 VENDOR_RATE = 0.78
 VENDOR_ENDING = 100  # terms that take as long as finishing a tile
 UNALIGNED_RATE = 0.14
@@ -41,6 +41,7 @@ TEMPLATE_RATE = 1.09
 TMA_RATE = 1.26
 SMALL_TILE_LOSS = 0.37  # the rate falls as this power of a tile's area
 SKINNY_RATE = 0.45  # with under 64 rows, of what a taller tile gets
+SLOWNESS = {1: 1.5, 2: 1.0, 4: 2.0}  # by the operands' bytes; the fit was to 16-bit floats
 
 # Of one multiprocessor.
 FETCH_BYTES = 130e9  # a second, from the L2 cache
@@ -134,18 +135,17 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
     (x, dim), count = runs(p)[side], _bytes(p)[side]
     elements = t.k * (t.m, t.n)[side]
     tile = elements * x.dtype.itemsize
-    is_choppy = dim == "k" and t.k * x.dtype.itemsize < LONG_RUN <= p.k * x.dtype.itemsize
     if t.realign and not x.is_aligned:
         return _Feed(_realigning(count, device), count, tile, 0)
     is_fused = x.prologue is not None and t.prologue
     ends_evenly = (t.tma and not is_fused) or dim not in ragged(p) | p.dynamic
     slowness = 1 if x.is_aligned and ends_evenly and "strides" not in p.dynamic else SHIFTING
-    if x.prologue is None or not is_fused:
-        return _Feed(
-            _apart(x.prologue, device), count * (CHOPPING if is_choppy else 1), tile * slowness, 0
-        )
-    read, work = x.prologue.bytes_fused, elements * (x.prologue.instructions + 2) * PROLOGUE_COST
-    return _Feed(0, read, tile * read / count * slowness**2, work)
+    if x.prologue is not None and is_fused:
+        read, each = x.prologue.bytes_fused, (x.prologue.instructions + 2) * PROLOGUE_COST
+        return _Feed(0, read, tile * read / count * slowness**2, elements * each)
+    is_choppy = dim == "k" and t.k * x.dtype.itemsize < LONG_RUN <= p.k * x.dtype.itemsize
+    moved = count * (CHOPPING if is_choppy else 1)
+    return _Feed(_apart(x.prologue, device), moved, tile * slowness, 0)
 
 
 def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
@@ -153,56 +153,58 @@ def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
     splits = math.ceil(p.k / (t.k * steps))
     programs = p.batch * math.ceil(p.m / t.m) * math.ceil(p.n / t.n) * splits
     feeds = _feed(0, t, p, device), _feed(1, t, p, device)
-    around, moved, fetched, instructions = map(sum, zip(*feeds, strict=True))
+    others, moved, fetched, instructions = map(sum, zip(*feeds, strict=True))
 
-    written: float = _bytes(p)[2]
-    work = 2
+    written, work = _bytes(p)[2], 2
     if p.epilogue is not None and t.epilogue:
         written, work = p.epilogue.bytes_fused, work + p.epilogue.instructions
     else:
-        around += _apart(p.epilogue, device)
+        others += _apart(p.epilogue, device)
     if splits > 1:
         partials = 4 * splits * p.batch * p.m * p.n
-        around += _stream(partials + written, device)
+        others += _stream(partials + written, device)
         written, work = partials, 2
-
-    lanes = device.flops[torch.float32] / device.cores / 2  # instructions a second
-    step = _overlapped(_multiplying(t, p, device) + instructions / lanes, fetched / FETCH_BYTES)
-    ending = t.m * t.n * work * EPILOGUE_COST / lanes
-    # Only one aligned result can leave in the background.
-    hidden = _bytes(p)[2] * (t.tma and splits == 1 and p.out.is_aligned)
-    slowness = 1 if p.out.is_aligned or t.is_vector else SCATTERING
-    ending += max(written - hidden, 0) / programs / STORE_BYTES * slowness
-    waiting = LATENCY * (steps / max(t.stages - 1, 1) + 1)
-
-    # Programs that share a multiprocessor fill each other's waits.
-    turns = math.ceil(programs / device.cores)
-    together = min(turns, _fitting(t, p, device))
-    if t.tma:
-        busy = DESCRIBING + turns * (max(steps * step, waiting - LATENCY) + ending)
     else:
-        alone = _overlapped(steps * step, waiting) + ending
-        shared = turns * _overlapped(steps * step, ending * CROWDING)
-        busy = max(shared * (together > 1), math.ceil(turns / together) * alone)
-    streaming = (moved + written * (splits == 1)) / (STREAMING * device.bandwidth)
-    return (
-        around
-        + TEMPLATE_START
-        + (
-            max(busy, streaming)
-            if t.is_vector
-            else _overlapped(busy, streaming, norm=MEMORY_OVERLAP)
-        )
-    )
+        moved += written
+        written -= _bytes(p)[2] * (t.tma and p.out.is_aligned)  # that one leaves in the background
+
+    slowness = 1 if p.out.is_aligned or t.is_vector else SCATTERING
+    ending = t.m * t.n * work * EPILOGUE_COST / _instruction_rate(device)
+    ending += max(written, 0) / programs / STORE_BYTES * slowness
+    looping = steps * _step(t, p, device, instructions, fetched)
+    waiting = LATENCY * steps / max(t.stages - 1, 1)
+
+    turns = math.ceil(programs / device.cores)
+    if t.tma:
+        busy = DESCRIBING + turns * (max(looping, waiting) + ending)
+    else:
+        # Programs that share a multiprocessor fill each other's waits.
+        together = min(turns, _fitting(t, p, device))
+        alone = _overlapped(looping, waiting + LATENCY) + ending
+        crowded = turns * _overlapped(looping, ending * CROWDING) if together > 1 else 0
+        busy = max(crowded, math.ceil(turns / together) * alone)
+    times = busy, moved / (STREAMING * device.bandwidth)
+    own = max(times) if t.is_vector else _overlapped(*times, norm=MEMORY_OVERLAP)
+    return others + TEMPLATE_START + own
 
 
-def _multiplying(t: Template, p: Problem, device: DeviceInfo) -> float:
-    """For one step of one program."""
-    flops = 2 * t.m * t.n * t.k * device.cores
+def _instruction_rate(device: DeviceInfo) -> float:
+    """Of one multiprocessor, in a second."""
+    return device.flops[torch.float32] / device.cores / 2
+
+
+def _step(
+    t: Template, p: Problem, device: DeviceInfo, instructions: float, fetched: float
+) -> float:
+    """Of one program. On no device is it taken to multiply faster than the library does."""
+    terms, fetching = t.m * t.n * t.k, fetched / FETCH_BYTES
     if t.is_vector:
-        return 3 * flops / device.flops[torch.float32]
+        return _overlapped((3 * terms + instructions) / _instruction_rate(device), fetching)
+    at_peak = 2 * terms * device.cores / device.flops[p.a.dtype] * SLOWNESS[p.a.dtype.itemsize]
     rate = (TMA_RATE if t.tma else TEMPLATE_RATE) * (t.m * t.n / (128 * 256)) ** SMALL_TILE_LOSS
-    return float(flops / (device.flops[p.a.dtype] * rate * (SKINNY_RATE if t.m < 64 else 1)))
+    computing = at_peak / (rate * (SKINNY_RATE if t.m < 64 else 1))
+    computing += instructions / _instruction_rate(device)
+    return max(_overlapped(computing, fetching), at_peak / VENDOR_RATE)
 
 
 def _fitting(t: Template, p: Problem, device: DeviceInfo) -> int:
