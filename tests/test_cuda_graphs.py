@@ -25,6 +25,7 @@ from braze.runtime import loader
 
 STEADY = 8  # calls, after which a loop is recorded
 RECORDINGS = 32  # that a partition keeps
+VENDOR = {"matmul_provider": lambda *_: [Vendor()]}
 
 on_gpu = pytest.mark.parametrize(
     "gpu", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -259,7 +260,7 @@ def test_a_changed_setting_is_seen(gpu):
 
 def test_a_dispatch_mode_sees_every_library_call(gpu):
     x, w = gpu.randn(8, 16), gpu.randn(16, 16, grad=True)
-    compiled = gpu.compile(chain, options={"matmul_provider": lambda *_: [Vendor()]})
+    compiled = gpu.compile(chain, options=VENDOR)
     loss = compiled(x, w).sum()
 
     def backward():
@@ -446,6 +447,22 @@ def test_a_replay_follows_cudnns_precision(gpu):
     assert torch.equal(rounded[0], rounded[-1])
     assert not torch.equal(rounded[0], exact)
     assert torch.equal(compiled(x, w).cpu(), exact)
+
+
+@on_gpu
+def test_a_recording_gives_back_its_cublas_workspace_and_no_other(gpu):
+    x, w = gpu.randn(8, 1024), gpu.randn(1024, 1024) / 8
+    compiled = gpu.compile(chain, options=VENDOR)
+    first = compiled(x, w).cpu()
+    torch.cuda.reset_peak_memory_stats()
+    compiled(x, w)
+    before = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    gpu.settle(lambda: compiled(x, w))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    compiled(x, w)
+    assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == before
+    assert all(torch.equal(compiled(x, w).cpu(), first) for _ in range(STEADY))
 
 
 @on_gpu

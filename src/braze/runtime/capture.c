@@ -12,7 +12,6 @@ enum { NON_BLOCKING = 1, RELAXED = 2 };  // the driver's CU_STREAM_ and CU_STREA
 static struct {
   int (*enter_stream)(void *, int32_t, void **);
   int (*leave_stream)(void *);
-  void (*drop_workspaces)(void *);  // torch 2.11 lacks it
 } torch;
 
 static struct {
@@ -30,7 +29,6 @@ static struct {
 const char *braze_bind_graphs(void *driver) {
   BIND(RTLD_DEFAULT, torch.enter_stream, "aoti_torch_create_cuda_stream_guard");
   BIND(RTLD_DEFAULT, torch.leave_stream, "aoti_torch_delete_cuda_stream_guard");
-  *(void **)&torch.drop_workspaces = dlsym(RTLD_DEFAULT, "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st");
   BIND(driver, cuda.new_stream, "cuStreamCreate");
   BIND(driver, cuda.is_capturing, "cuStreamIsCapturing");
   BIND(driver, cuda.exchange_mode, "cuThreadExchangeStreamCaptureMode");
@@ -85,7 +83,7 @@ static void *capture_template(braze_run *run, int64_t begin, int64_t end) {
     if (template && status != BRAZE_DONE) cuda.destroy_template(template), template = NULL;
   }
   torch.leave_stream(guard);
-  if (torch.drop_workspaces) torch.drop_workspaces(stream);  // into the pool, where graphs share them
+  braze_free_workspaces(stream);  // into the pool, where graphs share them
   return template;
 }
 

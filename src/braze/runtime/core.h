@@ -22,4 +22,7 @@ enum braze_status braze_capture(braze_run *run, int64_t begin, int64_t end, void
 enum braze_status braze_launch_graph(braze_run *run, void *graph);
 void braze_destroy_graph(void *graph);
 
+// workspaces.c: one thread at a time.
+void braze_free_workspaces(void *stream);
+
 #endif
