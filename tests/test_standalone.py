@@ -32,6 +32,15 @@ target_link_libraries(driver tagger odd_ops)
 """
 
 
+LIBRARY = torch.library.Library("standalone_tests", "FRAGMENT")
+LIBRARY.define("shift(Tensor x) -> Tensor")
+LIBRARY.impl(  # export keeps it whole, so its tensor becomes a constant of the Program
+    "shift",
+    lambda x: x + torch.tensor([1.0, 2, 3, 4], device=x.device),
+    "CompositeImplicitAutograd",
+)
+
+
 class OddOps(torch.nn.Module):
     """Ops for the dispatcher, a branch, a size from data, a mutation and numbers."""
 
@@ -40,7 +49,7 @@ class OddOps(torch.nn.Module):
         self.filter = torch.nn.Conv2d(2, 3, 1).to(memory_format=torch.channels_last)
 
     def forward(self, x, total, row):
-        total += x.sum(0)
+        total += torch.ops.standalone_tests.shift(x).sum(0)
         y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
         pixels = self.filter(x.view(-1, 2, 1, 2)) * torch.tensor([1.0, -2.0], device=x.device)
         low = y.kthvalue(2, 1)[0] + torch.linalg.qr(x.t() @ x, "r")[1].abs().sum()
@@ -122,12 +131,16 @@ def test_threads_and_streams_share_one_model(printed):
         ("agreement", "dimension 1 of mask is 4, but must be 3"),
         ("no data", "ids has no data"),
         ("overlap", "total and x share memory"),
-        ("row", "index 5 out of range for a dimension of size 5"),
         ("no weights", "not linked in"),
     ],
 )
 def test_a_bad_input_is_named_with_what_is_allowed(printed, label, message):
     assert message in printed[label]
+
+
+def test_a_number_out_of_range_is_refused(printed):
+    """Whether export assumes the bound, or leaves it to the op, depends on torch's version."""
+    assert "must satisfy row < x.shape[0]" in printed["row"] or "index 5 out of" in printed["row"]
 
 
 def test_the_example_runs_on_linked_or_given_weights(built, tmp_path):
