@@ -214,6 +214,7 @@ QUICK = (
     collectives_match_eager,
     collectives_are_issued_early_and_awaited_late,
     a_sharded_function_compiles_once_for_all_sizes,
+    ddp_trains_with_a_graph_per_bucket,
 )
 
 

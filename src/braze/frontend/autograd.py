@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -72,6 +72,7 @@ def trace(
         },
         keep_inference_input_mutations=True,
     )
+    counters["aot_autograd"]["total"] += 1  # by which DDP knows to make the first, fake call
     keep_equalities(module)
     mark_windows(module)
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
