@@ -9,7 +9,15 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from harness import randn
-from packaging_models import Tagger, assert_same, export, export_tagger, loaded, tagger_inputs
+from packaging_models import (
+    Function,
+    Tagger,
+    assert_same,
+    export,
+    export_tagger,
+    loaded,
+    tagger_inputs,
+)
 from torch import nn
 from torch.export import Dim
 
@@ -245,6 +253,19 @@ def test_what_export_assumed_of_the_sizes_is_checked(tmp_path, saved):
         model(randn(3, 2), randn(7))
 
 
+def test_what_export_left_to_assertions_is_checked(tmp_path):
+    def fn(x):
+        return x * 2 if x.shape[0] % 3 == 0 else x
+
+    settings = {"prefer_deferred_runtime_asserts_over_guards": True}
+    shapes = (({0: Dim.AUTO},),)
+    program = torch.export.export(Function(fn), (randn(6),), dynamic_shapes=shapes, **settings)
+    model = loaded(program, tmp_path)
+    assert_same(model, fn, randn(9))
+    with pytest.raises(RuntimeError, match=r"Mod\(.*, 3\)"):
+        model(randn(4))
+
+
 def test_sizes_of_0_and_1_work_if_they_were_declared(device, tmp_path):
     def fn(x):
         return (x.t().reshape(-1) * 2).cumsum(0), x.sum(0), x.softmax(0)
@@ -334,9 +355,15 @@ def test_size_hints_on_the_example_reach_the_choice_of_products(device, tmp_path
 
 def test_max_autotune_times_what_this_machine_can_run(device, tmp_path, monkeypatch):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path / "cache"))
-    x = randn(64, 300).to(device)
-    program = export(lambda x: x.sum(0), x, dynamic=[{0: Dim("n", max=999)}])
-    assert_same(loaded(program, tmp_path, mode="max-autotune"), lambda x: x.sum(0), x[:50])
+    x, w = randn(64, 300).to(device), randn(300, 32).to(device)
+
+    def fn(x, w):
+        return x.sum(0), x @ w
+
+    program = export(fn, x, w, dynamic=[{0: Dim("n", max=999)}, None])
+    model = loaded(program, tmp_path, mode="max-autotune")
+    for rows in (x, x[:7]):
+        torch.testing.assert_close(model(rows, w), fn(rows, w), rtol=1e-4, atol=1e-4)
     assert list((tmp_path / "cache").rglob("*.choice"))
 
 

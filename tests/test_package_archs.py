@@ -13,6 +13,7 @@ from torch.export import Dim
 import braze
 from braze import hardware
 from braze.errors import Unreadable
+from braze.matmul.providers import template_choices
 from braze.package import archs
 
 CUDA = torch.device("cuda", 0)
@@ -82,6 +83,19 @@ def test_a_card_runs_its_own_code_or_else_the_ptx_of_sm_80(tmp_path):
     model = loaded(program, tmp_path, archs=["sm_80"])
     assert model.arch == ("sm_80" if own.startswith("sm_8") else "sm_80 as PTX")
     assert_same(model, fn, *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offered", [THREE, ["sm_80"]])
+def test_brazes_own_products_are_built_for_each_card(tmp_path, offered):
+    def products(x, w):
+        return (x @ w).relu(), x[:1] @ w.t()
+
+    x, w = ((randn(2048, 2048) / 8).bfloat16().cuda() for _ in range(2))
+    options = {"matmul_provider": template_choices}
+    model = loaded(export(products, x, w), tmp_path, archs=offered, options=options)
+    torch.testing.assert_close(model(x, w), products(x, w), rtol=0.02, atol=0.02)
+    assert b"aten.mm" not in (tmp_path / "model.braze").read_bytes()
 
 
 def built_variants(path):

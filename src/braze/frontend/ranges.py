@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -49,6 +50,8 @@ class Ranges:
                 raise Unstorable(f"no input gives the sizes in {self._named(condition)}")
         for number, guard in enumerate(self._env.guards):
             self._require(self._env.replace(guard.expr), is_new=number >= self._earlier_guards)
+        for fact in itertools.chain(*self._env.deferred_runtime_asserts.values()):
+            self._require(self._env.replace(fact.expr), is_new=False)
         return shapes
 
     def _extent(self, extent: int | torch.SymInt, name: str) -> int | Dynamic:
@@ -77,7 +80,7 @@ class Ranges:
         if low == ASSUMED and self._env.source_name_to_debug_name.keys().isdisjoint(sources):
             low = 1  # only a named `Dim` is sure to mean it: `Dim.AUTO` gets this bound too
         high = min(declared.upper, traced.upper)
-        found = Range(max(int(low), 0), int(high) if high != int_oo else None)
+        found = Range(int(max(low, 0)), int(high) if high != int_oo else None)
         if low > declared.lower or high < declared.upper:
             _warn(f"{name} is {found}")
         return found
