@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib.util
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,17 +38,20 @@ class CSource:
     features: tuple[str, ...]
 
     def build(self) -> Callable[[], Binary]:
-        text = f"#define LANES {self.lanes}\n{prelude()}\n{self.text}"
-        flags = (*FLAGS, *(f"-m{name}" for name in self.features))
         # Any compiler gives the same results, so a copy of the cache serves where there is none.
-        key = (os.environ.get("CC"), os.uname().machine, flags, text)
-        job = jobs.start(key, ".so", functools.partial(_compile, flags, text))
+        key = (self, _prelude_digest(), FLAGS, os.environ.get("CC"), os.uname().machine)
+        job = jobs.start(key, ".so", functools.partial(_compile, self))
         return lambda: Binary(job.result(), ENTRY)
 
 
 @functools.cache
 def prelude() -> str:
     return "\n".join((Path(__file__).parent / "prelude" / name).read_text() for name in PRELUDE)
+
+
+@functools.cache
+def _prelude_digest() -> str:
+    return hashlib.sha256(prelude().encode()).hexdigest()
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -70,15 +74,14 @@ def find_compiler() -> tuple[str, ...]:
     )
 
 
-def _compile(flags: Sequence[str], text: str) -> bytes:
-    command = (*find_compiler(), *flags)
+def _compile(kernel: CSource) -> bytes:
+    command = (*find_compiler(), *FLAGS, *(f"-m{name}" for name in kernel.features))
     with cache.scratch() as folder:
         source, result = folder / "kernel.c", folder / "kernel.so"
-        source.write_text(text)
+        source.write_text(f"#define LANES {kernel.lanes}\n{prelude()}\n{kernel.text}")
         done = subprocess.run(
             [*command, source, "-o", result], capture_output=True, text=True, check=False
         )
         if done.returncode == 0:
             return result.read_bytes()
-    kernel = text.partition(prelude())[2]
-    raise InternalError(f"{command[0]} could not build this kernel:\n{kernel}\n{done.stderr}")
+    raise InternalError(f"{command[0]} could not build this kernel:\n{kernel.text}\n{done.stderr}")
