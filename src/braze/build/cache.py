@@ -82,7 +82,7 @@ class Cache:
             _replace(path, _checksum(path, content) + content)
             self._count(size)
         except OSError as error:
-            if _warned.setdefault(self.folder, error) is error:
+            if _warned.setdefault(self.folder, first := object()) is first:  # among threads too
                 warnings.warn(
                     f"braze cannot write to its cache in {self.folder}: {error.strerror}. Later "
                     "processes will compile again. Set BRAZE_CACHE_DIR to a folder with room.",
