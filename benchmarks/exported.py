@@ -1,6 +1,8 @@
 """The models that are packaged. Each factory takes "cpu" or "cuda"; `tiny` ones are for tests."""
 
+import contextlib
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.export import Dim
@@ -64,6 +66,25 @@ def bert(device, tiny=False):
     return Exportable(module, calls, {"ids": dims, "mask": dims})
 
 
+class _Decoder(torch.nn.Module):
+    """Export replaces a module's buffers, and must find the cache among those, not beside them."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, input_ids, cache_position):
+        if not torch.compiler.is_exporting():
+            return self.step(input_ids=input_ids, cache_position=cache_position)
+        with contextlib.ExitStack() as patches:
+            for name, buffer in self.step.named_buffers(recurse=False):
+                kind, _, number = name.rpartition("_")
+                field = {"key_cache": "keys", "value_cache": "values"}.get(kind, kind)
+                layer = self.step.static_cache.layers[int(number)]
+                patches.enter_context(mock.patch.object(layer, field, buffer))
+            return self.step(input_ids=input_ids, cache_position=cache_position)
+
+
 def llama(device, tiny=False):
     """Decoding with a cache of 256 positions, which the model holds: 1.1B, or on a CPU 135M."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -80,7 +101,7 @@ def llama(device, tiny=False):
     )
     model = _built(device, lambda: LlamaForCausalLM(config))
     model.generation_config.cache_implementation = "static"
-    module = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=256)
+    module = _Decoder(TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=256))
     calls = [
         {
             "input_ids": torch.randint(32000, (1, 1), device=device),
