@@ -213,6 +213,23 @@ def test_sizes_and_numbers_are_part_of_the_key(gpu):
     assert len(gpu.graphs) == 1
 
 
+def test_a_size_that_only_a_library_reads_is_part_of_the_key(gpu):
+    def fn(a, b, w):
+        return chain(a @ b, w)
+
+    storage, b, w = gpu.randn(8 * 12), gpu.randn(12, 16), gpu.randn(16, 16)
+    compiled = gpu.compile(fn, options=VENDOR)
+    for depth in (12, 5):
+        args = storage[: 8 * depth].view(8, depth).detach(), b[:depth].detach(), w
+        torch._dynamo.mark_dynamic(args[0], 1)
+        torch._dynamo.mark_dynamic(args[1], 0)
+        with gpu.counting() as counts:
+            for _ in range(STEADY):
+                close(compiled(*args), fn(*args))
+        assert counts.replayed
+    assert len(gpu.graphs) == 1
+
+
 def test_recordings_are_bounded_while_sizes_keep_changing(gpu):
     x, w, compiled = gpu.randn(400, 16), gpu.randn(16, 16), gpu.compile(chain, dynamic=True)
     with gpu.counting() as counts:

@@ -280,6 +280,9 @@ class _Assembler:
         assert call.native is not None
         values: list[Value] = [*call.writes, *call.reads]
         self._select(values[0].device)
+        for window in (port for port in places if isinstance(port, Window)):
+            # The library reads these off the tensor, so a recording depends on them too.
+            self._out.layout(window.shape, window.strides)
         dropped = {
             k: self._out.slot() for k, (cell, _) in enumerate(results) if cell is Cell.NOWHERE
         }
