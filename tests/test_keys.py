@@ -189,6 +189,22 @@ def test_the_settings_the_machine_and_the_software_are():
     assert_all_differ({name: key_of(within=context) for name, context in contexts.items()})
 
 
+def test_the_gpu_that_a_graph_moves_to_is(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda index: hardware.H100)
+    keys = {}
+
+    def backend(module, inputs):
+        (move,) = module.graph.find_nodes(op="call_method")
+        move.update_arg(1, "cuda")
+        for current in (0, 1):
+            move.meta["example_value"].fake_device = torch.device("cuda", current)
+            keys[current] = warm.key(module, inputs, Options())
+        return lambda x: (x,)
+
+    torch.compile(lambda x: x.to("meta"), backend=backend, fullgraph=True)(randn(3))
+    assert_all_differ(keys)
+
+
 def test_every_option_is():
     changed = {
         field.name: not field.default if type(field.default) is bool else field.default + 1

@@ -143,6 +143,8 @@ def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
     for node in module.graph.nodes:
         operands = _spelled((node.args, node.kwargs), positions)
         yield f"{node.op} {_target(module, node, inputs)} {operands} {_meta(node.meta, positions)}"
+        if isinstance(example := node.meta.get("example_value"), Tensor):
+            yield str(example.device)  # an argument may say just "cuda", for the current one
         positions[node] = f"%{len(positions)}"
     for name, child in module.named_children():
         if not isinstance(child, GraphModule):
