@@ -176,6 +176,22 @@ def test_aot_compile_needs_no_cache_and_no_compiler(native, tmp_path, monkeypatc
         native.agree(loaded(tmp_path / "saved"), product, (x, args[1]))
 
 
+def exact(x):
+    with torch.autocast("cpu", enabled=False):
+        return torch.addbmm(x[0], x, x), x[0]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Dynamo's own guards refuse the call")
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_function_saved_under_autocast_may_be_loaded_outside_it(cpu, tmp_path, grad):
+    x = randn(2, 4, 4, grad=grad)
+    with torch.autocast("cpu"):
+        saved(tmp_path / "saved", exact, x)
+    compiled = loaded(tmp_path / "saved")
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(compiled(x), exact(x))
+
+
 def test_aot_compile_refuses_another_braze_or_a_lesser_processor(tmp_path, monkeypatch):
     saved(tmp_path / "saved", product, randn(4, 6), randn(6, 6))
     with monkeypatch.context() as patch, pytest.raises(BrazeError, match="another braze"):

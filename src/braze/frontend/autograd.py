@@ -82,7 +82,10 @@ def trace(
         else:
             compiled = run_autograd(module, inputs)
     return Wrapped(
-        next(iter(entries), None), _watch(inputs, len(held(module)), _metadata()), compiled
+        next(iter(entries), None),
+        _watch(inputs, len(held(module)), _metadata()),
+        torch._C._is_any_autocast_enabled(),
+        compiled,
     )
 
 

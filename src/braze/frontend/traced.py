@@ -65,6 +65,7 @@ class Wrapped:
 
     entry: Any
     watch: Watch | None
+    under_autocast: bool
     compiled: Callable[..., Any] | None = None
 
     @property
@@ -79,9 +80,11 @@ class Wrapped:
         return () if self.entry is None else self.entry.runtime_metadata.input_info
 
     def function(self, module: GraphModule | None) -> Callable[..., Any]:
-        direct = shortcut(self.entry)
-        compiled = bound(direct, module) if direct else self.compiled
-        compiled = compiled or bound(_rebuilt(self.entry), module)
+        # Wrappers turn autocast off only if it is on as they are made, and loading may come first.
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.under_autocast):
+            direct = shortcut(self.entry)
+            compiled = bound(direct, module) if direct else self.compiled
+            compiled = compiled or bound(_rebuilt(self.entry), module)
         return compiled if self.watch is None else self.watch.around(compiled, module)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,7 +92,7 @@ class Wrapped:
             raise Unstorable("AOTAutograd gave no description of it")
         if self.entry.runtime_metadata.tokens:
             raise Unstorable("an op in it has an effect, and AOTAutograd cannot restore its token")
-        return Wrapped, (self.entry, self.watch)
+        return Wrapped, (self.entry, self.watch, self.under_autocast)
 
 
 Traced: TypeAlias = Recorded | Wrapped
