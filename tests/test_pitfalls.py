@@ -208,3 +208,13 @@ def test_a_returned_view_of_a_mutated_input_is_where_eager_has_it(native, trains
         return shifted, randn(rows, columns + 3)[:, :columns], randn(columns, grad=trains)
 
     native.matches_eager(fn, *args(7, 12), then=[args(9, 6)], dynamic=True)
+
+
+def test_results_at_one_place_are_separate_tensors(native):
+    def fn(x):
+        y = x * 2
+        return *x.chunk(2), *y[0].expand(3, -1).unbind(), y, *y.chunk(1)
+
+    native.matches_eager(fn, randn(5).expand(4, 5).requires_grad_())
+    results = native.compile(lambda x: fn(x + 1)[2:])(*native.copies([randn(4, 5)]))
+    assert len(set(map(id, results))) == len(results)

@@ -124,6 +124,7 @@ class Window:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size = 0
+    twin: int = 0  # tells apart outputs that are separate tensors, though alike in all else
 
 
 @dataclass(frozen=True)

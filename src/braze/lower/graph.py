@@ -69,7 +69,9 @@ class Lowering:
     def run(self, module: GraphModule) -> Graph:
         self.b.origin = Origin("input", "input")
         inputs = self._inputs(module.graph.find_nodes(op="placeholder"))
-        return self.finish(inputs, self._walk(module, self._forms))
+        results = self._walk(module, self._forms)
+        sources = nodes.leaves(module.graph.output_node().args[0])
+        return self.finish(inputs, self._told_apart(sources, results))
 
     def nested(self) -> Lowering:
         """For a body of the node being lowered."""
@@ -112,6 +114,20 @@ class Lowering:
             self.symbols.hints,
         )
         return Graph(interface, tuple(self.b.steps), self.b.strides)
+
+    def _told_apart(self, sources: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """Two nodes may give one window, as chunks of an expanded tensor do. Autograd would take
+        them for one result. Other views that it saves stay the output itself, to share its version.
+        """
+        makers: dict[Window, list[Node]] = {}
+        apart = list(results)
+        for k, (node, result) in enumerate(zip(sources, results, strict=True)):
+            if isinstance(result, Window):
+                alike = makers.setdefault(result, [])
+                alike.append(node)
+                if self.b.inference or node.target is operator.getitem:
+                    apart[k] = replace(result, twin=alike.index(node))
+        return apart
 
     def _assume(self, example: Any, operand: Any) -> None:
         if isinstance(operand, Window):
