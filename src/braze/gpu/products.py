@@ -51,7 +51,8 @@ def product_schedule(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) ->
 def _programs_per_core(spans: tuple[Span, ...], stages: int, kernel: Kernel, gpu: Gpu) -> int:
     """Where two fit, one's epilogue overlaps the other's products."""
     m, n, k = (span.tile for span in spans[-3:])
-    width = max(node.value.dtype.itemsize for node in kernel.loads if spans[-1].axis in node.axes)
+    streamed = (node.value for node in kernel.loads if spans[-1].axis in node.axes)
+    width = max((value.dtype.itemsize for value in streamed), default=0)
     shared = stages * (m + n) * k * width + m * n * 2
     return 2 if 2 * shared <= gpu.shared_bytes and m * n <= 128 * 128 else 1
 
