@@ -71,9 +71,9 @@ def test_the_cpu_is_measured():
     assert info.name in str(info)
 
 
-@pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu"])
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu", None])
 def test_a_device_that_is_not_there_is_named(device):
-    with pytest.raises(braze.BrazeError, match=device):
+    with pytest.raises(braze.BrazeError, match=str(device)):
         braze.device_info(device)
 
 

@@ -9,7 +9,7 @@ import providers
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import Engine, randn
 from test_products import BF16, forced, whole
 
 import braze
@@ -22,6 +22,7 @@ from braze.hardware.info import describe
 from braze.ir.program import Step
 from braze.matmul import External, Neighbour, Operand, Problem, Template, Vendor, cost, trial
 from braze.matmul import providers as registry
+from braze.matmul.choices import obstacle
 from braze.runtime.codec import steps_of
 
 H100 = describe(hardware.H100, torch.device("cpu"))
@@ -78,6 +79,19 @@ def test_tiles_fit_the_problem_and_the_shared_memory():
         assert t.stages * (t.m + t.n) * t.k * 2 <= small.shared_bytes
 
 
+def test_no_template_runs_where_the_matrix_units_cannot():
+    def allowed(gpu, dtype):
+        posed = problem(64, 64, 64)
+        posed = replace(posed, a=replace(posed.a, dtype=dtype))
+        return not obstacle(Template(32, 32, 32), posed, describe(gpu, torch.device("cpu")))
+
+    t4, a100 = (replace(hardware.H100, arch=arch) for arch in (75, 80))
+    assert allowed(a100, torch.float16) and not allowed(t4, torch.float16)
+    assert allowed(hardware.H100, torch.float8_e4m3fn)
+    assert not allowed(a100, torch.float8_e4m3fn)
+    assert not allowed(hardware.MI300X, torch.float8_e4m3fn)
+
+
 def test_rewrites_are_offered_for_timing_within_the_options_limits():
     def splits(problem, **options):
         offered = braze.matmul.vendor_choices(problem, H100, replace(TUNING, **options))
@@ -122,6 +136,13 @@ def test_with_no_usable_answer_the_standard_choices_serve(cpu, answer):
 def test_a_bad_choice_is_named(cpu):
     with pytest.raises(Exception, match="gave 'fast', which is not a Vendor"):
         cpu.matches_eager(product, randn(4, 8), randn(8, 6), options=forced("fast"))
+    with pytest.raises(Exception, match=r"gave Vendor\(.*\), not a list"):
+        options = {"matmul_provider": lambda *_: Vendor()}
+        cpu.matches_eager(product, randn(4, 8), randn(8, 6), options=options)
+    with pytest.raises(OptionError, match="an External takes a function, not 'mm'"):
+        External("mm")
+    with pytest.raises(OptionError, match="seconds must be 0 or more, not None"):
+        External(torch.mm, None)
     with pytest.raises(OptionError, match="Template's n must be a power of two, not 48"):
         Template(64, 48, 64)
     with pytest.raises(OptionError, match="must be at least 16"):
@@ -132,14 +153,17 @@ def test_installed_providers_are_found_if_they_can_be_imported(cpu, tmp_path, mo
     (folder := tmp_path / "other-1.0.dist-info").mkdir()
     (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: other\nVersion: 1.0\n")
     (folder / "entry_points.txt").write_text(
-        "[braze.matmul_providers]\nabsent = no_such_library:provider\nother = providers:installed\n"
+        "[braze.matmul_providers]\nabsent = no_such_library:provider\n"
+        "broken = unloadable:provider\nother = providers:installed\n"
     )
+    (tmp_path / "unloadable.py").write_text("raise OSError('libother.so: no such file')")
     monkeypatch.syspath_prepend(tmp_path)
     for name in ("_entry_points", "installed"):
         monkeypatch.setattr(registry, name, getattr(registry, name).__wrapped__)
     providers.calls.clear()
-    with pytest.warns(UserWarning, match="skips the matmul provider absent"):
+    with pytest.warns(UserWarning, match="skips the matmul provider") as warned:
         cpu.matches_eager(product, randn(4, 8), randn(8, 6))
+    assert re.findall(r"provider (\w+):", str([w.message for w in warned])) == ["absent", "broken"]
     assert providers.calls == [(4, 8)]
 
 
@@ -164,6 +188,11 @@ def test_tuning_survives_bad_candidates_and_is_cached(native, log, monkeypatch, 
         assert providers.calls == [(12, 64)]
         refused = re.findall(r"cannot run as External\(function=<function (\w+)", "\n".join(log))
         assert refused == ([] if is_cached else list(names[:5]))
+
+
+def test_tuning_checks_a_lone_candidate_too(cpu):
+    options = {"autotune": True, **forced(External(lambda a, b, out: out.zero_()))}
+    cpu.matches_eager(product, randn(4, 8), randn(8, 6), options=options)
 
 
 def test_tuning_times_fused_against_unfused(gpu, log):
@@ -258,10 +287,44 @@ def test_torchs_own_hint_and_sizes_from_data(cpu):
     assert posed == [(300, 3), (4096, 3)]
 
 
+def test_hints_outlast_autocast_and_stay_on_their_own_dimension(cpu):
+    posed, x = [], randn(8, 8)
+    braze.size_hints(x, 0, [2, 64])
+    compiled = cpu.compile(product, options=recording([], posed), dynamic=True)
+    with torch.autocast("cpu"):
+        compiled(x, randn(8, 8))
+    assert posed == [(2, 8), (64, 8)]
+
+
+def test_a_hint_that_the_graph_never_sees_counts_as_the_nearest_that_it_may(cpu):
+    posed, x = [], randn(9, 8)
+    braze.size_hints(x, 0, [1, 2, 64])
+    cpu.compile(product, options=recording([], posed))(x, randn(8, 3))
+    assert posed == [(2, 3), (64, 3)]
+    braze.size_hints(x, 0, [2, 64])
+    cpu.compile(lambda x, w: x[4:] @ w, options=recording([], posed))(x, randn(8, 3))
+    assert posed[2:] == [(60, 3)]  # and no product of fewer than no rows
+
+
+@pytest.mark.parametrize(
+    ("x", "fn"),
+    [
+        (randn(1, 8), product),
+        (torch.nn.Parameter(randn(5, 8), requires_grad=False), product),
+        (randn(3, 8), lambda x, w: torch.stack([row @ w for row in x[:, None]])),
+    ],
+    ids=["size 1", "parameter", "specialised"],
+)
+def test_hints_on_a_size_that_stays_static_draw_a_warning(cpu, x, fn):
+    braze.size_hints(x, 0, [2, 64])
+    with pytest.warns(UserWarning, match="size_hints has no effect on dimension 0"):
+        cpu.compile(fn)(x, randn(8, 3))
+
+
 def test_too_many_combinations_and_bad_hints_are_refused(cpu):
     a, b = randn(5, 8), randn(8, 3)
-    braze.size_hints(a, 0, range(1, 10))
-    braze.size_hints(b, 1, range(1, 9))
+    braze.size_hints(a, 0, range(2, 11))
+    braze.size_hints(b, 1, range(2, 10))
     with pytest.raises(Exception, match=r"72 combinations of size hints \(9 x 8\)"):
         cpu.compile(product)(a, b)
     for args, message in [
@@ -274,6 +337,27 @@ def test_too_many_combinations_and_bad_hints_are_refused(cpu):
     ]:
         with pytest.raises(OptionError, match=message):
             braze.size_hints(*args)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_choice_for_its_own_sizes():
+    def provider(problem, device, options):
+        by_rows = {2: Template(16, 16, 16, splits=2), 16: Vendor(padded=True)}
+        return [by_rows.get(problem.m, Template(64, 64, 32, tma=True))]
+
+    def fn(x, w):
+        for _ in range(3):
+            x = (x @ w).clamp(-2, 2)
+        return x
+
+    graphs, w = [], whole(36, 36).cuda()
+    compiled = Engine("cuda").compile(fn, graphs, options={"matmul_provider": provider})
+    inputs = [whole(rows, 36).cuda() for rows in (3, 17, 200)]
+    braze.size_hints(inputs[0], 0, [2, 16, 128])
+    for x in inputs * 6:
+        x.copy_(whole(*x.shape))
+        assert torch.equal(compiled(x, w), fn(x, w))
+    assert len(graphs[0].plan.partitions) == 1
 
 
 @pytest.mark.gpu

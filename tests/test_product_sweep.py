@@ -41,7 +41,7 @@ PROLOGUES = [
     lambda x: x.flip(0),
     lambda x: x.flip(1) - x[:1],
     lambda x: 1 / (x.abs() + 1 - x.abs()),
-    lambda x: F.pad(x[:, 1:], (1, 0), value=1),
+    lambda x: F.pad(x, (1, 0), value=1)[:, :-1],
     lambda x: (x + 1)[:1].expand(x.shape),
     lambda x: x.to(torch.int8).to(x.dtype) * x[:, :1],
 ]

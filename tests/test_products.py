@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Engine
+from harness import Engine, randn
 
+import braze
 from braze.matmul import Template, Vendor
 
 BF16 = torch.bfloat16
@@ -44,14 +45,14 @@ def layouts(a, b, at, bt):
     [
         TILED,
         TMA,
-        Template(16, 32, 64, splits=3),
+        Template(64, 16, 64, splits=3),
         Template(64, 64, 32, tma=True, splits=2, realign=True),
         Template(1, 32, 64),
         Template(32, 1, 32, splits=2),
     ],
     ids=["tiled", "tma", "split", "realigned", "row", "column"],
 )
-@pytest.mark.parametrize("shape", [(72, 96, 80), (5, 131, 3)], ids=["aligned", "odd"])
+@pytest.mark.parametrize("shape", [(72, 80, 40), (5, 131, 3)], ids=["aligned", "odd"])
 def test_templates_take_any_layout(gpu, template, shape):
     m, k, n = shape
     m, n = (min(m, 3), n) if template.m == 1 else (m, min(n, 8)) if template.n == 1 else (m, n)
@@ -147,7 +148,19 @@ def test_8_bit_floats_are_scaled(gpu, choice, per_row):
     assert len(report.kernels) == 1
 
 
-@pytest.mark.parametrize("template", [TMA, Template(16, 32, 32, splits=4)], ids=label)
+def test_8_bit_floats_of_two_kinds_keep_their_digits(gpu):
+    def fn(a, b, one):
+        return torch._scaled_mm(a, b.t(), one, one, out_dtype=torch.float32)
+
+    a, b = whole(16, 32).to(torch.float8_e5m2), (whole(16, 32) * 1.125).to(torch.float8_e4m3fn)
+    run_as(TILED, gpu, fn, a, b, torch.ones(()))
+
+
+def test_an_outer_product_streams_nothing(gpu):
+    run_as(TMA, gpu, torch.mm, whole(8, 1), whole(1, 16))
+
+
+@pytest.mark.parametrize("template", [TMA, Template(32, 32, 32, splits=4)], ids=label)
 def test_a_template_serves_any_sizes(gpu, template):
     def args(m, k, n):
         return whole(m, k), whole(n, k), whole(n)
@@ -155,12 +168,36 @@ def test_a_template_serves_any_sizes(gpu, template):
     def fn(a, b, bias):
         return F.linear(a, b, bias).relu()
 
-    sizes = [(40, 160, 96), (70, 100, 90), (33, 128, 50), (300, 5, 2)]
+    sizes = [(40, 96, 48), (70, 60, 45), (21, 128, 32), (300, 5, 2)]
     calls = [args(*each) for each in sizes]
     report = gpu.matches_eager(
         fn, *calls[0], then=calls[1:], dynamic=True, options=forced(template)
     )
     assert len(report.library_calls) == 1  # for sizes far from the first
+
+
+@pytest.mark.parametrize(
+    "choice", [TMA, Template(16, 16, 16, splits=2), Vendor(padded=True)], ids=label
+)
+def test_a_size_that_has_no_guards_may_be_0_or_1(gpu, choice):
+    def fn(x, w):
+        return (x @ w).relu(), torch.addmm(w, x.t(), x + 1)
+
+    compiled = gpu.compile(fn, options=forced(choice))
+    x, w = gpu.copies((whole(19, 8).float(), whole(8, 8).float()))
+    torch._dynamo.decorators.mark_unbacked(x, 0)
+    braze.size_hints(x, 0, [19])
+    compiled(x, w)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows in (19, 1, 0):
+            torch.testing.assert_close(compiled(x[:rows], w), fn(x[:rows], w))
+
+
+@pytest.mark.parametrize("template", [TMA, Template(16, 16, 16, splits=2)], ids=label)
+def test_templates_with_64_bit_indices(gpu, template, monkeypatch):
+    monkeypatch.setattr("braze.runtime.variants.INT32_LIMIT", 16)
+    report = run_as(template, gpu, lambda a, b: (a @ b).relu(), whole(20, 35), whole(35, 16))
+    assert "tl.int64" in report.kernels[0].source
 
 
 def test_a_misaligned_pointer_gets_a_kernel_without_the_copy_engine(gpu):
@@ -222,3 +259,14 @@ def test_a_pointwise_convolution_is_a_product_with_an_epilogue(engine, dynamic):
     report = engine.matches_eager(block, *args, dynamic=dynamic, options=forced(TILED))
     if engine.name != "c" and not dynamic:
         assert (len(report.library_calls), len(report.kernels)) == (0, 2)
+
+
+def test_a_pointwise_convolution_ignores_the_precision_of_products(cpu):
+    posed, setting = [], torch.backends.mkldnn.matmul
+    options = {"matmul_provider": lambda problem, *_: posed.append(problem)}
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        cpu.matches_eager(F.conv2d, randn(2, 8, 4, 4), randn(8, 8, 1, 1), options=options)
+    finally:
+        setting.fp32_precision = before
+    assert not posed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,11 @@ from torch.fx import GraphModule
 from braze.errors import OptionError
 
 _MARKS = "_braze_size_hints"
+_UNUSED = (
+    "braze.size_hints has no effect on dimension {dim} of a tensor of shape {shape}, since Dynamo "
+    "made it static. It does that to a size of 0 or 1, to a parameter, and where the function "
+    "needs the exact size."
+)
 _noted: WeakKeyDictionary[Any, list[tuple[Any, tuple[int, ...]]]] = WeakKeyDictionary()
 
 
@@ -50,12 +56,15 @@ def note(module: GraphModule, inputs: Sequence[Any]) -> None:
 def note_examples(examples: Sequence[Any], inputs: Sequence[Any]) -> None:
     for example, real in zip(examples, inputs, strict=True):
         for dim, hints in marks(real).items():
-            if isinstance(size := example.shape[dim], torch.SymInt):
-                _noted.setdefault(size.node.shape_env, []).append((size.node, hints))
+            size = example.shape[dim]
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+                _noted.setdefault(size.node.shape_env, []).append((size.node.expr, hints))
+            else:
+                warnings.warn(_UNUSED.format(dim=dim, shape=tuple(real.shape)), stacklevel=1)
 
 
 def hints_for(symbol: Any, env: Any) -> tuple[int, ...]:
     """Sizes that tracing found to be equal pool their hints."""
-    found = {n for node, hints in _noted.get(env, ()) if node.expr == symbol for n in hints}
+    found = {n for size, hints in _noted.get(env, ()) if env.replace(size) == symbol for n in hints}
     override = env.var_to_hint_override.get(symbol)
     return tuple(sorted(found)) or (() if override is None else (int(override),))

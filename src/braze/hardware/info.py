@@ -69,7 +69,7 @@ def device_info(device: torch.device | str | int = "cuda") -> DeviceInfo:
         device = f"cuda:{device}"
     try:
         device = torch.device(device)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise OptionError(f"{device!r} names no device: {error}") from None
     if device.type == "cpu":
         return _of_cpu(hardware.host_cpu())

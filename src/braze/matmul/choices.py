@@ -13,6 +13,7 @@ from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 
 VECTOR_BYTES = 16
+OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
 MOST_WARPS = 16
 PER_WARP = 4096  # totals, which leaves each thread half of its registers
 PER_PROGRAM = 32768  # and the multiprocessor
@@ -109,6 +110,12 @@ class External:
     seconds: float = 0.0
     """Its likely time, which the default mode compares with its estimates for the others."""
 
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise OptionError(f"an External takes a function, not {self.function!r}")
+        if not isinstance(self.seconds, int | float) or not self.seconds >= 0:
+            raise OptionError(f"an External's seconds must be 0 or more, not {self.seconds!r}")
+
 
 Choice: TypeAlias = Vendor | Template | External
 
@@ -119,8 +126,8 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
     if isinstance(choice, External) or choice == Vendor():
         return None
     if isinstance(choice, Template):
-        if not on_gpu or width > 4:
-            return "templates are for GPUs, and for floats of up to 32 bits"
+        if not _has_templates(problem.a.dtype, device):
+            return "the device has no templates for this dtype"
         if width == 1 and (choice.k < 32 or choice.realign):
             return "8-bit floats need 32 terms at a step, and cannot be copied"
         return None if _fits(choice, width, device) else "its tile is too large for the device"
@@ -133,6 +140,16 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
     if "k" in problem.dynamic or problem.k % choice.splits:
         return "the splits do not divide K"
     return "the CPU's library gives no float32 partial sums" if width < 4 and not on_gpu else None
+
+
+def _has_templates(dtype: torch.dtype, device: DeviceInfo) -> bool:
+    if device.kind == "cpu" or dtype.itemsize > 4:
+        return False
+    if isinstance(device.arch, int) and device.arch < OLDEST_ARCH:
+        return False
+    if device.kind == "hip" and dtype.itemsize == 1:
+        return False  # its 8-bit floats are of other kinds
+    return dtype in device.flops
 
 
 def _fits(t: Template, width: int, device: DeviceInfo) -> bool:

@@ -32,7 +32,7 @@ class Grid:
     def of(region: Region, hints: Mapping[Size, tuple[int, ...]]) -> Grid:
         leaves = {x for axis in (*region.rows, region.k) for x in sizes.leaves(axis.extent)}
         symbols = sorted((x for x in leaves if isinstance(x, Symbol)), key=lambda x: x.rank)
-        hinted = {symbol: hints[symbol] for symbol in symbols if symbol in hints}
+        hinted = {symbol: _possible(symbol, hints[symbol]) for symbol in symbols if symbol in hints}
         if (count := math.prod(map(len, hinted.values()))) > MOST_POINTS:
             raise OptionError(
                 f"{region.call.origins[-1]} would be tuned for {count} combinations of size hints "
@@ -59,6 +59,11 @@ class Grid:
             )
             position += is_far * len(self.points)
         return position
+
+
+def _possible(symbol: Symbol, hints: Sequence[int]) -> tuple[int, ...]:
+    """A hint that this graph never sees, such as 1, stands for the nearest size that it may."""
+    return tuple(sorted({int(min(max(n, symbol.low), symbol.high)) for n in hints}))
 
 
 def dispatch(

@@ -89,11 +89,8 @@ def _split_counts(problem: Problem, device: DeviceInfo, options: Options) -> lis
 
 def template_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
     """The template that the cost model likes best or, to be timed, the best few."""
-    dtype = problem.a.dtype
-    if device.kind == "cpu" or dtype not in device.flops:
+    if device.kind == "cpu":
         return []
-    if dtype.itemsize == 1 and device.kind == "hip":
-        return []  # its 8-bit floats are of other kinds
     offered = dict.fromkeys(_templates(problem, device, options))
     fitting = (template for template in offered if not obstacle(template, problem, device))
     ranked = sorted(fitting, key=lambda t: cost.seconds(t, problem, device))
@@ -157,7 +154,10 @@ def candidates(problem: Problem, device: DeviceInfo, options: Options) -> list[C
     providers = [options.matmul_provider] if options.matmul_provider else installed()
     found: list[Choice] = []
     for provider in providers:
-        for choice in provider(problem, device, options) or ():
+        answer = provider(problem, device, options) or ()
+        if isinstance(answer, str) or not isinstance(answer, Iterable):
+            raise OptionError(f"the matmul provider {provider!r} gave {answer!r}, not a list")
+        for choice in answer:
             if not isinstance(choice, Choice):
                 raise OptionError(
                     f"the matmul provider {provider!r} gave {choice!r}, which is not a Vendor, "
@@ -186,6 +186,6 @@ def installed() -> list[Provider]:
     for entry in _entry_points():
         try:
             providers.append(entry.load())
-        except ImportError as error:
+        except Exception as error:  # a missing shared library is an OSError
             warnings.warn(f"braze skips the matmul provider {entry.name}: {error}", stacklevel=1)
     return providers

@@ -175,8 +175,8 @@ class _Finder:
     def with_prologues(self, region: Region) -> Region:
         prologues = {}
         for name in "ab":
-            value, leader = region.window(name).value, self._leaders.get(region.position)
-            leader = region.position if leader is None else leader
+            value = region.window(name).value
+            leader = self._leaders.get(region.position, region.position)
             if len(self._readers[value]) > 1 or value in self._plan.interface.returned:
                 continue
             writers = [self._writers[value]] if value in self._writers else []

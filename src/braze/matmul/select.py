@@ -92,7 +92,7 @@ def _contest(
         return [choice for choice, reason in reasons.items() if reason is None]
 
     found: list[Choice] = [Vendor()]
-    if 0 not in (problem.batch, problem.m, problem.k, problem.n):
+    if min(problem.batch, problem.m, problem.k, problem.n) > 0:
         found = possible(providers.candidates(problem, device, options))
         found = found or possible(providers.standard_choices(problem, device, options))
     return Contest(problem, device, found, region, point)

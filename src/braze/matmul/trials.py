@@ -60,7 +60,7 @@ class Timing:
 
     def __call__(self, contests: Sequence[Contest], plan: Plan) -> list[Choice]:
         store = cache.current()
-        winners = {c: c.candidates[0] for c in contests if len(c.candidates) == 1}
+        winners = {c: c.candidates[0] for c in contests if [*c.candidates] == [Vendor()]}
         for contest in (contest for contest in contests if contest not in winners):
             if (known := store.read(_key(contest), ".choice")) is not None:
                 winners[contest] = contest.candidates[int(known)]
