@@ -35,6 +35,7 @@ def pytest_collection_finish():
 def private_cache(tmp_path_factory):
     """Every run builds its kernels afresh, unless BRAZE_CACHE_DIR says otherwise."""
     os.environ.setdefault("BRAZE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    os.environ.setdefault("BRAZE_DEBUG_DIR", str(tmp_path_factory.mktemp("debug")))
     torch.backends.cudnn.allow_tf32 = False
 
 

@@ -23,7 +23,7 @@ def through_json(program):
 @pytest.fixture
 def stored(monkeypatch):
     """Every Program goes through the codec before it is loaded."""
-    monkeypatch.setattr(warm, "load", lambda program: loader.load(through_json(program)))
+    monkeypatch.setattr(warm, "load", lambda program, _: loader.load(through_json(program)))
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         yield
 

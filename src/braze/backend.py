@@ -14,6 +14,7 @@ from braze import warm
 from braze.build import jobs
 from braze.errors import Unstorable
 from braze.frontend import ahead
+from braze.frontend.phases import Executable
 from braze.frontend.traced import Traced
 from braze.options import Options, resolve
 
@@ -25,10 +26,13 @@ log = logging.getLogger("braze")
 
 @dataclass(eq=False)  # not frozen: Dynamo tags a backend when it registers it
 class Backend:
-    """An `observer` sees each graph once it is built. With either field, no graph is cached."""
+    """An `observer` sees each graph once it is built, and may give what is to run instead.
+
+    With either field, no graph is cached.
+    """
 
     toolchains: Toolchains | None = None
-    observer: Callable[[Compiled], None] | None = None
+    observer: Callable[[Compiled], Executable | None] | None = None
 
     def __call__(
         self,

@@ -6,13 +6,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from braze.commands import cache, inspect
+from braze.commands import cache, doctor, inspect, minify
 from braze.errors import BrazeError
 
 # Each has a docstring, `add_arguments(parser)`, and `run(settings)`, which gives the exit status.
 COMMANDS = {
     "cache": cache,
+    "doctor": doctor,
     "inspect": inspect,
+    "minify": minify,
 }
 
 

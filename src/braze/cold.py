@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from braze.debug import failures, files
 from braze.frontend import autograd, hints, recording
-from braze.frontend.phases import Phase
+from braze.frontend.phases import Executable, Phase
 from braze.frontend.traced import Traced
 from braze.gpu.compiler import WORKERS
 from braze.matmul import trials
 from braze.options import Options
 from braze.pipeline import Compiled, Toolchains, collector_paused, compile_graph, native_toolchain
+from braze.progress import waiting
 from braze.warm import Loaded
 
 log = logging.getLogger("braze")
 
 
 @collector_paused()
+@waiting("tracing")
 def compile_module(
     module: GraphModule,
     inputs: Sequence[Any],
     options: Options,
     toolchains: Toolchains | None,
-    observer: Callable[[Compiled], None] | None,
+    observer: Callable[[Compiled], Executable | None] | None,
     *,
     storable: bool,
 ) -> Traced:
@@ -38,12 +43,29 @@ def compile_module(
             trials.WORKERS.warm_up()
     hints.note(module, inputs)
     waits = options.build_ahead or observer is not None or toolchains is not None
+    toolchains = toolchains or native_toolchain
+    if options.check:
+        options, waits = replace(options, eager_random=True), True
 
-    def compile_phase(graph: GraphModule, phase: Phase) -> Loaded:
-        compiled = compile_graph(graph, phase, options, toolchains or native_toolchain, waits=waits)
-        if observer is not None:
-            observer(compiled)
-        return Loaded(compiled.program)
+    def compile_aten(graph: GraphModule, phase: Phase, waits: bool) -> Compiled:
+        activity = f"compiling the {phase.value} graph, of {len(graph.graph.nodes):,} nodes"
+        with failures.saving_repro(graph, phase, options), waiting(activity):
+            return compile_graph(graph, phase, options, toolchains, waits=waits)
+
+    def compile_phase(graph: GraphModule, phase: Phase) -> Executable:
+        compiled, provenance = compile_aten(graph, phase, waits), {}
+        if files.wants_provenance():
+            from braze.explain.provenance import documents
+
+            files.write_provenance(provenance := documents(compiled, options))
+        if observer is not None and (stand_in := observer(compiled)) is not None:
+            return stand_in
+        if options.check:
+            from braze.debug.check import Checked
+
+            return Checked(compiled, options, toolchains)
+        diagnose = functools.partial(compile_aten, graph, phase, waits=True)
+        return Loaded(compiled.program, provenance, diagnose)
 
     try:
         return recording.trace(module, inputs, compile_phase)

@@ -12,7 +12,7 @@ class OptionError(BrazeError, ValueError):
 
 
 class InputError(BrazeError, ValueError):
-    """An input or a weight that a package was not made for."""
+    """An input or a weight that a package was not made for, or a repro that is not one."""
 
 
 class MissingTool(BrazeError):
@@ -46,3 +46,4 @@ class InternalError(BrazeError):
 
     def __init__(self, problem: str) -> None:
         super().__init__(f"{problem}\nThis is a bug in braze, not in your program.")
+        self.problem = problem

@@ -30,6 +30,9 @@ class Options:
     cuda_graphs: bool = True
     """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
 
+    check: bool = False
+    """Compare every call with eager and with float64, and raise if rounding does not explain it."""
+
     decompose_k_counts: int = 10
     """How many ways of splitting a long K `autotune` times with the vendor's batched product."""
 
@@ -89,11 +92,17 @@ def _from_environment() -> dict[str, object]:
     return found
 
 
+def switch(variable: str) -> bool | None:
+    """None if it is not set."""
+    text = os.environ.get(variable, "")
+    if text and text.lower() not in _SWITCH:
+        raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
+    return _SWITCH.get(text.lower())
+
+
 def _parsed(variable: str, text: str, default: object) -> object:
     if isinstance(default, bool):
-        if text.lower() not in _SWITCH:
-            raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
-        return _SWITCH[text.lower()]
+        return switch(variable)
     if isinstance(default, int):
         if not text.isdecimal():
             raise OptionError(f"{variable} is {text!r}; set it to a whole number")

@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from braze import hardware
 from braze.build.toolchain import Toolchain
 from braze.cpu.toolchain import CToolchain
+from braze.debug.failures import blaming
 from braze.frontend.phases import Phase
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts
@@ -25,6 +26,7 @@ from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
 from braze.gpu.toolchain import TritonToolchain
+from braze.ir.graph import Body
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
 from braze.lower import lower
@@ -45,12 +47,18 @@ Toolchains = Callable[[torch.device], Toolchain]
 
 @dataclass(frozen=True)
 class Compiled:
+    module: GraphModule
     phase: Phase
     plan: Plan
-    bodies: tuple[Plan, ...]  # of its branches, loops and regions
+    routines: dict[Body, Plan]  # of its branches, loops and regions
     program: Program
+    catalogue: Catalogue
     listings: dict[Launch, Listing]
     timings: dict[str, float]  # seconds, by pass
+
+    @property
+    def bodies(self) -> tuple[Plan, ...]:
+        return tuple(self.routines.values())
 
 
 def native_toolchain(device: torch.device) -> Toolchain:
@@ -88,7 +96,7 @@ def compile_graph(
 
     def timed(name: str, run: Callable[..., Any], *operands: Any, **settings: Any) -> Any:
         start = time.perf_counter()
-        with collector_paused():
+        with collector_paused(), blaming(f"the pass {name!r}", module):
             result = run(*operands, **settings)
         timings[name] = timings.get(name, 0) + time.perf_counter() - start
         return result
@@ -139,7 +147,7 @@ def compile_graph(
         program = replace(program, kernels=timed("build", catalogue.built))
     log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
     _log_partitions([plan, *bodies.values()])
-    return Compiled(phase, plan, tuple(bodies.values()), program, listings, timings)
+    return Compiled(module, phase, plan, bodies, program, catalogue, listings, timings)
 
 
 def _log_partitions(plans: list[Plan]) -> None:

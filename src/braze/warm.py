@@ -12,7 +12,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 
 from braze import hardware
 from braze.build import cache
+from braze.debug import files
 from braze.errors import Unreadable, Unstorable
 from braze.frontend import guards, hints, keys
 from braze.frontend.ahead import Restore
@@ -40,23 +41,31 @@ _SOURCES = (".py", ".pyc", ".h", ".c")
 
 
 class Loaded:
-    """A Program, ready to run and to be pickled."""
+    """A Program, ready to run and to be pickled. `load` says what `diagnose` is."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(
+        self,
+        program: Program,
+        provenance: Mapping[str, str] = {},
+        diagnose: Callable[[], object] | None = None,
+    ) -> None:
         self._program = program
-        self.run = load(program)
+        self._provenance = provenance
+        self.run = load(program, diagnose)
 
     def __reduce__(self) -> tuple[Any, ...]:
         blobs: dict[str, bytes] = {}
-        return _decoded, (codec.encode(self._program, blobs), blobs)
+        return _decoded, (codec.encode(self._program, blobs), blobs, self._provenance)
 
 
-def _decoded(text: str, blobs: dict[str, bytes]) -> Loaded:
+def _decoded(text: str, blobs: dict[str, bytes], provenance: Mapping[str, str]) -> Loaded:
+    if provenance and files.wants_provenance():
+        files.write_provenance(provenance)
     program = codec.decode(text, blobs)
     for slot in program.kernels:
         if slot.ahead and slot.request and not slot.binary:
             slot.request.build()
-    return Loaded(program)
+    return Loaded(program, provenance)
 
 
 class Shelf:
@@ -94,6 +103,7 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         keys.describe(module, inputs),
         [hints.marks(x) for x in inputs],
         options,
+        files.provenance_key(module),
         providers.identity(options),
         [_target(device) for device in keys.devices(module)],
         SOURCE,

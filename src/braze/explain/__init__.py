@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from braze.explain.report import Report
 from braze.options import Options, resolve
-
-if TYPE_CHECKING:
-    from braze.pipeline import Compiled
 
 
 def explain(
@@ -17,15 +14,14 @@ def explain(
     /,
     *args: Any,
     options: Options | Mapping[str, object] | None = None,
+    profile: bool = False,
     **kwargs: Any,
 ) -> Report:
     """Compile `fn` for these arguments, call it once, and report on every graph in it.
 
-    If gradients are required, the backward graphs are compiled and reported too, but not run.
+    If gradients are required, the backward graphs are compiled and reported too. With `profile`,
+    each graph also runs several times on copies of its inputs, and each of its steps is timed.
     """
-    from braze.backend import Backend  # these import Dynamo, which a loaded package does not need
-    from braze.frontend.dynamo import call_compiled_once
+    from braze.explain.session import Session  # it imports Dynamo, which a package does not need
 
-    graphs: list[Compiled] = []
-    call_compiled_once(fn, args, kwargs, Backend(observer=graphs.append), resolve(None, options))
-    return Report.of(graphs)
+    return Session(profile).report(fn, args, kwargs, resolve(None, options))

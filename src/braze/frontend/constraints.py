@@ -58,7 +58,7 @@ def _pack(node: Node) -> None:
         copy = nodes.insert(node, take, (copy,), example)
         written = nodes.insert(following, take, (copy,), example)
         back = nodes.insert(following, aten.copy_.default, (operand, written), traced)
-        back.meta["stack_trace"] = node.meta.get("stack_trace")
+        back.meta.update(nodes.source(node))
         return copy
 
     node.args, node.kwargs = map_arg(node.args, packed), map_arg(node.kwargs, packed)

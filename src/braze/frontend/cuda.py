@@ -34,6 +34,12 @@ _SWITCHES = [
 ]
 
 
+def keep_busy(device: torch.device, cycles: int) -> None:
+    """Queues a kernel that only waits."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
+
+
 def library_settings() -> tuple[object, ...]:
     """All that can change which kernels a library call launches."""
     precision = _C._get_fp32_precision_getter

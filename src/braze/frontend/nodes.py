@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 # Keys of a node's `meta`.
 RECOMPUTED = "braze_recomputed"  # both the forward and the backward compute this node
 STANDS_FOR = "braze_stands_for"  # the op that the node wraps, which is the one to report
+TWINS = "braze_twins"  # the sources of the equal nodes that it replaced
 UNFILLED = "braze_unfilled"  # an empty tensor that a mutating op fills
 
 _KERNEL = re.compile(r"^(?:CPU|CUDA|Composite)\S*: registered at (.+?):\d+", re.MULTILINE)
@@ -58,8 +59,14 @@ def insert(
     """A new node, which comes from the same line of the user's as `before`."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, tuple(args), dict(kwargs))
-    node.meta.update(val=result, stack_trace=before.meta.get("stack_trace"))
+    node.meta.update(source(before), val=result)
     return node
+
+
+def source(node: Node) -> dict[str, Any]:
+    """The part of its `meta` that says where in the user's program it comes from."""
+    keys = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
+    return {key: node.meta[key] for key in keys if key in node.meta}
 
 
 def leaves(result: Any) -> list[Any]:
@@ -147,6 +154,7 @@ def share_equal_nodes(graph: Graph) -> None:
         marks = (node.meta.get("recompute"), node.meta.get("partitioner_tag"))
         key = (node.target, _frozen(node.args), _frozen(sorted(node.kwargs.items())), marks)
         if (earlier := first.setdefault(key, node)) is not node:
+            earlier.meta[TWINS] = (*earlier.meta.get(TWINS, ()), source(node))
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
 

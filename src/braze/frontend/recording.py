@@ -128,7 +128,7 @@ class _Runner(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         recorder = self._recorder
-        recorder.stack_trace = n.meta.get("stack_trace")
+        recorder.source = nodes.source(n)
         if recorder.refusal and any("example_value" in x.meta for x in (n, *n.all_input_nodes)):
             return None
         try:
@@ -142,7 +142,7 @@ class _Runner(Interpreter):
 class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.stack_trace: str | None = None
+        self.source: dict[str, Any] = {}
         self.refusal: NotPlain | None = None
         self._graph = Graph()
         self._constants: dict[str, Tensor] = {}
@@ -166,7 +166,7 @@ class _Recorder(TorchDispatchMode):
         for given in self._inputs.values():
             x = given.meta["val"]
             if (latest := self._nodes[_storage_address(x)][id(x)]) is not given:
-                self.stack_trace = latest.meta["stack_trace"]
+                self.source = nodes.source(latest)
                 self._node(aten.copy_.default, (given, latest), {}).meta["val"] = x
         self._graph.output(tuple(map(self._operand, outputs)))
         self._graph.eliminate_dead_code()
@@ -246,7 +246,7 @@ class _Recorder(TorchDispatchMode):
     def _node(self, op: Any, args: Any, kwargs: Any) -> Node:
         name = op.__name__.partition(".")[0]
         node = self._graph.create_node("call_function", op, tuple(args), dict(kwargs), name)
-        node.meta["stack_trace"] = self.stack_trace
+        node.meta.update(self.source)
         return node
 
     def _define(self, node: Node, result: Any) -> None:

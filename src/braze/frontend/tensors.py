@@ -19,6 +19,11 @@ def outside_tracing() -> Iterator[None]:
         yield
 
 
+def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
+    """A named span for `torch.profiler`, several times cheaper than `record_function`."""
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
 def holds_its_handle_first() -> bool:
     """Whether a tensor's C handle lies right after its Python header, as the executor assumes."""
     with outside_tracing():

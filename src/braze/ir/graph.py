@@ -23,6 +23,8 @@ class Origin:
     file: str = ""
     line: int = 0
     text: str = ""
+    module: str = ""  # the path of the innermost `nn.Module`, such as "layers.0.mlp"
+    twins: tuple[Origin, ...] = ()  # other lines that asked for the same value
 
     def __str__(self) -> str:
         return f"{self.op} at {self.file}:{self.line}: {self.text}" if self.file else self.op

@@ -264,6 +264,16 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """How one matrix product runs at one size, and what else was considered."""
+
+    origin: Origin
+    problem: object
+    winner: object
+    candidates: tuple[object, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     """Steps in the order that they run. The fields from `homes` on are empty until placement."""
 
@@ -271,6 +281,7 @@ class Plan:
     steps: tuple[Launch | Call, ...]
     strides: Mapping[Value, tuple[Size, ...]]
     refusals: tuple[Refusal, ...] = ()
+    decisions: tuple[Decision, ...] = ()
     homes: Mapping[Value, Value] = field(default_factory=dict)  # whose storage a value takes
     arenas: tuple[Arena, ...] = ()
     frees: Mapping[int, tuple[Value | Arena, ...]] = field(default_factory=dict)  # after a step

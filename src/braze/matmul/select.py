@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from braze.hardware import Targets
 from braze.hardware.info import DeviceInfo, describe
 from braze.ir.graph import Call
-from braze.ir.kernel import Launch, Plan
+from braze.ir.kernel import Decision, Launch, Plan
 from braze.matmul import cost, providers
 from braze.matmul.choices import Choice, External, Problem, Vendor, obstacle
 from braze.matmul.dispatch import Grid, dispatch
@@ -64,6 +64,12 @@ def choose_products(plan: Plan, targets: Targets, options: Options, judge: Judge
     winners = dict(zip(contests.values(), judge(list(contests.values()), plan), strict=True))
     for contest, winner in winners.items():
         log.info("%s runs as %s", contest.problem, winner)
+    decisions = (
+        Decision(region.call.origins[-1], c.problem, winners[c], tuple(c.candidates))
+        for region in regions
+        for c in entered[region]
+    )
+    plan = replace(plan, decisions=tuple(decisions))
     if all(winner == Vendor() for winner in winners.values()):
         return plan
 

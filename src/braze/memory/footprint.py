@@ -47,6 +47,13 @@ class Footprint:
         )
 
 
+def live_bytes(plan: Plan, owns_inputs: bool) -> list[int]:
+    """By the hints, what is allocated during each step, on all devices and with the inputs."""
+    values = plan.interface.given.union(*(step.writes for step in plan.steps))
+    line = _timeline(plan, {value.device for value in values}, set(), owns_inputs, sizes.hint)
+    return [taken - freed for taken, freed in zip(line.taken[1:], line.freed, strict=False)]
+
+
 def _grown(size: Size) -> int:
     symbols = (leaf for leaf in sizes.leaves(size) if isinstance(leaf, Symbol))
     return sizes.evaluate(size, {symbol: symbol.hint * GROWTH for symbol in symbols})
@@ -78,5 +85,6 @@ def _timeline(
         in_libraries += sum(n for block, n in born.items() if block in results)
         libraries.append(in_libraries)
         in_libraries -= sum(held[block] for block in dying if block in results)
-    peak = max(a - b + c for a, b, c in zip(taken[1:], freed, libraries, strict=False))
+    moments = zip(taken[1:], freed, libraries, strict=False)
+    peak = max((a - b + c for a, b, c in moments), default=0)
     return _Timeline(taken, freed, libraries, max(peak * SLACK, peak + SPARE_BYTES))

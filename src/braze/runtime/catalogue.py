@@ -44,7 +44,7 @@ class Catalogue:
         self._toolchains = toolchains
         self._options = options
         self._listings: dict[tuple[Kernel, bool], Listing] = {}
-        self._started: dict[int, Callable[[], Binary | Entry]] = {}
+        self._started: dict[int, tuple[Sequence[Origin], Callable[[], Binary | Entry]]] = {}
 
     def listing(self, binding: Binding, origins: Sequence[Origin]) -> Listing:
         """The first time a kernel is seen, its likely variant starts to build."""
@@ -60,7 +60,7 @@ class Catalogue:
                 request = toolchain.request(code, variant) if number in possible else None
                 ahead = request is not None and (number == likely or self._options.build_ahead)
                 if request and ahead:
-                    self._started[len(self.slots)] = request.build()
+                    self._started[len(self.slots)] = (origins, request.build())
                 device = binding.kernel.device.index or 0
                 general = max(possible) - number if request and number & MISALIGNED else None
                 slot = KernelSlot(code.name, code.faults, request, None, device, ahead, general)
@@ -84,8 +84,8 @@ class Catalogue:
         return next(codes)
 
     def built(self) -> tuple[KernelSlot, ...]:
-        """Waits for the builds that were started."""
-        for k, build in self._started.items():
+        """Waits for the builds that were started. A failed one is blamed on its `_origins`."""
+        for k, (_origins, build) in self._started.items():
             self.slots[k] = replace(self.slots[k], binary=build())
         return tuple(self.slots)
 

@@ -193,9 +193,12 @@ static enum braze_status launch(braze_run *run, const int64_t *x, int64_t count)
   for (int64_t k = 0; k < count; k++) args[k] = r[x[k]];
   cpu_job job = {.args = args};
   *(void **)&job.function = kernel->function;
-  if (programs <= grain) {
-    run_programs(0, programs, &job);
-  } else if (torch.parallel_for(0, programs, grain, run_programs, &job)) {
+  if (run->announce && run->announce(run, run->kernel)) return BRAZE_HOST_FAILED;
+  int failed = 0;
+  if (programs <= grain) run_programs(0, programs, &job);
+  else failed = torch.parallel_for(0, programs, grain, run_programs, &job);
+  if (run->announce && run->announce(run, -1)) return BRAZE_HOST_FAILED;
+  if (failed) {
     run->detail = BRAZE_LAUNCH;
     return BRAZE_TORCH_FAILED;
   }

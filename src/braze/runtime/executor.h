@@ -108,6 +108,8 @@ typedef struct braze_run {
   // and that only other work for `stream` shares.
   int (*open_pool)(struct braze_run *, int *granted);
   int (*close_pool)(struct braze_run *);
+  // Optional. Called with its number before a kernel runs on the CPU, and with -1 after.
+  int (*announce)(struct braze_run *, int64_t kernel);
 } braze_run;
 
 // CUDA graphs, over all programs.

@@ -14,9 +14,10 @@ import torch
 
 from braze.cpu import library
 from braze.errors import BrazeError, InternalError
-from braze.frontend.tensors import holds_its_handle_first
+from braze.frontend.tensors import holds_its_handle_first, profiler_range
 from braze.gpu import driver
 from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
+from braze.progress import waiting
 from braze.runtime import _native, host, pools
 
 _KERNEL_FAULT, _DRIVER_FAILED = 2, 3  # `braze_status` in executor.h
@@ -37,7 +38,10 @@ def torch_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
+def load(
+    program: Program, diagnose: Callable[[], object] | None = None
+) -> Callable[[list[Any]], Sequence[Any]]:
+    """If a kernel turns out not to build, `diagnose` may raise an error that says more."""
     symbols = torch_library()
     functions = [
         ctypes.cast(getattr(symbols, name, 0), ctypes.c_void_p).value or 0
@@ -58,7 +62,7 @@ def load(program: Program) -> Callable[[list[Any]], Sequence[Any]]:
             host.callback(call, lambda k: load_kernel(program.kernels[k]))
             for call in program.callbacks
         ),
-        _Host(program.kernels),
+        _Host(program.kernels, diagnose),
     ).run
 
 
@@ -81,12 +85,23 @@ def _entry(binary: Binary, device: int) -> Entry:
 @dataclass(frozen=True)
 class _Host:
     kernels: tuple[KernelSlot, ...]
+    diagnose: Callable[[], object] | None
 
     read_settings = staticmethod(pools.read_settings)
     open_pool = staticmethod(pools.open_pool)
 
     def load_kernel(self, index: int) -> tuple[int, ...]:
-        return astuple(load_kernel(self.kernels[index]))
+        try:
+            with waiting(f"building {self.kernels[index].name}"):
+                return astuple(load_kernel(self.kernels[index]))
+        except InternalError as error:
+            if self.diagnose is not None:
+                self.diagnose()
+            error.add_note("With BRAZE_BUILD_AHEAD=1, braze names your line and saves a repro.")
+            raise
+
+    def profiler_range(self, index: int) -> object:
+        return profiler_range(self.kernels[index].name)
 
     def fail(self, status: int, kernel: int, detail: int) -> NoReturn:
         if status == _KERNEL_FAULT:

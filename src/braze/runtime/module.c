@@ -15,6 +15,7 @@ enum { SLOT, INT, FLOAT, BOOL, NOWHERE };  // where a port lives
 // A tensor's Python object holds its handle right after the header. `loader.py` checks that.
 #define HANDLE_OF(object) ((void *)((char *)(object) + sizeof(PyObject)))
 static PyObject *(*python_tensor)(void *handle);
+static _Bool (*is_profiling)(void);  // null where torch lacks it
 
 typedef struct {
   int64_t *items, length;
@@ -34,6 +35,7 @@ typedef struct {
   braze_run run;
   Executor *executor;
   PyThreadState *paused;  // null while this thread holds the GIL
+  PyObject *range;        // the profiler's, while a kernel runs
   PyObject *pool_closer;
 } Run;
 
@@ -137,6 +139,22 @@ static void release(braze_run *base, void *owner) {
   leave_python((Run *)base, entered);
 }
 
+static int announce(braze_run *base, int64_t kernel) {
+  Run *run = (Run *)base;
+  const int entered = enter_python(run);
+  PyObject *answer;
+  if (kernel < 0) {
+    answer = PyObject_CallMethod(run->range, "__exit__", "OOO", Py_None, Py_None, Py_None);
+  } else {
+    run->range = PyObject_CallMethod(run->executor->host, "profiler_range", "L", (long long)kernel);
+    answer = run->range ? PyObject_CallMethod(run->range, "__enter__", NULL) : NULL;
+  }
+  if (kernel < 0 || !answer) Py_CLEAR(run->range);
+  Py_XDECREF(answer);
+  leave_python(run, entered);
+  return !answer;
+}
+
 static int read_settings(braze_run *base) {
   Run *run = (Run *)base;
   const int entered = enter_python(run);
@@ -196,7 +214,8 @@ static PyObject *executor_run(PyObject *object, PyObject *inputs) {
   Run run = {
       .run = {.program = &self->program, .registers = (int64_t *)state, .slots = (braze_slot *)(state + register_bytes),
               .call = call_back, .load_kernel = load_kernel, .release = release,
-              .read_settings = read_settings, .open_pool = open_pool, .close_pool = close_pool},
+              .read_settings = read_settings, .open_pool = open_pool, .close_pool = close_pool,
+              .announce = is_profiling && is_profiling() ? announce : NULL},
       .executor = self,
   };
   PyObject *outputs = execute(&run, inputs), *type, *value, *traceback;
@@ -268,6 +287,7 @@ static PyObject *bind(PyObject *module, PyObject *unused) {
   static const char *wrap = "_Z16THPVariable_WrapRKN2at10TensorBaseE";
   const char *missing = braze_bind();
   if (!(*(void **)&python_tensor = dlsym(RTLD_DEFAULT, wrap))) missing = wrap;
+  *(void **)&is_profiling = dlsym(RTLD_DEFAULT, "_ZN5torch8profiler4impl15profilerEnabledEv");
   return Py_BuildValue("z", missing);
 }
 

@@ -1,0 +1,1 @@
+"""Finding faults in braze: checking results, saving repros, and shrinking them."""

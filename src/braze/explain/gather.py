@@ -1,0 +1,79 @@
+"""From compiled graphs to a Report."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from braze.explain.costs import cost
+from braze.explain.report import CallReport, KernelReport, Report
+from braze.frontend.phases import Phase
+from braze.ir.graph import Call, Origin
+from braze.ir.kernel import Launch
+from braze.ir.tile import Schedule
+from braze.memory.footprint import live_bytes
+from braze.pipeline import Compiled
+
+Samples = Mapping[Launch | Call, Sequence[float]]
+
+
+def gather(graphs: Sequence[Compiled], samples: Any) -> Report:
+    reports = [report_on(step, graph, samples) for graph in graphs for step in working(graph)]
+    calls = [report for report in reports if isinstance(report, CallReport)]
+    plans = [(graph.phase.value, plan) for graph in graphs for plan in (graph.plan, *graph.bodies)]
+    timings: dict[str, float] = defaultdict(float)
+    for name, seconds in (item for graph in graphs for item in graph.timings.items()):
+        timings[name] += seconds
+    return Report(
+        kernels=tuple(report for report in reports if isinstance(report, KernelReport)),
+        library_calls=tuple(call for call in calls if call.reason is None),
+        fallbacks=tuple(call for call in calls if call.reason is not None),
+        refusals=tuple(refusal for _, plan in plans for refusal in plan.refusals),
+        partitions=sum(len(plan.partitions) for _, plan in plans),
+        splits=tuple(CallReport(g.origin, phase, g.reason) for phase, p in plans for g in p.gaps),
+        timings=dict(timings),
+        choices=tuple(decision for _, plan in plans for decision in plan.decisions),
+        peak_bytes=max((amount for graph in graphs for amount in memory(graph)), default=0),
+        _graphs=tuple(graphs),
+        _samples=samples,
+    )
+
+
+def working(graph: Compiled) -> Iterator[Launch | Call]:
+    """Its launches, and the calls that run an op."""
+    for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.all_steps):
+        if isinstance(step, Launch) or (step.run is not None and step.unless is None):
+            yield step
+
+
+def memory(graph: Compiled) -> list[int]:
+    return live_bytes(graph.plan, owns_inputs=graph.phase is Phase.BACKWARD)
+
+
+def with_twins(origins: Sequence[Origin]) -> tuple[Origin, ...]:
+    return tuple(each for origin in origins for each in (*origin.twins, origin))
+
+
+def report_on(step: Launch | Call, graph: Compiled, samples: Samples) -> KernelReport | CallReport:
+    least = cost(step)
+    work: dict[str, Any] = {"bytes": least.bytes, "flops": least.flops}
+    if step in samples:
+        seconds, (bandwidth, flops) = statistics.median(samples[step]), least.peaks
+        work["seconds"] = seconds
+        work["bandwidth_share"] = least.bytes / seconds / bandwidth
+        work["flops_share"] = least.flops / seconds / flops
+    if isinstance(step, Call):
+        return CallReport(step.origins[-1], graph.phase.value, step.reason, **work)
+    listing = graph.listings[step]
+    name, schedule = listing.code.name, _described(listing.code.schedule)
+    origins = with_twins(step.origins)
+    return KernelReport(name, listing.source, origins, graph.phase.value, schedule, **work)
+
+
+def _described(schedule: Schedule) -> str:
+    tile = "x".join(str(span.tile) for span in schedule.spans) or "1"
+    return f"tile {tile}, " + (
+        f"warps {schedule.warps}" if schedule.warps else f"unroll {schedule.unroll}"
+    )
