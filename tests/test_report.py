@@ -1,5 +1,6 @@
 """The report's figures and text, provenance, progress, and `doctor`."""
 
+import collections
 import io
 import json
 import re
@@ -63,6 +64,12 @@ def test_equal_layers_share_a_row_and_keep_their_modules():
         own = (o for k in report.kernels if k.phase == phase for o in k.origins if "tanh" in o.op)
         assert {origin.module for origin in own} == {"layers.0", "layers.1", "layers.2"}
     assert "3 x" in str(report) and "[bold]not" in str(report)
+
+
+def test_a_model_with_no_line_of_the_users_shows_its_modules():
+    model = nn.Sequential(collections.OrderedDict(stem=nn.Linear(4, 4), gate=nn.Tanh()))
+    text = str(braze.explain(model.requires_grad_(False), randn(2, 4)))
+    assert "stem" in text and "gate" in text
 
 
 def test_a_shared_value_has_both_its_lines():

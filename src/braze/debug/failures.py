@@ -74,7 +74,7 @@ def _is_ours(error: Exception, frames: Sequence[FrameType]) -> bool:
 def _place(frames: Sequence[FrameType], module: GraphModule) -> str:
     for frame in reversed(frames):
         for item in frame.f_locals.values():
-            if (found := _origin_of(item)) is not None and found.file:
+            if (found := _origin_of(item)) is not None and (found.file or found.module):
                 return f"on {found}"
     known = (x for x in map(origins.origin, module.graph.nodes) if x.file)
     first = next(known, None)

@@ -8,13 +8,15 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from braze.cpu.compiler import CSource
 from braze.debug.repro import script
 from braze.explain.gather import working
 from braze.frontend import origins
-from braze.hardware import Cpu
+from braze.gpu.compiler import TritonSource
 from braze.ir.kernel import Launch
 from braze.options import Options
 from braze.pipeline import Compiled
+from braze.runtime.catalogue import Listing
 
 
 def documents(compiled: Compiled, options: Options) -> dict[str, str]:
@@ -55,12 +57,22 @@ def links(compiled: Compiled) -> tuple[dict[str, Any], dict[str, str]]:
             nodes[n]["steps"].append(k)
         if isinstance(step, Launch):
             listing = compiled.listings[step]
-            suffix = "c" if isinstance(listing.toolchain.target, Cpu) else "py"
-            name = listing.code.name
+            name, (suffix, text) = listing.code.name, _source(compiled, listing)
             file = files.setdefault(listing.first, f"{len(files)}_{name[:100]}.{suffix}")
-            sources[file] = listing.source
+            sources[file] = text
             steps.append({"kind": "kernel", "name": name, "source": file, "nodes": sorted(own)})
         else:
             kind = "library call" if step.reason is None else "fallback"
             steps.append({"kind": kind, "name": step.origins[-1].op, "nodes": sorted(own)})
     return {**index, "nodes": nodes, "steps": steps}, sources
+
+
+def _source(compiled: Compiled, listing: Listing) -> tuple[str, str]:
+    """With its suffix. Printing it again would double what provenance costs."""
+    match compiled.program.kernels[listing.first + listing.likely].request:
+        case CSource(text=text):
+            return "c", text
+        case TritonSource(source=text):
+            return "py", text
+        case _:
+            return "txt", listing.source

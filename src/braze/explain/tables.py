@@ -131,7 +131,10 @@ def _op(origin: Origin) -> str:
 
 
 def _line(origin: Origin) -> str:
-    return f"{os.path.basename(origin.file)}:{origin.line}: {origin.text}" if origin.file else "?"
+    """A model made of torch's own modules has no line of the user's."""
+    if not origin.file:
+        return origin.module or "?"
+    return f"{os.path.basename(origin.file)}:{origin.line}: {origin.text}"
 
 
 def _op_at(origin: Origin) -> str:

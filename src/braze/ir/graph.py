@@ -27,7 +27,9 @@ class Origin:
     twins: tuple[Origin, ...] = ()  # other lines that asked for the same value
 
     def __str__(self) -> str:
-        return f"{self.op} at {self.file}:{self.line}: {self.text}" if self.file else self.op
+        if self.file:
+            return f"{self.op} at {self.file}:{self.line}: {self.text}"
+        return f"{self.op} in {self.module}" if self.module else self.op
 
 
 def coordinates(shape: Sequence[Size], first: int = 0) -> tuple[Size, ...]:

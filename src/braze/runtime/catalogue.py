@@ -32,10 +32,13 @@ class Listing:
     first: int  # the position of variant 0 among the program's kernels
     conditions: Conditions | None  # None: it has no other variant
 
+    @property
+    def likely(self) -> int:
+        return self.conditions.likely if self.conditions else 0
+
     @derived
     def source(self) -> str:
-        likely = self.conditions.likely if self.conditions else 0
-        return self.toolchain.source(self.code, Variant.numbered(likely))
+        return self.toolchain.source(self.code, Variant.numbered(self.likely))
 
 
 class Catalogue:
