@@ -213,6 +213,13 @@ def test_each_format_moves_on_each_instruction_set(level):
     assert_formats_move(level)
 
 
+def test_widened_floats_are_compared_on_each_instruction_set(level):
+    def fn(x, y):
+        return x.double().amax(), torch.minimum(x.double(), y.double()), x.double() < y.double()
+
+    level.matches_eager(fn, sample(torch.float32, 390), sample(torch.float32, 390))
+
+
 def draw(engine):
     torch.manual_seed(1)
     return run(engine, lambda x: [torch.rand_like(x)], torch.empty(1001))[0]

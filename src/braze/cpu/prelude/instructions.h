@@ -48,8 +48,17 @@
     else to_ = CONVERT(type, from_);                                              \
     to_;                                                                          \
   })
-#else
+#elif defined(__clang__)
 #define AS CONVERT
+#else
+// GCC 12 turns a comparison of widened floats into one of the narrow ones, and then crashes on it.
+#define AS(type, vector)                                                                       \
+  ({                                                                                           \
+    const __auto_type from_ = (vector);                                                        \
+    type##v to_ = CONVERT(type, from_);                                                        \
+    if (_Generic(from_, f32v: sizeof to_ > sizeof from_, default: 0)) __asm__("" : "+m"(to_)); \
+    to_;                                                                                       \
+  })
 #endif
 
 #define RARELY(condition) __builtin_expect(condition, 0)
