@@ -39,7 +39,7 @@ def export_sampler(device):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="they hold code for x86-64")
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_format_1_runs(device):
     model, module = braze.load(DATA / f"format1-{device}.braze"), Sampler().to(device)
     mine, eagers = torch.zeros(2, 16, device=device)
@@ -50,7 +50,7 @@ def test_format_1_runs(device):
     torch.testing.assert_close(mine, eagers)
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_format_1_is_understood_on_any_machine(device, capsys):
     path = DATA / f"format1-{device}.braze"
     assert cli.main(["inspect", str(path)]) == 0
