@@ -4,6 +4,7 @@ While one process is timed, all others wait on a pipe, so neither the device nor
 shared.
 """
 
+import compileall
 import contextlib
 import json
 import os
@@ -77,6 +78,7 @@ class Process:
 
 def run(workloads, settings, save):
     """Measure every workload under every engine. `save` sees a result after each of its steps."""
+    compileall.compile_dir(ROOT / "src", quiet=2)  # as pip does, and has done for Inductor
     results = [
         {"workload": workload, "engine": engine, "device": settings.device, "jobs": settings.jobs}
         for workload in reversed(workloads)  # those that compile slowly are last, and share a batch
