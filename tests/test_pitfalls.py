@@ -218,3 +218,19 @@ def test_results_at_one_place_are_separate_tensors(native):
     native.matches_eager(fn, randn(5).expand(4, 5).requires_grad_())
     results = native.compile(lambda x: fn(x + 1)[2:])(*native.copies([randn(4, 5)]))
     assert len(set(map(id, results))) == len(results)
+
+
+def test_a_detached_result_leaves_its_source_a_gradient(native):
+    def fn(x):
+        y = x.sin()
+        return y.view(-1), y.detach()
+
+    native.matches_eager(fn, randn(4, 5, grad=True))
+
+
+def test_a_symbolic_size_that_is_one_broadcasts(native):
+    def fn(x):
+        y = x * 2
+        return y * y.diagonal(-2), x + x.diagonal(-2), x - x[2:].sum(1)
+
+    native.matches_eager(fn, randn(3, 24), then=[(randn(3, 9),), (randn(9, 7),)], dynamic=True)

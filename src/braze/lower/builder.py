@@ -71,7 +71,9 @@ class View:
         """The element at `coords`, broadcasting as torch does. Unread where `mask` is false."""
         pairs = zip(reversed(coordinates(self.shape)), reversed(coords), strict=False)
         mapping: dict[Leaf, Size] = {
-            own: given for own, given in pairs if isinstance(own, Axis) and own is not given
+            own: _broadcast(given, own.extent)
+            for own, given in pairs
+            if isinstance(own, Axis) and own is not given
         }
         element = Rewriter(mapping)(self.element) if mapping else self.element
         return masked(still_checked(element, coords), mask)
@@ -79,6 +81,11 @@ class View:
     def reshaped(self, shape: Shape) -> View:
         position = sizes.flatten(coordinates(shape), shape)
         return View(tuple(shape), self.dtype, self.at(sizes.unflatten(position, self.shape)))
+
+
+def _broadcast(coordinate: Size, extent: Size) -> Size:
+    """A size such as `n - 2` stays symbolic where tracing found it to be 1 and broadcast it."""
+    return sizes.minimum(coordinate, extent - 1) if sizes.hint(extent) == 1 else coordinate
 
 
 def lazy(shape: Shape, formula: Formula) -> View:

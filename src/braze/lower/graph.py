@@ -119,14 +119,14 @@ class Lowering:
         """Two nodes may give one window, as chunks of an expanded tensor do. Autograd would take
         them for one result. Other views that it saves stay the output itself, to share its version.
         """
-        makers: dict[Window, list[Node]] = {}
+        makers: dict[Window, list[Node | None]] = {}
         apart = list(results)
         for k, (node, result) in enumerate(zip(sources, results, strict=True)):
             if isinstance(result, Window):
+                is_own = self.b.inference or node.target in (operator.getitem, aten.detach.default)
                 alike = makers.setdefault(result, [])
-                alike.append(node)
-                if self.b.inference or node.target is operator.getitem:
-                    apart[k] = replace(result, twin=alike.index(node))
+                alike.append(maker := node if is_own else None)
+                apart[k] = replace(result, twin=alike.index(maker))
         return apart
 
     def _assume(self, example: Any, operand: Any) -> None:
