@@ -10,6 +10,7 @@ from harness import observe, randn
 
 from braze import BrazeError
 from braze.lower import RULES
+from braze.matmul import Template, Vendor
 
 aten = torch.ops.aten
 CHECK = {"options": {"check": True}}
@@ -63,14 +64,23 @@ def test_a_result_far_from_eagers_is_right_if_it_is_near_float64(native):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_first_wrong_kernel_is_named_with_its_line(native, monkeypatch, dynamic):
     planted.plant(planted.wrong, monkeypatch.setitem)
+    options = {"check": True, "matmul_provider": lambda *_: [Vendor()]}
     with pytest.raises(BrazeError) as caught:
-        native.compile(three_kernels, dynamic=dynamic, **CHECK)(
+        native.compile(three_kernels, dynamic=dynamic, options=options)(
             *native.copies([randn(6, 8), randn(8, 8)])
         )
     text = str(caught.value)
     assert "The first step to go wrong is the kernel braze_" in text
     assert f"aten.atan.default at {__file__}" in text and "the fault is here" in text
     assert "softmax" not in text and "cos" not in text
+
+
+def test_of_a_products_cases_the_one_that_ran_is_named(gpu, monkeypatch):
+    planted.plant(planted.wrong, monkeypatch.setitem)
+    options = {"check": True, "matmul_provider": lambda *_: [Template(16, 16, 16)]}
+    compiled = gpu.compile(lambda x, w: (x @ w).atan(), dynamic=True, options=options)
+    with pytest.raises(BrazeError, match="first step to go wrong is the kernel braze_mm_atan"):
+        compiled(*gpu.copies([randn(20, 32), randn(32, 48)]))
 
 
 def test_an_error_of_a_few_hundred_roundings_is_found(native, monkeypatch):

@@ -24,7 +24,7 @@ from braze.frontend import nodes, origins, storage
 from braze.frontend.phases import Phase
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Origin, Window
-from braze.ir.kernel import Launch
+from braze.ir.kernel import Dispatch, Launch
 from braze.lower import FORMS, RULES
 from braze.lower.builder import Builder
 from braze.lower.graph import Lowering
@@ -91,14 +91,22 @@ class Checked:
         """The call is made again, and each result that reaches memory is judged as it does."""
         results = self._results()
         got: dict[Key, Tensor] = {}
-        writers: dict[Key, Launch | Call] = {}
+        values: dict[Key, Value] = {}
+        ran: list[Launch | Call] = []
 
-        def keep(key: Key, step: Launch | Call, tensor: Tensor) -> None:
-            got[key], writers[key] = tensor.clone(), step
+        def keep(key: Key, value: Value, tensor: Tensor) -> None:
+            got[key], values[key] = tensor.clone(), value
+
+        def noted(step: Launch | Call) -> tuple[Launch | Call, ...]:
+            return step, probe(functools.partial(ran.append, step))
 
         def expand(step: Launch | Call) -> list[Launch | Call]:
             stored = (results[value] for value in step.writes if value in results)
-            return [step, *(probe(functools.partial(keep, key, step), [w]) for key, w in stored)]
+            probes = [probe(functools.partial(keep, key, w.value), [w]) for key, w in stored]
+            if not isinstance(step, Dispatch):
+                return [*noted(step), *probes]
+            cases = (tuple(x for inner in case for x in noted(inner)) for case in step.cases)
+            return [replace(step, cases=tuple(cases)), *probes]
 
         with start.restored() as inputs:
             probed(self._compiled, expand)(inputs)
@@ -111,7 +119,7 @@ class Checked:
             return (
                 f"{heading} No single step shows it.\nThe result of {at}\nis wrong: {verdict.fault}"
             )
-        step, *feeders = self._suspects(writers[key], results)
+        step, *feeders = _suspects(values[key], ran, results)
         return "\n".join(
             [
                 f"{heading} The first step to go wrong is {self._describe(step)}",
@@ -143,22 +151,22 @@ class Checked:
             v: (key, w) for v, (key, w) in found.items() if not _is_scratch(by_name[key[0]], key[1])
         }
 
-    def _suspects(
-        self, step: Launch | Call, checked: Mapping[Value, object]
-    ) -> list[Launch | Call]:
-        """`step`, and those that hand it something unchecked, such as partial sums."""
-        steps = self._compiled.plan.steps
-        suspects, unchecked = [step], set(step.reads) - checked.keys()
-        for earlier in reversed(steps[: steps.index(step)]):
-            if not unchecked.isdisjoint(earlier.writes):
-                suspects.append(earlier)
-                unchecked |= set(earlier.reads) - checked.keys()
-        return suspects
-
     def _describe(self, step: Launch | Call) -> str:
         listing = self._compiled.listings[step] if isinstance(step, Launch) else None
         name = "the call" if listing is None else f"the kernel {listing.code.name}"
         return "\n  ".join([f"{name}, which computes", *dict.fromkeys(map(str, step.origins))])
+
+
+def _suspects(
+    wrong: Value, ran: Sequence[Launch | Call], checked: Mapping[Value, object]
+) -> list[Launch | Call]:
+    """The step that wrote it, and those that hand that something unchecked, as partial sums are."""
+    suspects, unexplained = [], {wrong}
+    for step in reversed(ran):
+        if not unexplained.isdisjoint(step.writes):
+            suspects.append(step)
+            unexplained |= set(step.reads) - checked.keys()
+    return suspects
 
 
 def _origin(module: GraphModule, key: Key) -> Origin:
