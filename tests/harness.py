@@ -10,8 +10,10 @@ from braze.backend import Backend
 from braze.cpu.toolchain import CToolchain
 from braze.explain.report import Report
 from braze.hardware import X86_LEVELS, Cpu
+from braze.matmul import Vendor
 
 HALVES = (torch.float16, torch.bfloat16)
+LIBRARY_PRODUCTS = {"matmul_provider": lambda *_: [Vendor()]}  # options, for tests that count calls
 LEVELS = [*(Cpu(width, features, 2) for width, features in X86_LEVELS), Cpu(16, (), 2)]
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
@@ -113,7 +113,8 @@ def test_selective_checkpointing_follows_its_policy(native, saves_matmuls):
         block = lambda x: ((x @ w).sin() @ w).sigmoid()  # noqa: E731
         return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
 
-    report = native.matches_eager(fn, randn(4, 8, grad=True), randn(8, 8, grad=True), **SUMS)
+    args = randn(4, 8, grad=True), randn(8, 8, grad=True)
+    report = native.matches_eager(fn, *args, options=LIBRARY_PRODUCTS, **SUMS)
     assert sum(call.phase == "backward" for call in report.library_calls) == (
         4 if saves_matmuls else 6
     )

@@ -3,7 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
+
+from braze.ir.host import Invoke
+from braze.runtime import host
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -101,22 +104,25 @@ def test_an_op_with_no_lowering_runs_in_aten_and_is_reported(engine):
     assert len(report.kernels) == 2
 
 
+def forbid_python(monkeypatch):
+    def refuse(call, *operands):
+        pytest.fail(f"{call.target} ran in Python")
+
+    monkeypatch.setitem(host._RUNNERS, Invoke, refuse)
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_library_calls_run_from_c(native, grad, monkeypatch):
-    from braze.lower.calls import _Invocation
-
     def fn(image, kernel, bias, w):
         tokens = F.conv2d(image, kernel, bias, padding=1).flatten(2).mT
         heads = F.linear(tokens, w, bias).view(2, 16, 2, 8).transpose(1, 2)
         attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
         return attended @ heads.mT
 
-    monkeypatch.setattr(
-        _Invocation, "__call__", lambda call, *_: pytest.fail(f"{call.target} ran in Python")
-    )
+    forbid_python(monkeypatch)
     shapes = [(2, 3, 4, 4), (16, 3, 3, 3), (16,), (16, 16)]
     args = [(randn(*shape) / 3).requires_grad_(grad) for shape in shapes]
-    report = native.matches_eager(fn, *args, rtol=1e-3, atol=1e-3)
+    report = native.matches_eager(fn, *args, rtol=1e-3, atol=1e-3, options=LIBRARY_PRODUCTS)
     assert len(report.library_calls) >= (8 if grad else 4)
 
 
@@ -126,11 +132,7 @@ def test_each_attention_library_runs_from_c(kind, monkeypatch):
     from harness import Engine
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    from braze.lower.calls import _Invocation
-
-    monkeypatch.setattr(
-        _Invocation, "__call__", lambda call, *_: pytest.fail(f"{call.target} ran in Python")
-    )
+    forbid_python(monkeypatch)
     args = [randn(2, 4, 64, 64, dtype=torch.bfloat16, grad=True) for _ in range(3)]
     with sdpa_kernel(getattr(SDPBackend, kind)):
         Engine("cuda").matches_eager(

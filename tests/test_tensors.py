@@ -54,12 +54,22 @@ def test_dtypes_that_kernels_do_not_compute_in(native, dtype):
 
 @pytest.mark.gpu
 def test_a_scaled_fp8_matmul():
-    def fn(x, w):
+    """The library adds 8-bit products with less than float32's precision, so it is no reference."""
+
+    def quantised(x, w):
         scales = [t.abs().amax() / 448 for t in (x, w)]
         a, b = ((t / s).to(torch.float8_e4m3fn) for t, s in zip((x, w), scales, strict=True))
+        return a, b, *scales
+
+    def fn(x, w):
+        a, b, *scales = quantised(x, w)
         return torch._scaled_mm(a, b.t(), *scales, out_dtype=torch.bfloat16).relu()
 
-    Engine("cuda").matches_eager(fn, randn(32, 64), randn(48, 64), fallbacks=None)
+    args = randn(32, 64).cuda(), randn(48, 64).cuda()
+    a, b, left, right = (t.double() for t in quantised(*args))
+    exact = (a @ b.t() * left * right).relu()
+    own, eagers = ((f(*args) - exact).norm() for f in (Engine("cuda").compile(fn), fn))
+    assert own <= 1.1 * eagers
 
 
 def test_sparse_and_meta_tensors_pass_through(cpu):

@@ -49,9 +49,9 @@ def cost(step: Launch | Call) -> Cost:
         return Cost(0, 0, torch.float32, torch.device("cpu"))
     windows = dict.fromkeys([*operands, *results])
     moved = sum(_distinct(window) * window.value.dtype.itemsize for window in windows)
-    op = step.origins[-1].op
+    op = str(step.native.op) if step.native else ""  # which need not be the user's
     count = next((count for word, count in _LIBRARY_FLOPS.items() if word in op), None)
-    flops = count(_shapes(operands), _shapes(results)) if count and step.native else 0
+    flops = count(_shapes(operands), _shapes(results)) if count else 0
     first = next(iter(windows)).value
     return Cost(moved, flops, first.dtype, first.device)
 

@@ -25,23 +25,25 @@ MOST_OPS, MOST_LINES = 12, 6  # of one kernel
 
 
 def plain(report: Report) -> str:
+    """Only tables are wrapped, so that the lines of a note can be searched for."""
     width = max(shutil.get_terminal_size((WIDTH, 0)).columns, 80)
-    console = Console(file=(text := io.StringIO()), width=width, force_jupyter=False)
-    lines = console.render_lines(tables(report), pad=False)
-    text.writelines("".join(part.text for part in line).rstrip() + "\n" for line in lines)
-    return text.getvalue().strip("\n")
+    console = Console(file=io.StringIO(), width=width, force_jupyter=False)
+    rendered = console.render_lines(Group(*_all_steps(report)), pad=False)
+    lines = ["".join(part.text for part in line).rstrip() for line in rendered]
+    return "\n".join([*lines, *(note.plain for note in notes(report))]).strip("\n")
 
 
 def tables(report: Report) -> Group:
-    return Group(
-        *_steps("Kernels", ("Kernel", "Ops", "Lines"), report.kernels, _kernel),
-        *_steps("Library calls", ("Op", "Line"), report.library_calls, _call),
-        *_steps("Fallbacks", ("Op", "Line"), report.fallbacks, _call),
-        *notes(report),
-    )
+    return Group(*_all_steps(report), *notes(report))
 
 
-def notes(report: Report) -> Iterator[RenderableType]:
+def _all_steps(report: Report) -> Iterator[RenderableType]:
+    yield from _steps("Kernels", ("Kernel", "Ops", "Lines"), report.kernels, _kernel)
+    yield from _steps("Library calls", ("Op", "Line"), report.library_calls, _call)
+    yield from _steps("Fallbacks", ("Op", "Line"), report.fallbacks, _call)
+
+
+def notes(report: Report) -> Iterator[Text]:
     for title, items in remarks(report).items():
         yield _text(title, "bold")
         for item, count in Counter(items).items():

@@ -7,7 +7,7 @@ import functools
 import importlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +82,7 @@ def measured(device: torch.device) -> Peaks:
     side, length = (4096, 1 << 26) if device.type == "cuda" else (512, 1 << 24)
     halves = (torch.float16, torch.bfloat16) if device.type == "cuda" else ()
     flops = {}
-    with outside_tracing(), torch.autocast(device.type, enabled=False):
+    with outside_tracing(), torch.autocast(device.type, enabled=False), _without_tf32():
         for dtype in (*halves, torch.float32, torch.float64):
             n = side if dtype.itemsize == 2 else min(side, 2048)
             x = torch.ones(n, n, dtype=dtype, device=device)
@@ -90,6 +90,16 @@ def measured(device: torch.device) -> Peaks:
         source, target = torch.ones(2, length, dtype=torch.float32, device=device)
         bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), device)
     return Peaks("measurement", flops, bandwidth)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:

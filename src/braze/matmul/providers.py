@@ -131,7 +131,8 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
     is_shifted = short > 1 and not (is_aligned and ragged(problem) <= {"n"})
     for tile in _fitted(rows, problem):
         yield replace(tile, stages=1) if is_shifted else tile  # which waits in registers
-    if short >= 64 and problem.batch == 1 and isinstance(device.arch, int) and device.arch >= 90:
+    has_tma = isinstance(device.arch, int) and device.arch >= 90
+    if has_tma and short >= 64 and problem.batch == 1 and problem.a.dtype.itemsize <= 2:
         # The widest tile leaves no registers for a second tensor of the result's size.
         result = problem.m * problem.n * problem.out.dtype.itemsize
         is_crowded = problem.epilogue is not None and problem.epilogue.bytes_fused > 1.5 * result
