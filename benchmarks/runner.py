@@ -21,9 +21,9 @@ from benchmarks.starts import DEPTH
 ROOT = Path(__file__).parent.parent
 EVERY = sys.maxsize
 
-# (step, how many processes take it at once). Checks hold wide copies of a model in memory.
+# (step, how many processes take it at once). A check holds a wide copy of a model in memory.
 COLD_STEPS = (("prepare", EVERY), ("cold", EVERY))
-CALL_STEPS = (("settle", EVERY), ("check", 3), ("time", 1))
+CALL_STEPS = (("settle", EVERY), ("check", 1), ("time", 1))
 GPU_STEPS = (("start_profiler", EVERY), ("profile", 1))
 WARM_STEPS = (("prepare", EVERY), ("warm", EVERY))
 UNCACHED = ("eager", "aot_eager")  # their second start is like their first

@@ -64,6 +64,18 @@ def test_the_default_mode_leaves_the_library_what_it_does_well():
     assert default_choice(problem(8192, 768, 50257)) != Vendor()
 
 
+def test_templates_with_no_sound_estimate_are_left_to_timing():
+    by_columns = Operand(dtype=BF16, strides=(4096, 1), is_aligned=True)
+    single = Operand(dtype=torch.float32, strides=(64, 1), is_aligned=True)
+    residual = Neighbour(bytes_apart=3 << 24, bytes_fused=2 << 24, instructions=1)
+    for posed in (
+        problem(1, 4096, 4096, b=by_columns),
+        problem(65536, 64, 64, a=single, b=single, out=single, epilogue=residual),
+    ):
+        assert default_choice(posed) == Vendor()
+        assert braze.matmul.template_choices(posed, H100, TUNING)
+
+
 def test_the_default_mode_counts_what_fusion_saves():
     result = 2 * 100_000 * 256
     residual = Neighbour(bytes_apart=3 * result, bytes_fused=2 * result, instructions=1)

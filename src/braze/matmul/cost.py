@@ -18,6 +18,7 @@ from braze.matmul.choices import Choice, External, Neighbour, Problem, Vendor, r
 
 MARGIN = 1.05  # by which anything else must seem to beat eager's own call
 SHORT_K = 768
+SHORTEST_TMA = 64  # terms
 LONG_RUN = 256  # bytes
 
 # Seconds.
@@ -29,7 +30,7 @@ LATENCY = 0.22e-6  # of a load
 
 # Shares of the memory's bandwidth.
 STREAMING = 0.95
-CHOPPING = 1.09  # times as long, for rows that are read in runs shorter than LONG_RUN
+CHOPPING = 1.11  # times as long, for rows that are read in runs shorter than LONG_RUN
 VENDOR_STREAMING = 0.89
 VENDOR_NARROW = 0.82  # with a vector, or a long K
 
@@ -61,6 +62,16 @@ def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
     if isinstance(choice, Template):
         return MARGIN * _template(choice, problem, device)
     return _vendor(choice, problem, device) * (1 if choice == Vendor() else MARGIN)
+
+
+def is_trusted(template: Template, problem: Problem) -> bool:
+    """The others ran up to many times slower than their estimates, so only timing picks them."""
+    if template.is_vector:
+        return runs(problem)[problem.m <= problem.n][1] == "k"  # the matrix's rows lie along K
+    if problem.a.dtype is torch.float32:
+        return False
+    is_plain_tma = template.splits == 1 and problem.k >= SHORTEST_TMA
+    return is_plain_tma or not template.tma
 
 
 def _stream(count: float, device: DeviceInfo) -> float:

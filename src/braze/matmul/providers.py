@@ -95,7 +95,7 @@ def template_choices(problem: Problem, device: DeviceInfo, options: Options) -> 
     fitting = (template for template in offered if not obstacle(template, problem, device))
     ranked = sorted(fitting, key=lambda t: cost.seconds(t, problem, device))
     if not options.autotune:
-        return ranked[:1]
+        return [template for template in ranked if cost.is_trusted(template, problem)][:1]
     best_of_tile: dict[Template, Template] = {}
     for template in ranked:
         best_of_tile.setdefault(replace(template, splits=1, prologue=True), template)
