@@ -44,6 +44,7 @@ lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 
 format: $(ENVIRONMENT)
 	$(BIN)/ruff format .

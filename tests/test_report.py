@@ -14,7 +14,7 @@ from torch import nn
 
 import braze
 from braze import cli, cold, progress
-from braze.debug.files import wants_provenance
+from braze.dumps import wants_provenance
 
 
 class Block(nn.Module):

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from braze.debug import failures, files
+from braze import dumps
+from braze.debug.repro import saving_repro
 from braze.frontend import autograd, hints, recording
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.traced import Traced
@@ -49,15 +50,15 @@ def compile_module(
 
     def compile_aten(graph: GraphModule, phase: Phase, waits: bool) -> Compiled:
         activity = f"compiling the {phase.value} graph, of {len(graph.graph.nodes):,} nodes"
-        with failures.saving_repro(graph, phase, options), waiting(activity):
+        with saving_repro(graph, phase, options), waiting(activity):
             return compile_graph(graph, phase, options, toolchains, waits=waits)
 
     def compile_phase(graph: GraphModule, phase: Phase) -> Executable:
         compiled, provenance = compile_aten(graph, phase, waits), {}
-        if files.wants_provenance():
-            from braze.explain.provenance import documents
+        if dumps.wants_provenance():
+            from braze.debug.provenance import documents
 
-            files.write_provenance(provenance := documents(compiled, options))
+            dumps.write_provenance(provenance := documents(compiled, options))
         if observer is not None and (stand_in := observer(compiled)) is not None:
             return stand_in
         if options.check:

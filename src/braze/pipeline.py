@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from braze import hardware
 from braze.build.toolchain import Toolchain
 from braze.cpu.toolchain import CToolchain
-from braze.debug.failures import blaming
+from braze.failures import blaming
 from braze.frontend.phases import Phase
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts

@@ -19,9 +19,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from braze import hardware
+from braze import dumps, hardware
 from braze.build import cache
-from braze.debug import files
 from braze.errors import Unreadable, Unstorable
 from braze.frontend import guards, hints, keys
 from braze.frontend.ahead import Restore
@@ -59,8 +58,8 @@ class Loaded:
 
 
 def _decoded(text: str, blobs: dict[str, bytes], provenance: Mapping[str, str]) -> Loaded:
-    if provenance and files.wants_provenance():
-        files.write_provenance(provenance)
+    if provenance and dumps.wants_provenance():
+        dumps.write_provenance(provenance)
     program = codec.decode(text, blobs)
     for slot in program.kernels:
         if slot.ahead and slot.request and not slot.binary:
@@ -103,7 +102,7 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         keys.describe(module, inputs),
         [hints.marks(x) for x in inputs],
         options,
-        files.provenance_key(module),
+        dumps.provenance_key(module),
         providers.identity(options),
         [_target(device) for device in keys.devices(module)],
         SOURCE,

@@ -1,1 +1,1 @@
-"""Finding faults in braze: checking results, saving repros, and shrinking them."""
+"""Finding faults in braze: provenance, checking results, saving repros, and shrinking them."""

@@ -14,11 +14,11 @@ import torch
 
 from braze.debug.case import Case
 from braze.debug.check import Checked
-from braze.debug.failures import Failure
 from braze.debug.reference import Eager
 from braze.debug.repro import Repro
 from braze.debug.snapshot import Snapshot, copies
 from braze.errors import InputError
+from braze.failures import Failure
 from braze.pipeline import compile_graph, native_toolchain
 
 # For integer inputs that were not saved, in turn: likely indices, divisors, and any index at all.

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-import braze
 from braze.debug import notation
 from braze.debug.notation import Layout
 from braze.debug.reading import ANNOTATION, read_class
@@ -24,6 +23,7 @@ from braze.options import resolve
 
 FIRST_SIZE, SIZE_STEP = 16, 8  # of the symbols that nothing gives a value
 
+_IMPORTS = ast.parse("import braze, torch").body  # which a printed graph leaves out
 _SETTINGS = ("PHASE", "OPTIONS", "SIZES")
 _CLASS = re.compile(r"^(\s*class )<\w+>", re.MULTILINE)  # torch prints a lambda's name
 _ANNOTATION = re.compile(r'\w: "(\w+[\[(][^"]*)"')
@@ -42,8 +42,8 @@ class Case:
         if not classes:
             raise InputError("it holds no graph: a class whose forward method has annotations")
         others = [x for x in statements if x is not classes[-1] and not isinstance(x, ast.If)]
-        names: dict[str, Any] = {"braze": braze, "torch": torch}
-        exec(compile(ast.Module(others, []), "<repro>", "exec"), names)
+        names: dict[str, Any] = {}
+        exec(compile(ast.Module([*_IMPORTS, *others], []), "<repro>", "exec"), names)
 
         self.phase = Phase(names.get("PHASE", Phase.INFERENCE.value))
         self.options = resolve(None, names.get("OPTIONS", {}))

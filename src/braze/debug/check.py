@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from braze.debug import failures
-from braze.debug.failures import Failure
 from braze.debug.probes import probe, probed
 from braze.debug.reference import Eager, Key
+from braze.debug.repro import saving_repro
 from braze.debug.snapshot import Snapshot, is_repeatable
 from braze.debug.verdict import Verdict, judge
 from braze.errors import Unstorable
+from braze.failures import Failure, blaming
 from braze.frontend import nodes, origins, storage
 from braze.frontend.phases import Phase
 from braze.ir.expr import Value
@@ -55,7 +55,7 @@ class Checked:
             warnings.warn("braze does not check a graph that has collectives", stacklevel=1)
             return self._run(inputs)
         start = Snapshot(self._module, inputs)
-        with failures.saving_repro(self._module, self._compiled.phase, self._options, start.inputs):
+        with saving_repro(self._module, self._compiled.phase, self._options, start.inputs):
             return self.judged(inputs, start)
 
     def judged(self, inputs: list[Any], start: Snapshot) -> Sequence[Any]:
@@ -84,7 +84,7 @@ class Checked:
         except Exception:
             with start.restored() as again:
                 Eager(self._module, (), at_the_end=True).results(again)
-            with failures.blaming("a call that eager completes", self._module):
+            with blaming("a call that eager completes", self._module):
                 raise
 
     def _blame(self, start: Snapshot, wrong: Mapping[Key, Verdict]) -> str:

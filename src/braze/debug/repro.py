@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from braze.debug import files
+from braze import dumps
 from braze.debug.printing import comment, print_class
 from braze.errors import InputError
+from braze.failures import Failure
 from braze.frontend import fakes, nodes
 from braze.frontend.phases import Phase
 from braze.frontend.tensors import outside_tracing
@@ -56,6 +58,22 @@ class Repro:
             path.with_suffix(".pt").unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def saving_repro(
+    module: GraphModule, phase: Phase, options: Options, inputs: Sequence[Any] | None = None
+) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        try:
+            path = save(module, phase, options, inputs, failure.problem)
+            advice = f"To repeat it: python {path}\nTo shrink it: python -m braze minify {path}"
+        except Exception as error:  # the first failure matters more
+            advice = f"No repro could be saved: {error}"
+        failure.args = (f"{failure}\n{advice}",)
+        raise
+
+
 def save(
     module: GraphModule, phase: Phase, options: Options, inputs: Sequence[Any] | None, note: str
 ) -> Path:
@@ -69,7 +87,7 @@ def save(
         }
         if sum(x.numel() * x.itemsize for x in given.values()) <= MOST_SAVED_BYTES:
             tensors |= given
-    path = files.new_folder("repro", tempfile.gettempdir()) / "repro.py"
+    path = dumps.new_folder("repro", tempfile.gettempdir()) / "repro.py"
     Repro(script(module, phase, options, values, note), tensors).write(path)
     return path
 

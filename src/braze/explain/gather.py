@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from braze.debug.provenance import working
 from braze.explain.costs import cost
 from braze.explain.report import CallReport, KernelReport, Report
 from braze.frontend.phases import Phase
@@ -39,13 +40,6 @@ def gather(graphs: Sequence[Compiled], samples: Any) -> Report:
         _graphs=tuple(graphs),
         _samples=samples,
     )
-
-
-def working(graph: Compiled) -> Iterator[Launch | Call]:
-    """Its launches, and the calls that run an op."""
-    for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.all_steps):
-        if isinstance(step, Launch) or (step.run is not None and step.unless is None):
-            yield step
 
 
 def memory(graph: Compiled) -> list[int]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from braze.debug.printing import statement
+from braze.debug.provenance import aten_nodes, links, working
 from braze.explain.costs import cost
-from braze.explain.gather import Samples, memory, report_on, working
-from braze.explain.provenance import aten_nodes, links
+from braze.explain.gather import Samples, memory, report_on
 from braze.explain.report import Report
 from braze.explain.tables import remarks
 from braze.frontend import origins

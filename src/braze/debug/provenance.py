@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 
 from braze.cpu.compiler import CSource
 from braze.debug.repro import script
-from braze.explain.gather import working
 from braze.frontend import origins
 from braze.gpu.compiler import TritonSource
+from braze.ir.graph import Call
 from braze.ir.kernel import Launch
 from braze.options import Options
 from braze.pipeline import Compiled
@@ -30,6 +30,13 @@ def aten_nodes(module: GraphModule) -> Iterator[Node]:
     """Those of its subgraphs too."""
     graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
     return (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+
+
+def working(graph: Compiled) -> Iterator[Launch | Call]:
+    """Its launches, and the calls that run an op."""
+    for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.all_steps):
+        if isinstance(step, Launch) or (step.run is not None and step.unless is None):
+            yield step
 
 
 def links(compiled: Compiled) -> tuple[dict[str, Any], dict[str, str]]:

@@ -1,4 +1,4 @@
-"""Turns an exception inside a pass into one that names the pass, the user's line and a repro."""
+"""Turns an exception inside a pass into one that names the pass and the user's line."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import traceback
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,9 +13,7 @@ from torch.fx import GraphModule, Node
 from braze.errors import BrazeError, InternalError
 from braze.frontend import origins
 from braze.frontend.dynamo import SIGNALS
-from braze.frontend.phases import Phase
 from braze.ir.graph import Origin
-from braze.options import Options
 
 _OF_THE_MACHINE = (OSError, MemoryError, torch.OutOfMemoryError)
 
@@ -42,24 +39,6 @@ def blaming(activity: str, module: GraphModule) -> Iterator[None]:
         text = error.problem if isinstance(error, InternalError) else f"{kind}: {error}"
         problem = f"braze failed in {activity}, {_place(frames, module)}\n{text}"
         raise Failure(problem, f"{kind} in {activity}") from error
-
-
-@contextlib.contextmanager
-def saving_repro(
-    module: GraphModule, phase: Phase, options: Options, inputs: Sequence[Any] | None = None
-) -> Iterator[None]:
-    try:
-        yield
-    except Failure as failure:
-        from braze.debug import repro
-
-        try:
-            path = repro.save(module, phase, options, inputs, failure.problem)
-            advice = f"To repeat it: python {path}\nTo shrink it: python -m braze minify {path}"
-        except Exception as error:  # the first failure matters more
-            advice = f"No repro could be saved: {error}"
-        failure.args = (f"{failure}\n{advice}",)
-        raise
 
 
 def _is_ours(error: Exception, frames: Sequence[FrameType]) -> bool:
