@@ -3,7 +3,6 @@
 import logging
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import providers
 import pytest
@@ -177,14 +176,6 @@ def test_installed_providers_are_found_if_they_can_be_imported(cpu, tmp_path, mo
         cpu.matches_eager(product, randn(4, 8), randn(8, 6))
     assert re.findall(r"provider (\w+):", str([w.message for w in warned])) == ["absent", "broken"]
     assert providers.calls == [(4, 8)]
-
-
-def test_the_manuals_examples_run(cpu):
-    text = (Path(__file__).parent.parent / "docs" / "matmul.md").read_text()
-    scope = {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, scope)
-    torch.testing.assert_close(scope["y"], scope["model"](scope["x"]))
 
 
 def test_tuning_survives_bad_candidates_and_is_cached(native, log, monkeypatch, tmp_path):

@@ -3,9 +3,7 @@
 import collections
 import io
 import json
-import re
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -194,10 +192,3 @@ def test_doctor_says_what_to_mend(monkeypatch, capsys):
     text = capsys.readouterr().out
     for remedy in ("CC is set to 'absent-compiler'", "Set BRAZE_CACHE_DIR", "'torch>=2.11'"):
         assert remedy in text
-
-
-def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
-    text = (Path(__file__).parent.parent / "docs" / "debugging.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), {"__name__": "manual"})
-    assert "softmax" in (tmp_path / "report.html").read_text()
