@@ -53,16 +53,19 @@ class Frame:
         return tuple(axis for axis in self.axes if axis not in self.folded)
 
     @derived
+    def settled(self) -> frozenset[Value]:
+        """What it writes that is, or follows, a finished reduction along its folded axes."""
+        found: set[Value] = set()
+        for member in (member for member in self.members if not member.crossing):
+            if (member.folded and not _scans(member)) or not found.isdisjoint(member.stage.reads):
+                found.add(member.stage.store.out)
+        return frozenset(found)
+
+    @derived
     def revisits(self) -> bool:
         """Whether it sweeps its folded axes again after a reduction has finished."""
-        settled: set[Value] = set()
-        for member in (member for member in self.members if not member.crossing):
-            waits = not settled.isdisjoint(member.stage.reads)
-            if waits and (member.folded or not member.axes.isdisjoint(self.folded)):
-                return True
-            if waits or (member.folded and not _scans(member)):
-                settled.add(member.stage.store.out)
-        return False
+        sweeping = (m for m in self.members if m.folded or not m.axes.isdisjoint(self.folded))
+        return any(not (m.crossing or self.settled.isdisjoint(m.stage.reads)) for m in sweeping)
 
     @property
     def crosses(self) -> bool:
@@ -72,14 +75,12 @@ class Frame:
         """Ready to join a frame whose rows are its folded axes, if it needs only one sweep."""
         if not (self.rows and self.folded) or self.crosses or self.revisits:
             return None
-        settled: set[Value] = set()
-        for member in self.members:
-            if member.folded or not settled.isdisjoint(member.stage.reads):
-                if _scans(member) or not member.stage.is_dense:
-                    return None
-                settled.add(member.stage.store.out)
-        members = (replace(m, crossing=m.stage.store.out in settled) for m in self.members)
-        return replace(self, members=tuple(members))
+        members = tuple(
+            replace(m, crossing=m.stage.store.out in self.settled) for m in self.members
+        )
+        if any(_scans(m) or not m.stage.is_dense for m in members if m.folded or m.crossing):
+            return None
+        return replace(self, members=members)
 
     def renamed(self, mapping: Mapping[Leaf, Size]) -> Frame:
         if not any(axis in mapping for axis in self.axes):
