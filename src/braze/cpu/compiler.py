@@ -20,7 +20,7 @@ from braze.ir.program import Binary
 ENTRY = "kernel"
 PRELUDE = (
     "vectors.h", "instructions.h", "folds.h", "memory.h", "transpose.h", "packs.h", "random.h",
-    "coefficients.h", "math.h",
+    "products.h", "coefficients.h", "math.h",
 )  # fmt: skip
 
 # The process already has the C library, so nothing is linked. Contraction is off because braze

@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.cpu.compiler import ENTRY
+from braze.cpu.dots import Dots
 from braze.cpu.folds import Folds
 from braze.cpu.schedule import turned_loads
 from braze.cpu.vectors import Lanes, Vectors, applied
 from braze.ir.expr import (
     Apply,
     Check,
+    Dot,
     Expr,
     Index,
     Load,
@@ -32,6 +34,7 @@ from braze.ir.tile import (
     Keep,
     Let,
     Loop,
+    Multiply,
     Prefetch,
     Recall,
     Span,
@@ -142,6 +145,10 @@ class _Printer:
                     begun.add(fold)
                 case Accumulate(fold):
                     self._folds.accumulate(fold, lanes)
+                case Multiply():
+                    Dots(self._v, self._text).multiply()
+                case Finish(Dot() as dot):
+                    self._v.define(dot, 0, Dots(self._v, self._text).total())
                 case Finish(fold):
                     self._folds.finish(fold, lanes)
                 case Advance(fold):

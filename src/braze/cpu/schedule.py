@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from braze import sizes
+from braze.cpu.products import product_schedule
 from braze.hardware import Cpu
 from braze.ir.expr import Fold, Load, Reduce, axes_of, lookups_in
 from braze.ir.kernel import Kernel, step_along, traffic, volume
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import Schedule, Span
 from braze.ir.walk import cost
-from braze.sizes import Axis, Size
+from braze.sizes import Axis, Leaf, Size
 
 BLOCK = 4096  # elements per program: long enough to hide finding them, short enough to share
 THREAD_WORK = 200_000  # instructions per element times elements that are worth waking a thread
@@ -24,6 +25,12 @@ MOST_TURNED = 4  # loads; their blocks are on the stack
 
 def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[Schedule]:
     """The preferred one, and then others near it."""
+    if kernel.template is not None:
+        if not kernel.template.is_vector:
+            yield product_schedule(kernel, cpu)
+            return
+        lone: dict[Leaf, Size] = {axis: 0 for axis in kernel.rows if axis.extent == 1}
+        kernel = replace(kernel.rewritten(lone), template=None)
     kernel = _arranged(kernel)
     lane = _lane_axis(kernel)
     lanes = _lanes(kernel, lane, cpu)

@@ -6,7 +6,7 @@ Every value is a vector; one that does not vary along the lanes holds the same i
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from braze import sizes
@@ -54,10 +54,12 @@ class Vectors:
     def define(self, node: Expr, k: int, text: str) -> None:
         self._text.line(f"const {node.type.value}v {self.use(node, k)} = {text};")
 
-    def size(self, size: Size, k: int = 0, lane: str = "0") -> str:
+    def size(self, size: Size, k: int = 0, lane: str = "0", instead: Mapping[Leaf, str] = {}) -> str:
         """`size` at one lane of the k-th vector."""
 
         def leaf(leaf: Leaf) -> str:
+            if leaf in instead:
+                return instead[leaf]
             if isinstance(leaf, Lookup):
                 own_lane = lane if self.lane in leaf.value.axes else 0
                 return f"(i64){self.use(leaf.value, k)}[{own_lane}]"

@@ -211,7 +211,7 @@ class Reduce(Fold):
 
 
 class Dot(Reduce):
-    """A sum of products, for a GPU's matrix units. `dtype` holds both `factors` exactly.
+    """A sum of products, found a tile at a time. `dtype` holds both `factors` exactly.
 
     If it `is_fast`, 8-bit floats are added up with the units' own, reduced precision.
     """

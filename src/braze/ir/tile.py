@@ -85,6 +85,15 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Panel:
+    """How a CPU multiplies: `rows` by `vectors` totals stay in registers for `depth` terms."""
+
+    rows: int
+    vectors: int
+    depth: int
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How `kernel` runs. Any schedule gives the right answer for any sizes."""
 
@@ -102,6 +111,7 @@ class Schedule:
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
     prefetches: bool = False  # CPU: a row's costliest pass, or a transposing loop, fetches ahead
     transposed: Axis | None = None  # CPU: loads that are contiguous along it are turned in blocks
+    panel: Panel | None = None  # CPU: a block's product is found before the loops over its points
     grain: Size = 1  # CPU: the fewest programs that are worth a thread
 
     @property
@@ -185,7 +195,10 @@ class Accumulate:
 
 @dataclass(frozen=True)
 class Multiply:
-    """Compute a tile of each of `dot`'s factors, in a scope of its own, and add their product."""
+    """Compute a tile of each of `dot`'s factors, in a scope of its own, and add their product.
+
+    With no `factors`, find the whole block's product from operands in memory.
+    """
 
     dot: Dot
     factors: tuple[tuple[Statement, ...], ...]

@@ -17,6 +17,7 @@ OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
 MOST_WARPS = 16
 PER_WARP = 4096  # totals, which leaves each thread half of its registers
 PER_PROGRAM = 32768  # and the multiprocessor
+STACK_ELEMENTS = 1 << 17  # in each of the three blocks that a CPU's kernel keeps on the stack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,9 @@ class Neighbour:
 
     instructions: int
     """Roughly, for each element."""
+
+    is_strided: bool = False
+    """As an epilogue, it touches something that is not contiguous along N."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +54,7 @@ class Problem:
     """`batch` products of an `m` by `k` and a `k` by `n` matrix, at the sizes being tuned for."""
 
     op: str
-    """"mm", "addmm", "bmm", "baddbmm" or "_scaled_mm"."""
+    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm" or, on a CPU, "convolution"."""
 
     batch: int
     m: int
@@ -123,8 +127,13 @@ Choice: TypeAlias = Vendor | Template | External
 def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None:
     """Why `choice` cannot be carried out, if it cannot."""
     width, on_gpu = problem.a.dtype.itemsize, device.kind != "cpu"
+    is_tiled = isinstance(choice, Template) and not choice.is_vector
+    if problem.op == "convolution" and not (is_tiled or choice == Vendor()):
+        return "a convolution is the library's own, or a tiled template"
     if isinstance(choice, External) or choice == Vendor():
         return None
+    if isinstance(choice, Template) and not on_gpu:
+        return _obstacle_on_cpu(choice, problem)
     if isinstance(choice, Template):
         if not _has_templates(problem.a.dtype, device):
             return "the device has no templates for this dtype"
@@ -142,8 +151,15 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
     return "the CPU's library gives no float32 partial sums" if width < 4 and not on_gpu else None
 
 
+def _obstacle_on_cpu(t: Template, problem: Problem) -> str | None:
+    if problem.a.dtype.itemsize not in ((2, 4) if t.is_vector else (4,)):
+        return "the device has no such template for this dtype"
+    is_large = not t.is_vector and max(t.m * t.n, t.m * t.k, 64 * t.k) > STACK_ELEMENTS
+    return "its tile is too large for the device" if is_large else None
+
+
 def _has_templates(dtype: torch.dtype, device: DeviceInfo) -> bool:
-    if device.kind == "cpu" or dtype.itemsize > 4:
+    if dtype.itemsize > 4:
         return False
     if isinstance(device.arch, int) and device.arch < OLDEST_ARCH:
         return False

@@ -31,6 +31,8 @@ class Grid:
     @staticmethod
     def of(region: Region, hints: Mapping[Size, tuple[int, ...]]) -> Grid:
         leaves = {x for axis in (*region.rows, region.k) for x in sizes.leaves(axis.extent)}
+        if region.gathered is not None:
+            return Grid({}, ())  # the library allocates a convolution's result, which no case may
         symbols = sorted((x for x in leaves if isinstance(x, Symbol)), key=lambda x: x.rank)
         hinted = {symbol: _possible(symbol, hints[symbol]) for symbol in symbols if symbol in hints}
         if (count := math.prod(map(len, hinted.values()))) > MOST_POINTS:

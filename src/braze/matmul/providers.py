@@ -18,7 +18,7 @@ from braze import sizes
 from braze.errors import OptionError, Unstorable
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
-from braze.matmul import cost
+from braze.matmul import cost, cpu
 from braze.matmul.choices import VECTOR_BYTES, Choice, Problem, Vendor, obstacle, ragged, runs
 from braze.options import Options
 
@@ -26,6 +26,7 @@ Provider: TypeAlias = Callable[[Problem, DeviceInfo, Options], Iterable[Choice]]
 
 ENTRY_POINTS = "braze.matmul_providers"
 TIMED_TEMPLATES = 8  # that `max-autotune` tries, besides the unfused forms of the best
+TIMED_ON_CPU = 3
 SKINNY = 16  # the longest M or N that leaves the matrix units mostly idle
 SHORTEST_SLICE = 128  # of a decomposed K
 
@@ -90,7 +91,9 @@ def _split_counts(problem: Problem, device: DeviceInfo, options: Options) -> lis
 def template_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
     """The template that the cost model likes best or, to be timed, the best few."""
     if device.kind == "cpu":
-        return []
+        able = [t for t in cpu.templates(problem, device) if not obstacle(t, problem, device)]
+        likely = [t for t in able[:1] if cpu.is_promising(t, problem, device)]
+        return able[:TIMED_ON_CPU] if options.autotune else likely
     offered = dict.fromkeys(_templates(problem, device, options))
     fitting = (template for template in offered if not obstacle(template, problem, device))
     ranked = sorted(fitting, key=lambda t: cost.seconds(t, problem, device))

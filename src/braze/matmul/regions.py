@@ -11,12 +11,14 @@ import torch
 
 from braze import sizes
 from braze.fuse.ordering import Ordering
+from braze.hardware import Cpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load, Value
 from braze.ir.graph import Call, Store, Window, storage_owners
 from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.types import LOADABLE
 from braze.ir.walk import Rewriter
+from braze.matmul.convolutions import as_product
 from braze.sizes import Axis, Leaf, Size
 
 aten = torch.ops.aten
@@ -59,6 +61,7 @@ class Region:
     prologues: Mapping[str, Prologue]  # by the name of the operand
     epilogue: Epilogue | None
     is_needed: bool  # whether anything but the epilogue reads the result
+    gathered: Size | None = None  # of a convolution, the offset of A's elements
 
     @property
     def op(self) -> str:
@@ -66,7 +69,7 @@ class Region:
         return str(self.call.native.op.name()).removeprefix("aten::").removesuffix(".out")
 
     def window(self, name: str) -> Window:
-        window: Window = self.call.given[0] if name == "out" else self.arguments[name]
+        window: Window = self.arguments.get(name) or self.call.given[0]
         return window
 
     def axes(self, name: str) -> tuple[Axis, ...]:
@@ -75,6 +78,8 @@ class Region:
         return {"a": (*batch, m, self.k), "b": (*batch, self.k, n)}.get(name, self.rows)
 
     def offset(self, name: str) -> Size:
+        if name == "a" and self.gathered is not None:
+            return self.gathered
         return offset_in(self.window(name), self.axes(name))
 
     def element(self, name: str) -> Expr:
@@ -102,12 +107,13 @@ def offset_in(window: Window, axes: Sequence[Axis]) -> Size:
     return sum((stride * axis for n, stride, axis in dims if n != 1), window.offset)
 
 
-def find_regions(plan: Plan) -> tuple[list[Region], list[int]]:
+def find_regions(plan: Plan, targets: Targets) -> tuple[list[Region], list[int]]:
     """No two regions share a step. In the order that comes with them, each stands at its product.
 
     Costs up to three bounded searches for each product.
     """
-    products = [found for k, step in enumerate(plan.steps) if (found := _alone(k, step))]
+    calls = [(k, step) for k, step in enumerate(plan.steps) if isinstance(step, Call)]
+    products = [r for k, call in calls if (r := _alone(k, call) or _convolving(k, call, targets))]
     if not products:
         return [], list(range(len(plan.steps)))
     finder = _Finder(plan)
@@ -116,8 +122,8 @@ def find_regions(plan: Plan) -> tuple[list[Region], list[int]]:
     return regions, finder.order()
 
 
-def _alone(position: int, step: Launch | Call) -> Region | None:
-    if not isinstance(step, Call) or step.native is None or step.native.op not in ARGUMENTS:
+def _alone(position: int, step: Call) -> Region | None:
+    if step.native is None or step.native.op not in ARGUMENTS:
         return None
     arguments = dict(zip(ARGUMENTS[step.native.op], step.native.arguments, strict=False))
     (out,), a = step.given, arguments["a"]
@@ -134,6 +140,14 @@ def _alone(position: int, step: Launch | Call) -> Region | None:
         return None
     *rows, k = (Axis(number, n) for number, n in enumerate((*out.shape, a.shape[-1])))
     return Region(position, step, arguments, tuple(rows), k, {}, None, True)
+
+
+def _convolving(position: int, call: Call, targets: Targets) -> Region | None:
+    """Only a CPU has a template that gathers."""
+    if (found := as_product(call)) is None or not isinstance(targets(call.writes[0].device), Cpu):
+        return None
+    *rows, k = found.axes
+    return Region(position, call, found.windows, tuple(rows), k, {}, None, True, found.offset)
 
 
 def _scales_plainly(arguments: Mapping[str, Any], out: Window) -> bool:
@@ -174,7 +188,7 @@ class _Finder:
 
     def with_prologues(self, region: Region) -> Region:
         prologues = {}
-        for name in "ab":
+        for name in "ab" if region.gathered is None else "":
             value = region.window(name).value
             leader = self._leaders.get(region.position, region.position)
             if len(self._readers[value]) > 1 or value in self._plan.interface.returned:

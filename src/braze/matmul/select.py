@@ -10,6 +10,7 @@ from braze.hardware import Targets
 from braze.hardware.info import DeviceInfo, describe
 from braze.ir.graph import Call
 from braze.ir.kernel import Decision, Launch, Plan
+from braze.ir.template import Template
 from braze.matmul import cost, providers
 from braze.matmul.choices import Choice, External, Problem, Vendor, obstacle
 from braze.matmul.dispatch import Grid, dispatch
@@ -36,13 +37,14 @@ Judge = Callable[[Sequence[Contest], Plan], list[Choice]]
 
 
 def by_estimate(contests: Sequence[Contest], plan: Plan) -> list[Choice]:
-    """On a CPU braze's own choices have no estimate, so another library's comes first."""
+    """A CPU has no estimates. There another library's kernel comes first, and then a template."""
 
     def best(contest: Contest) -> Choice:
         candidates, device = contest.candidates, contest.device
         if len(candidates) == 1 or device.kind == "cpu":
             externals = [choice for choice in candidates if isinstance(choice, External)]
-            return min(externals, key=lambda choice: choice.seconds, default=candidates[0])
+            own = next((c for c in candidates if isinstance(c, Template)), candidates[0])
+            return min(externals, key=lambda choice: choice.seconds, default=own)
         return min(candidates, key=lambda choice: cost.seconds(choice, contest.problem, device))
 
     return list(map(best, contests))
@@ -50,7 +52,7 @@ def by_estimate(contests: Sequence[Contest], plan: Plan) -> list[Choice]:
 
 def choose_products(plan: Plan, targets: Targets, options: Options, judge: Judge) -> Plan:
     """Each distinct problem is judged once. Linear in the number of products."""
-    regions, order = find_regions(plan)
+    regions, order = find_regions(plan, targets)
     grids = {region: Grid.of(region, plan.interface.hints) for region in regions}
     contests: dict[object, Contest] = {}
     entered: dict[Region, list[Contest]] = {region: [] for region in regions}
@@ -91,7 +93,7 @@ def _contest(
     device = describe(targets(place), place)
 
     def possible(offered: Sequence[Choice]) -> list[Choice]:
-        reasons = {c: obstacle(c, problem, device) for c in offered}
+        reasons = {_adapted(c, device): obstacle(c, problem, device) for c in offered}
         for choice, reason in reasons.items():
             if reason is not None:
                 log.debug("%s cannot run as %s: %s", problem, choice, reason)
@@ -104,12 +106,20 @@ def _contest(
     return Contest(problem, device, found, region, point)
 
 
+def _adapted(choice: Choice, device: DeviceInfo) -> Choice:
+    """A CPU's tiles read their operands from memory."""
+    if isinstance(choice, Template) and device.kind == "cpu" and not choice.is_vector:
+        return replace(choice, prologue=False, realign=False)
+    return choice
+
+
 def _steps(
     region: Region, grid: Grid, contests: Sequence[Contest], winners: Mapping[Contest, Choice]
 ) -> Sequence[Launch | Call]:
-    """Equal winners share a case. Far from a size that was only seen, the library is safest."""
+    """Equal winners share a case. Far from a size that was only seen, a GPU's library is safest."""
     chosen = [(winners[contest], contest.problem) for contest in contests]
-    if grid.seen and not isinstance(chosen[0][0], External):
+    on_gpu = contests[0].device.kind != "cpu"
+    if grid.seen and on_gpu and not isinstance(chosen[0][0], External):
         chosen.append((Vendor(), contests[0].problem))
     problems = dict(chosen)
     cases = [steps_for(choice, region, problem) for choice, problem in problems.items()]

@@ -70,6 +70,8 @@ class _Tiler:
 
     def run(self) -> tuple[Statement, ...]:
         kernel, spans = self._kernel, self._schedule.spans
+        if self._schedule.panel is not None:
+            return self._product()
         inner = [span for span in spans if span.axis in kernel.folded]
         stores = [store for store in kernel.stores if not kernel.is_crossing(store)]
         sweeps = self._sweeps([store for store in stores if kernel.is_wide(store)])
@@ -91,6 +93,14 @@ class _Tiler:
                 for fold in kernel.crossing:
                     self._add(Finish(fold), fold, len(self._bodies) - 1)
                 self._store(list(filter(kernel.is_crossing, kernel.stores)))
+        return tuple(self._bodies[0])
+
+    def _product(self) -> tuple[Statement, ...]:
+        (dot,) = (node for node in self._kernel.nodes if isinstance(node, Dot))
+        self._bodies[0].append(Multiply(dot, ()))
+        with self._loops(self._schedule.spans[:-1]):
+            self._add(Finish(dot), dot, len(self._bodies) - 1)
+            self._store(self._kernel.stores)
         return tuple(self._bodies[0])
 
     def _sweeps(self, wide: list[Store]) -> list[tuple[list[Reduce], list[Store]]]:

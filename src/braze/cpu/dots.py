@@ -1,0 +1,142 @@
+"""Spells a matrix product as C: the loops that fill a block of totals on the stack.
+
+They go over the terms in steps, over the block's columns by panels, and over its rows a few at a
+time. Each step is summed apart and then added, which keeps a long sum accurate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from braze import sizes
+from braze.cpu.products import factors, in_panels
+from braze.cpu.vectors import Vectors
+from braze.ir.expr import Load, axes_of
+from braze.ir.kernel import step_along
+from braze.ir.tile import Span
+from braze.sizes import Axis, Size
+from braze.tile.text import Text
+
+
+class Dots:
+    def __init__(self, vectors: Vectors, text: Text) -> None:
+        schedule = vectors.schedule
+        assert schedule.panel is not None
+        self._v, self._text, self._panel = vectors, text, schedule.panel
+        self._rows, self._columns, terms = schedule.spans[-3:]
+        self._m, self._n, self._k = self._rows.axis, self._columns.axis, terms.axis
+        self._a, self._b = factors(schedule.kernel)
+        self._lanes = self._columns.tile
+        self._width = self._panel.vectors * self._lanes
+        # One spare vector keeps the rows out of each other's cache sets.
+        self._pitch = sizes.hint(self._columns.block) // self._lanes + 1
+
+    def total(self) -> str:
+        """The vector at the current point."""
+        m, n = self._m, self._n
+        return f"totals[{m} - {m}_start][(u64)({n} - {n}_start) / LANES]"
+
+    def multiply(self) -> None:
+        text, (m, n, k), depth = self._text, (self._m, self._n, self._k), self._panel.depth
+        text.line(f"f32v totals[{self._rows.block}][{self._pitch}];")
+        steps = f"i64 {k} = {k}_start; {k} < {k}_end || {k} == {k}_start; {k} += {depth}"
+        with text.block(f"for ({steps}) {{", "}"):
+            text.line(f"const i64 depth = least({k}_end - {k}, {depth});")
+            row, terms = self._left()
+            with text.block(f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {self._width}) {{", "}"):
+                text.line(f"const i64 columns = least({n}_end - {n}, {self._width});")
+                panel = self._right()
+                rows = self._panel.rows
+                with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += {rows}) {{", "}"):
+                    text.line("const float *a[MOST_ROWS];")
+                    with text.block(f"UNROLLED (int r = 0; r < {rows}; r++)"):
+                        text.line(f"a[r] = {row};")
+                    self._calls(f"{k} > {k}_start, a, {terms}, {panel}")
+
+    def _calls(self, operands: str) -> None:
+        """One inner loop for each shape of tile. The last rows repeat to fill theirs."""
+        m, rows, vectors = self._m, self._panel.rows, self._panel.vectors
+        heights, widths = _sides(self._rows, rows, 2), _sides(self._columns, self._width, self._lanes)
+        if not isinstance(self._n.extent, int):
+            widths = [self._width]
+        shapes = [(height, width) for width in widths for height in heights]
+        for number, (height, width) in enumerate(shapes):
+            fits = [f"{m}_end - {m} <= {height}"] * (height != heights[-1])
+            fits += [f"columns <= {width}"] * (width != widths[-1])
+            guard = "else " * bool(number) + (f"if ({' && '.join(fits)}) " if fits else "")
+            tile = f"{height}, {width // self._lanes}, &{self.total()}, {self._pitch}"
+            self._text.line(f"{guard}multiply({tile}, {operands}, {vectors}, depth, &next);")
+
+    def _left(self) -> tuple[str, str]:
+        """Where the row `r` starts, and how to find its terms."""
+        text, m, k, (offset,) = self._text, self._m, self._k, self._a.coords
+        row, depth = f"least({m} + r, {m}_end - 1)", self._panel.depth
+        if (step := step_along(offset, k)) is None:
+            along = offset - sizes.substitute(offset, {k: 0})
+            text.line(f"i64 places[{depth}];")
+            with text.block("for (i64 term = 0; term < depth; term++)"):
+                text.line(f"places[term] = {self._spelled(along, {k: f'{k} + term'})};")
+            return f"{self._a.value} + ({self._spelled(offset - along, {m: row})})", "places, 0"
+        if step_along(offset, m) != 1 or sizes.proves_le(step, self._lanes):
+            return self._address(self._a, {m: row}), f"0, {self._v.size(step)}"
+        # Each term is in a cache line of its own, so gather the rows that fit one vector.
+        group = self._lanes // self._panel.rows * self._panel.rows
+        text.line(f"f32v groups[{self._rows.block} / {group} + 1][{depth} + 1];")
+        with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += {group})"):
+            source = f"{self._address(self._a)}, {self._v.size(step)}, depth, {m}_end - {m}"
+            text.line(f"copy_runs(groups[({m} - {m}_start) / {group}], 1, {source});")
+        within = f"(u64)({m} - {m}_start)"
+        return f"(float *)groups[{within} / {group}] + {within} % {group} + r", "0, LANES"
+
+    def _right(self) -> str:
+        """Fills the panel, unless B is in panels already, and plans the fetches for the next."""
+        text, n, k, (offset,) = self._text, self._n, self._k, self._b.coords
+        depth, vectors, width = self._panel.depth, self._panel.vectors, self._width
+        here, down, across = self._address(self._b), step_along(offset, k), step_along(offset, n)
+        if axes_of(offset - in_panels(n, k, width)).isdisjoint((n, k)):
+            self._plan_fetches(0, 1, depth * width)
+            return here
+        text.line(f"f32v panel[{depth}][{vectors}];")
+        if across == 1 and down is not None:
+            text.line(f"copy_runs(*panel, {vectors}, {here}, {self._v.size(down)}, depth, columns);")
+            self._plan_fetches(down, depth, width)
+            return "(float *)panel"
+        if not self._columns.steps_evenly(width):
+            with text.block(f"for (i64 term = 0; term < depth && columns < {width}; term++)"):
+                text.line(f"UNROLLED (int v = 0; v < {vectors}; v++) panel[term][v] = splat_f32(0);")
+        if down == 1 and across is not None:
+            text.line(f"TRANSPOSE(f32, i32, panel, {here}, ({self._v.size(across)}), depth, columns, 0)")
+            self._plan_fetches(across, width, depth)
+            return "(float *)panel"
+        element = self._address(self._b, {k: f"{k} + term", n: f"{n} + column"})
+        with text.block("for (i64 term = 0; term < depth; term++)"):
+            with text.block("for (i64 column = 0; column < columns; column++)"):
+                text.line(f"((float *)panel[term])[column] = *({element});")
+        text.line("upcoming next = {.per_run = 1};")
+        return "(float *)panel"
+
+    def _plan_fetches(self, pitch: Size, runs: int, length: int) -> None:
+        """After a block's last panel comes the first of the next program."""
+        text, (m, n, k), panel = self._text, (self._m, self._n, self._k), self._panel
+        text.line(f"const int beside = {n} + {self._width} < {n}_end, below = {k} + depth < {k}_end;")
+        column = f"beside ? {n} + {self._width} : below ? {n}_start : {n}_end"
+        term = f"beside ? {k} : below ? {k} + depth : {k}_start"
+        start = self._address(self._b, {n: column, k: term})
+        terms = f"({m}_end - {m}_start + {panel.rows - 1}) / {panel.rows} * depth"
+        shape = f"{self._v.size(pitch)}, {runs}, {length}, {terms}"
+        text.line(f"upcoming next = upcoming_of({start}, {shape});")
+
+    def _address(self, load: Load, at: Mapping[Axis, str] = {}) -> str:
+        return f"{load.value} + ({self._spelled(load.coords[0], at)})"
+
+    def _spelled(self, size: Size, at: Mapping[Axis, str]) -> str:
+        return self._v.size(size, instead={axis: f"({text})" for axis, text in at.items()})
+
+
+def _sides(span: Span, whole: int, unit: int) -> list[int]:
+    """The lengths that a tile can have along `span`, rounded up to multiples of `unit`."""
+    extent = span.axis.extent
+    if not isinstance(extent, int):
+        return list(range(unit, whole + 1, unit))
+    last = -(-(extent % whole or whole) // unit) * unit
+    return sorted({last, whole if extent > whole else last})

@@ -1,0 +1,55 @@
+// The inner loop of a float32 matrix product, and the copies that feed it.
+//
+// A panel is a few vectors of B's columns, for one step of terms after another. A is read one
+// element at a time, so it can stay where it is.
+
+#define UNROLLED _Pragma("GCC unroll 8") for
+enum { MOST_ROWS = 6, MOST_VECTORS = 4, LINE = 16, TERMS_PER_FETCH = 8 };
+
+// The memory that the next panel comes from: `lines` in all, in runs that are `pitch` apart.
+// Each fetch takes `rate` of them, which spreads them over the time that this panel takes.
+typedef struct { const float *start; i64 pitch; u32 per_run, lines, rate, done; } upcoming;
+
+INLINE upcoming upcoming_of(const float *start, i64 pitch, u32 runs, u32 length, u32 terms) {
+  const u32 per_run = (length + LINE - 1) / LINE, lines = runs * per_run;
+  return (upcoming){start, pitch, per_run, lines, (lines - 1) / greatest(terms / TERMS_PER_FETCH, 1) + 1};
+}
+
+INLINE void fetch(upcoming *next) {
+  for (u32 end = least(next->done + next->rate, next->lines); next->done < end; next->done++)
+    PREFETCH(next->start + next->done / next->per_run * next->pitch + next->done % next->per_run * LINE);
+}
+
+// Term `k` of a row is `a[row][places[k]]` or, with no `places`, `a[row][k * step]`.
+// The rows of `totals` are `pitch` vectors apart, and those of `panel` are `width` apart.
+INLINE void multiply(const int rows, const int vectors, f32v *totals, const i64 pitch, const int adds,
+                     const float *const *a, const i64 *places, const i64 step, const float *panel,
+                     const i64 width, const i64 depth, upcoming *next) {
+  f32v sums[MOST_ROWS][MOST_VECTORS], b[MOST_VECTORS];
+  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
+  for (i64 k = 0; k < depth;) {
+    fetch(next);
+    for (const i64 end = least(k + TERMS_PER_FETCH, depth); k < end; k++) {
+      const i64 place = places ? places[k] : k * step;
+      UNROLLED (int v = 0; v < vectors; v++) b[v] = load_f32(panel + (k * width + v) * LANES);
+      UNROLLED (int r = 0; r < rows; r++) {
+        const f32v x = splat_f32(a[r][place]);
+        UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = MAD(f32, x, b[v], sums[r][v]);
+      }
+    }
+  }
+  if (adds) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++) sums[r][v] += totals[r * pitch + v];
+  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++) totals[r * pitch + v] = sums[r][v];
+}
+
+// Row `k` of `panel` becomes `count` elements from `p + k * stride`, and then zeros.
+INLINE void copy_runs(f32v *panel, const int vectors, const float *p, i64 stride, i64 depth, i64 count) {
+  if (count >= vectors * LANES) {
+    for (i64 k = 0; k < depth; k++)
+      UNROLLED (int v = 0; v < vectors; v++) panel[k * vectors + v] = load_f32(p + k * stride + v * LANES);
+    return;
+  }
+  for (i64 k = 0; k < depth; k++)
+    for (int v = 0; v < vectors; v++)
+      panel[k * vectors + v] = load_f32_if(p + k * stride + v * LANES, first_lanes(count - v * LANES));
+}
