@@ -30,6 +30,7 @@ from braze.ir.graph import Body
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
 from braze.lower import lower
+from braze.matmul.chains import join_chains
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
 from braze.memory.checker import check_storage
@@ -115,6 +116,8 @@ def compile_graph(
         "layouts": choose_layouts,
         # Plan -> Plan: partial results where rows are too few, or a reduction crosses them
         "split": functools.partial(split_reductions, targets=targets),
+        # Plan -> Plan: attention's two products and the softmax between them become one kernel
+        "chains": functools.partial(join_chains, targets=targets, options=options),
         # Plan -> Plan: the vendor's call or braze's own kernels, for each matrix product
         "products": functools.partial(
             choose_products, targets=targets, options=options, judge=judge

@@ -43,7 +43,9 @@ class Dots:
         with text.block(f"for ({steps}) {{", "}"):
             text.line(f"const i64 depth = least({k}_end - {k}, {depth});")
             row, terms = self._left()
-            with text.block(f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {self._width}) {{", "}"):
+            with text.block(
+                f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {self._width}) {{", "}"
+            ):
                 text.line(f"const i64 columns = least({n}_end - {n}, {self._width});")
                 panel = self._right()
                 rows = self._panel.rows
@@ -56,7 +58,10 @@ class Dots:
     def _calls(self, operands: str) -> None:
         """One inner loop for each shape of tile. The last rows repeat to fill theirs."""
         m, rows, vectors = self._m, self._panel.rows, self._panel.vectors
-        heights, widths = _sides(self._rows, rows, 2), _sides(self._columns, self._width, self._lanes)
+        heights, widths = (
+            _sides(self._rows, rows, 2),
+            _sides(self._columns, self._width, self._lanes),
+        )
         if not isinstance(self._n.extent, int):
             widths = [self._width]
         shapes = [(height, width) for width in widths for height in heights]
@@ -98,14 +103,20 @@ class Dots:
             return here
         text.line(f"f32v panel[{depth}][{vectors}];")
         if across == 1 and down is not None:
-            text.line(f"copy_runs(*panel, {vectors}, {here}, {self._v.size(down)}, depth, columns);")
+            text.line(
+                f"copy_runs(*panel, {vectors}, {here}, {self._v.size(down)}, depth, columns);"
+            )
             self._plan_fetches(down, depth, width)
             return "(float *)panel"
         if not self._columns.steps_evenly(width):
             with text.block(f"for (i64 term = 0; term < depth && columns < {width}; term++)"):
-                text.line(f"UNROLLED (int v = 0; v < {vectors}; v++) panel[term][v] = splat_f32(0);")
+                text.line(
+                    f"UNROLLED (int v = 0; v < {vectors}; v++) panel[term][v] = splat_f32(0);"
+                )
         if down == 1 and across is not None:
-            text.line(f"TRANSPOSE(f32, i32, panel, {here}, ({self._v.size(across)}), depth, columns, 0)")
+            text.line(
+                f"TRANSPOSE(f32, i32, panel, {here}, ({self._v.size(across)}), depth, columns, 0)"
+            )
             self._plan_fetches(across, width, depth)
             return "(float *)panel"
         element = self._address(self._b, {k: f"{k} + term", n: f"{n} + column"})
@@ -118,7 +129,9 @@ class Dots:
     def _plan_fetches(self, pitch: Size, runs: int, length: int) -> None:
         """After a block's last panel comes the first of the next program."""
         text, (m, n, k), panel = self._text, (self._m, self._n, self._k), self._panel
-        text.line(f"const int beside = {n} + {self._width} < {n}_end, below = {k} + depth < {k}_end;")
+        text.line(
+            f"const int beside = {n} + {self._width} < {n}_end, below = {k} + depth < {k}_end;"
+        )
         column = f"beside ? {n} + {self._width} : below ? {n}_start : {n}_end"
         term = f"beside ? {k} : below ? {k} + depth : {k}_start"
         start = self._address(self._b, {n: column, k: term})

@@ -26,15 +26,18 @@ from braze.ir.expr import (
     axes_of,
 )
 from braze.ir.graph import Store
+from braze.ir.ops import NO_SCRATCH
 from braze.ir.tile import (
     Accumulate,
     Advance,
     Begin,
+    Chain,
     Finish,
     Keep,
     Let,
     Loop,
     Multiply,
+    Phase,
     Prefetch,
     Recall,
     Span,
@@ -51,17 +54,18 @@ _PARAMETERS = "const i64 *args, i64 first, i64 last"
 
 
 def print_c(code: TileCode) -> str:
-    return _Printer(code).run()
+    return _Printer(code, Text()).run()
 
 
 def lanes_of(code: TileCode) -> int:
-    return max([4, *(span.tile for span in code.schedule.spans)])
+    schedules = code.schedule.chain.phases if code.schedule.chain else [code.schedule]
+    return max([4, *(span.tile for schedule in schedules for span in schedule.spans)])
 
 
 class _Printer:
-    def __init__(self, code: TileCode) -> None:
+    def __init__(self, code: TileCode, text: Text) -> None:
         self._code = code
-        self._text = Text()
+        self._text = text
         self._spans = code.schedule.spans
         self._v = Vectors(code.schedule, self._text)
         self._folds = Folds(self._v, self._text)
@@ -76,20 +80,51 @@ class _Printer:
                 text.line(f"{element} *const {value} = ({element} *)args[{k}];")
             for k, symbol in enumerate((*code.symbols, *code.scalars), len(code.buffers)):
                 text.line(f"const i64 {symbol} = args[{k}];")
-            for node in (*_kept(code.body), *code.schedule.kernel.crossing):
-                self._v.declare_row(node)
+            if code.schedule.chain is not None:
+                self._allocate(code.schedule.chain)
             with text.block("for (i64 program = first; program < last; program++) {", "}"):
                 self._find_blocks()
-                lanes = self._enter_unlooped()
-                for load in self._turned:
-                    self._turn(load)
-                self._statements(code.body, lanes)
+                self._block()
             text.line("return 0;")
         if code.packed:
             with text.block(f"int {ENTRY}({_PARAMETERS}) {{", "}"):
                 width = 1 + len(code.parameters)
                 text.line(f"return run_packed(member, {width}, args, first, last);")
         return str(text)
+
+    def _block(self) -> None:
+        code, chain = self._code, self._code.schedule.chain
+        if chain is not None:
+            before = f"{self._spans[-3].axis}_start * ({self._v.size(chain.pitch)})"
+            self._text.line(f"f32_t *const {chain.scores} = scratch - {before};")
+        for node in (*_kept(code.body), *code.schedule.kernel.crossing):
+            self._v.declare_row(node)
+        lanes = self._enter_unlooped()
+        for load in self._turned:
+            self._turn(load)
+        self._statements(code.body, lanes)
+
+    def _allocate(self, chain: Chain) -> None:
+        """On the heap, since the rows may have any length."""
+        self._text.line(f"SCRATCH(scratch, {self._v.size(self._spans[-3].block * chain.pitch)});")
+        if NO_SCRATCH in self._code.faults:
+            self._text.line(f"if (!scratch) return {self._code.faults.index(NO_SCRATCH) + 1};")
+
+    def _phase(self, phase: Phase) -> None:
+        """Of its own axes, only the first can have several blocks."""
+        columns, *whole = phase.schedule.spans[len(self._spans) - 2 :]
+        axis, extent, step = columns.axis, *map(self._v.size, (columns.axis.extent, columns.block))
+        steps = f"i64 {axis}_start = 0; {axis}_start < {extent}; {axis}_start += {step}"
+        with self._text.block("{" if columns.is_whole else f"for ({steps}) {{", "}"):
+            if columns.is_whole:
+                whole.append(columns)
+            else:
+                self._text.line(f"const i64 {axis}_end = least({axis}_start + {step}, {extent});")
+            for span in whole:
+                end = self._v.size(span.axis.extent)
+                self._text.line(f"const i64 {span.axis}_start = 0, {span.axis}_end = {end};")
+            code = replace(self._code, schedule=phase.schedule, body=phase.body)
+            _Printer(code, self._text)._block()
 
     def _find_blocks(self) -> None:
         blocks, split = self._code.schedule.blocks, self._code.schedule.kernel.split
@@ -145,6 +180,8 @@ class _Printer:
                     begun.add(fold)
                 case Accumulate(fold):
                     self._folds.accumulate(fold, lanes)
+                case Phase():
+                    self._phase(statement)
                 case Multiply():
                     Dots(self._v, self._text).multiply()
                 case Finish(Dot() as dot):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from braze import sizes
 from braze.hardware import Cpu
-from braze.ir.expr import Dot, Load
+from braze.ir.expr import Load
 from braze.ir.kernel import Kernel
 from braze.ir.tile import Panel, Schedule, Span
 from braze.sizes import Axis, Size
@@ -19,8 +19,8 @@ def product_schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
     assert template is not None
     lanes, terms = cpu.vector_bytes // 4, k.extent if kernel.split is None else kernel.split.chunk
     width = panel_width(n.extent, cpu)
-    panel = Panel(min(6, lanes), width // lanes, _even(terms, template.k, LINE))
-    height, length = _even(m.extent, template.m, panel.rows), _even(n.extent, template.n, width)
+    panel = Panel(min(6, lanes), width // lanes, even(terms, template.k, LINE))
+    height, length = even(m.extent, template.m, panel.rows), even(n.extent, template.n, width)
     spans = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, height), Span(n, lanes, length))
     grain = sizes.ceildiv(THREAD_TERMS // (height * length) + 1, sizes.maximum(terms, 1))
     return Schedule(kernel, (*spans, Span(k, 1, terms)), panel=panel, grain=grain)
@@ -29,10 +29,10 @@ def product_schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
 def panel_width(columns: Size, cpu: Cpu) -> int:
     """Six rows of totals, and one of B, take most of the 32 or 16 registers."""
     lanes = cpu.vector_bytes // 4
-    return _even(columns, lanes * (4 if cpu.vector_bytes == 64 else 2), lanes)
+    return even(columns, lanes * (4 if cpu.vector_bytes == 64 else 2), lanes)
 
 
-def _even(extent: Size, most: int, unit: int) -> int:
+def even(extent: Size, most: int, unit: int) -> int:
     """The multiple of `unit` that cuts `extent` into as few blocks as `most` does, and no more."""
     if isinstance(extent, int) and extent > 0:
         most = -(-extent // -(-extent // most))
@@ -41,7 +41,8 @@ def _even(extent: Size, most: int, unit: int) -> int:
 
 def factors(kernel: Kernel) -> tuple[Load, Load]:
     """On a CPU both are in memory, and the offset of each is a sum of one part for each axis."""
-    ((left, right),) = (node.factors for node in kernel.nodes if isinstance(node, Dot))
+    (dot,) = kernel.dots
+    left, right = dot.factors
     assert isinstance(left, Load) and isinstance(right, Load)
     return left, right
 

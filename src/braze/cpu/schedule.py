@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from braze import sizes
+from braze.cpu.chains import chain_schedule
 from braze.cpu.products import product_schedule
 from braze.hardware import Cpu
 from braze.ir.expr import Fold, Load, Reduce, axes_of, lookups_in
@@ -27,7 +28,7 @@ def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[Schedule]:
     """The preferred one, and then others near it."""
     if kernel.template is not None:
         if not kernel.template.is_vector:
-            yield product_schedule(kernel, cpu)
+            yield (product_schedule if len(kernel.dots) == 1 else chain_schedule)(kernel, cpu)
             return
         lone: dict[Leaf, Size] = {axis: 0 for axis in kernel.rows if axis.extent == 1}
         kernel = replace(kernel.rewritten(lone), template=None)

@@ -54,7 +54,9 @@ class Vectors:
     def define(self, node: Expr, k: int, text: str) -> None:
         self._text.line(f"const {node.type.value}v {self.use(node, k)} = {text};")
 
-    def size(self, size: Size, k: int = 0, lane: str = "0", instead: Mapping[Leaf, str] = {}) -> str:
+    def size(
+        self, size: Size, k: int = 0, lane: str = "0", instead: Mapping[Leaf, str] = {}
+    ) -> str:
         """`size` at one lane of the k-th vector."""
 
         def leaf(leaf: Leaf) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from braze import sizes
 from braze.interning import derived
-from braze.ir.expr import Expr, Load, Reduce, Scan, Value, axes_of
+from braze.ir.expr import Dot, Expr, Load, Reduce, Scan, Value, axes_of
 from braze.ir.graph import Call, Interface, Origin, Store
 from braze.ir.partition import Gap, Partition
 from braze.ir.template import Template
@@ -63,6 +63,11 @@ class Kernel:
     @derived
     def loads(self) -> list[Load]:
         return [node for node in self.nodes if isinstance(node, Load)]
+
+    @derived
+    def dots(self) -> list[Dot]:
+        """In a chain of two, the first runs along an axis of its own, and feeds the second."""
+        return [node for node in self.nodes if isinstance(node, Dot)]
 
     @derived
     def indices(self) -> list[Size]:

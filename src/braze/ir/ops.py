@@ -148,3 +148,6 @@ class Fault:
     exception: type[Exception]
     message: str
     on_gpu: bool = True  # whether eager detects it there too
+
+
+NO_SCRATCH = Fault(RuntimeError, "there is not enough memory for a block of attention's scores")

@@ -94,6 +94,16 @@ class Panel:
 
 
 @dataclass(frozen=True)
+class Chain:
+    """A program runs each of the `phases` over its block of rows. They share those rows of
+    `scores`, which are `pitch` elements apart and exist only for the block."""
+
+    phases: tuple[Schedule, ...]
+    scores: Value
+    pitch: Size
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How `kernel` runs. Any schedule gives the right answer for any sizes."""
 
@@ -112,6 +122,7 @@ class Schedule:
     prefetches: bool = False  # CPU: a row's costliest pass, or a transposing loop, fetches ahead
     transposed: Axis | None = None  # CPU: loads that are contiguous along it are turned in blocks
     panel: Panel | None = None  # CPU: a block's product is found before the loops over its points
+    chain: Chain | None = None  # CPU
     grain: Size = 1  # CPU: the fewest programs that are worth a thread
 
     @property
@@ -253,9 +264,17 @@ class Loop:
     again: frozenset[Value] = frozenset()  # the buffers that a later sweep reads too
 
 
+@dataclass(frozen=True)
+class Phase:
+    """One kernel of a chain, over all blocks of the axes that are its own."""
+
+    schedule: Schedule
+    body: tuple[Statement, ...]
+
+
 Statement: TypeAlias = (
     Let | Begin | Accumulate | Multiply | Finish | Advance | Keep | Recall | Prefetch | Store | Loop
-)
+) | Phase
 
 
 @dataclass(frozen=True)

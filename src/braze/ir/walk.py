@@ -56,11 +56,15 @@ class Rewriter:
     """
 
     def __init__(
-        self, mapping: Mapping[Leaf, Size] = {}, visit: Callable[[Expr], Expr] | None = None
+        self,
+        mapping: Mapping[Leaf, Size] = {},
+        visit: Callable[[Expr], Expr] | None = None,
+        known: Mapping[Expr, Expr] = {},
     ) -> None:
+        """The `known` nodes become what they map to, unvisited."""
         self._mapping = dict(mapping)
         self._visit = visit
-        self._done: dict[Expr, Expr] = {}
+        self._done = dict(known)
 
     def __call__(self, root: Expr) -> Expr:
         for node in walk([root], self._done):

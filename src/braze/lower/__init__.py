@@ -13,6 +13,7 @@ from braze.lower import (
     control,
     convolution,
     factories,
+    flex,
     foreach,
     indexing,
     losses,
@@ -34,6 +35,7 @@ from braze.options import Options
 
 FAMILIES = (
     activations,
+    attention,
     convolution,
     factories,
     foreach,
@@ -51,7 +53,7 @@ FAMILIES = (
 RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
 FORMS = {
     op: form
-    for family in (associative, attention, control, mutation, numbers, views)
+    for family in (associative, control, flex, mutation, numbers, views)
     for op, form in family.FORMS.items()
 }
 

@@ -1,271 +1,108 @@
-"""`flex_attention` as library matmuls, with the user's score and mask functions fused between them.
+"""A CPU's `scaled_dot_product_attention`, as products with a softmax between them.
 
-The whole matrix of scores is stored, and as in eager only the mask's function decides what is seen.
+The forward pass then becomes one kernel, like any attention that is written out by hand. Where
+that would lose to the library's kernel, in time or in memory, the library keeps the op.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
-from torch.fx import GraphModule, Node
 
 from braze import sizes
-from braze.frontend import nodes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
-from braze.ir.graph import Window
-from braze.ir.ops import MAX, SUM
-from braze.ir.types import I32, type_of
-from braze.lower.builder import Coords, Formula, Like, Unsupported, View, checked, lazy
-from braze.lower.calls import add_call, new_window
-from braze.lower.formulas import Open, opened
-from braze.lower.graph import Form, Lowering
-from braze.lower.indexing import BAD_INDEX
-from braze.lower.scatter import accumulated
+from braze.ir.ops import SUM
+from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
+from braze.lower.calls import has_own_products
+from braze.lower.heads import Heads, is_masked, softmax
 
 aten = torch.ops.aten
+RULES = Rules()
 
-LN2 = math.log(2)
-SCATTER = "flex_lib.zeros_and_scatter.default"  # how a captured tensor's gradient is traced
-
-
-class _Scattered(NamedTuple):
-    """One point's share in the gradient of a captured tensor."""
-
-    indices: Any
-    amount: Any
+FEWEST_KEYS = 16
+LONGEST_CAUSAL = 512  # keys; beyond this the library skips the blocks that are masked
+WIDEST_HEAD = 256
+MOST_STORED = 1 << 22  # scores, of which the backward pass holds two arrays
 
 
-class _Attention:
-    """What both passes share. Scores have the shape [batch, head, query, key]."""
+def _scores(
+    b: Builder, qkv: Sequence[View], is_causal: bool, mask: View | None, scale: float | None
+) -> tuple[Heads, View, float]:
+    q, k, v = qkv
+    if not has_own_products(b.target, b.options) or any(
+        x.dtype is not torch.float32 for x in (*qkv, mask or q)
+    ):
+        raise Unsupported("braze's products would not be faster")
+    most_keys, is_alike = sizes.bounds(k.shape[2])[1], q.shape[0] == k.shape[0] == v.shape[0]
+    if most_keys < FEWEST_KEYS or (is_causal and most_keys > LONGEST_CAUSAL) or not is_alike:
+        raise Unsupported("the library suits this many keys")
+    width = q.shape[3]
+    if not (isinstance(width, int) and width <= WIDEST_HEAD and isinstance(scale, float | None)):
+        raise Unsupported("its heads are wide, or their scale is not fixed")
+    heads, factor = Heads(b, q, k), 1 / math.sqrt(width) if scale is None else scale
+    products = heads.product(q, k, q.dtype, flip_right=True)
 
-    def __init__(
-        self,
-        lowering: Lowering,
-        qkv: Sequence[Window],
-        scale: Any,
-        mask: GraphModule,
-        captured: Any,
-    ) -> None:
-        self._lowering, self._b = lowering, lowering.b
-        self.q, self.k, self.v = map(lowering.layouts.readable, qkv)
-        self._group = sizes.exact_div(self.q.shape[1], self.k.shape[1])
-        if (
-            self._group is None
-            or any(0 in x.shape for x in qkv)
-            or not isinstance(scale, float | int)
-        ):
-            raise Unsupported("an operand is empty, or the heads or the scale are not fixed")
-        self.dtype, self.scale, self._device = self.q.dtype, scale, qkv[0].value.device
-        self.wide = torch.promote_types(self.dtype, torch.float32)
-        self.shape = (*self.q.shape[:3], self.k.shape[2])
-        (self._mask,) = nodes.leaves(self.function(mask, [torch.int32] * 4, captured))
-        self._products = self.product(self.q, self.k, self.wide, flip_right=True)
+    def score(i: Coords) -> Expr:
+        scaled = products.at(i) * factor
+        seen = ex.where(ex.at_least(i[2], i[3]), scaled, -math.inf) if is_causal else scaled
+        return seen if mask is None else seen + mask.at(i)
 
-    def function(self, module: GraphModule, dtypes: Sequence[torch.dtype], captured: Any) -> Any:
-        holes = [Like((), (), dtype, self._device) for dtype in dtypes]
-        return opened(self._lowering, module, holes, captured, {SCATTER: _scatter})
-
-    def apply(self, function: Open, i: Coords, *extra: Expr) -> Expr:
-        """A function of the score and the four coordinates."""
-        operands = (self._products.at(i) * self.scale, *(ex.index(c, I32) for c in i), *extra)
-        return function.at((), list(map(_constant, operands)))
-
-    def is_seen(self, i: Coords) -> Expr:
-        seen: Expr = self._mask.at((), [_constant(ex.index(c, I32)) for c in i])
-        return seen
-
-    def scores(self, module: GraphModule, captured: Any) -> View:
-        dtypes = [self.dtype, *[torch.int32] * 4]
-        (modified,) = nodes.leaves(self.function(module, dtypes, captured))
-
-        def score(i: Coords) -> Expr:
-            value = ex.cast(self.apply(modified, i), type_of(self.wide))
-            return ex.where(self.is_seen(i), value, -math.inf)
-
-        return self._b.compute(self.shape, score, self.wide)
-
-    def product(
-        self,
-        x: View,
-        y: View,
-        dtype: torch.dtype,
-        *,
-        flip_left: bool = False,
-        flip_right: bool = False,
-    ) -> View:
-        """`x @ y` for each head. The query heads that share a key head are rows of one matrix."""
-        batch, heads = self.q.shape[0], self.k.shape[1]
-        rows, columns = x.shape[3 if flip_left else 2], y.shape[2 if flip_right else 3]
-        shape = (batch, heads if flip_left else x.shape[1], rows, columns)
-        out = new_window(self._b, self._b.value(shape, dtype))
-        operands = (self._matrices(x, dtype, flip_left), self._matrices(y, dtype, flip_right))
-        add_call(self._b, aten.bmm.out, operands, {}, [], given=self._folded(out, False))
-        return View.of(out.value)
-
-    def _matrices(self, x: View, dtype: torch.dtype, flip: bool) -> Window:
-        shape = (self.q.shape[0], *x.shape[1:])
-        if (shape, dtype) != (x.shape, x.dtype):
-            x = self._b.compute(shape, x.at, dtype)
-        return self._folded(self._b.strided(x, sizes.dense_strides(shape)), flip)
-
-    def _folded(self, x: Window, flip: bool) -> Window:
-        batch, heads, rows, columns = x.shape
-        if heads != self.k.shape[1]:
-            heads, rows = self.k.shape[1], rows * self._group  # type: ignore[operator]
-        if flip:
-            return Window(
-                x.value, (batch * heads, columns, rows), (rows * columns, 1, columns), x.offset
-            )
-        return Window(
-            x.value, (batch * heads, rows, columns), (rows * columns, columns, 1), x.offset
-        )
+    return heads, lazy(products.shape, score), factor
 
 
-def _constant(element: Expr) -> Formula:
-    return lambda coords: element
+@RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def attention(
+    b: Builder,
+    q: View,
+    k: View,
+    v: View,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: View | None = None,
+    scale: float | None = None,
+) -> Sequence[Result]:
+    """The second result is each row's log-sum-exp, or 0 if all of it is masked."""
+    if dropout != 0:
+        raise Unsupported("the library refuses dropout")
+    heads, scores, _ = _scores(b, (q, k, v), is_causal, attn_mask, scale)
+    weights, top, total = softmax(b, scores, q.dtype)
+
+    def log_total(i: Coords) -> Expr:
+        largest = top.at((*i, 0))
+        return ex.where(is_masked(largest), 0, largest + apply("log", total.at((*i, 0))))
+
+    logs = b.compute(q.shape[:3], log_total)
+    return heads.product(weights, v, q.dtype).at, logs
 
 
-def forward(
-    lowering: Lowering,
-    node: Node,
-    q: Window,
-    k: Window,
-    v: Window,
-    score: GraphModule,
-    blocks: Sequence[Any],
-    scale: Any,
-    settings: Any,
-    score_captured: Sequence[Any] = (),
-    mask_captured: Sequence[Any] = (),
-) -> Any:
-    b, a = lowering.b, _Attention(lowering, (q, k, v), scale, blocks[-1], mask_captured)
-    scores = a.scores(score, score_captured)
-    top = b.reduce(MAX, a.shape, [3], scores.at)
-
-    def weight(i: Coords) -> Expr:
-        return apply("exp", scores.at(i) - ex.where(_is_masked(top.at(i)), 0, top.at(i)))
-
-    total = b.reduce(SUM, a.shape, [3], weight)
-    weights = b.compute(
-        a.shape, lambda i: ex.where(_is_masked(top.at(i)), 0, weight(i) / total.at(i)), a.dtype
-    )
-    results = (
-        a.product(weights, a.v, a.dtype).at,
-        lambda i: (top.at((*i, 0)) + apply("log", total.at((*i, 0)))) / LN2,
-        lambda i: top.at((*i, 0)) / LN2,
-    )
-    return list(map(lowering.layouts.stored, results, map(lowering.layouts.like, node.meta["val"])))
-
-
-def _is_masked(row: Expr) -> Expr:
-    return apply("eq", row, -math.inf)
-
-
-def backward(
-    lowering: Lowering,
-    node: Node,
-    q: Window,
-    k: Window,
-    v: Window,
-    out: Window,
-    log_total: Window,
-    out_grad: Window | None,
-    log_total_grad: Window | None,
-    score: GraphModule,
-    joint: GraphModule | None,
-    blocks: Sequence[Any],
-    scale: Any,
-    settings: Any,
-    score_captured: Sequence[Any] = (),
-    mask_captured: Sequence[Any] = (),
-) -> Any:
-    if joint is None or not _only_returns_scatters(joint):
-        raise Unsupported("the gradient of a captured tensor is not one plain scatter")
-    b, a = lowering.b, _Attention(lowering, (q, k, v), scale, blocks[-1], mask_captured)
-    type, scores = type_of(a.wide), a.scores(score, score_captured)
-    result, logs = lowering.layouts.readable(out), lowering.layouts.readable(log_total)
-    zero = lazy(result.shape, lambda i: ex.const(0, type))
-    grad = zero if out_grad is None else lowering.layouts.readable(out_grad)
-    log_grad = None if log_total_grad is None else lowering.layouts.readable(log_total_grad)
-
-    def weight(i: Coords) -> Expr:
-        shift = ex.cast(logs.at(i[:3]), type) * LN2
-        return ex.where(_is_masked(shift), 0, apply("exp", scores.at(i) - shift))
-
-    weights = b.compute(a.shape, weight, a.wide)
-    weight_grads = a.product(grad, a.v, a.wide, flip_right=True)
-    mean = b.reduce(SUM, result.shape, [3], lambda i: result.at(i) * grad.at(i))
-
-    def modified_grad(i: Coords) -> Expr:
-        centred = weight_grads.at(i) - mean.at(i)
-        if log_grad is not None:
-            centred += ex.cast(log_grad.at(i[:3]), type) / LN2
-        return weights.at(i) * centred
-
-    incoming = b.compute(a.shape, modified_grad, a.wide)
-    chained, *rest = a.function(joint, [a.dtype, *[torch.int32] * 4, a.dtype], score_captured)
-
-    def at(function: Open, i: Coords) -> Expr:
-        return a.apply(function, i, incoming.at(i))
-
+@RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def attention_backward(
+    b: Builder,
+    grad: View,
+    q: View,
+    k: View,
+    v: View,
+    out: View,
+    logs: View,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: View | None = None,
+    scale: float | None = None,
+) -> Sequence[Result]:
+    if sizes.bounds(sizes.product((*q.shape[:3], k.shape[2])))[1] > MOST_STORED:
+        raise Unsupported("its scores would take too much memory")
+    heads, scores, factor = _scores(b, (q, k, v), is_causal, attn_mask, scale)
+    weights = b.compute(scores.shape, lambda i: apply("exp", scores.at(i) - logs.at(i[:3])))
+    v_grad = heads.product(weights, grad, q.dtype, flip_left=True)
+    mean = b.reduce(SUM, out.shape, [3], lambda i: out.at(i) * grad.at(i))
+    pulls = heads.product(grad, v, q.dtype, flip_right=True)
     score_grads = b.compute(
-        a.shape, lambda i: ex.where(a.is_seen(i), at(chained, i) * a.scale, 0), a.dtype
+        scores.shape, lambda i: weights.at(i) * (pulls.at(i) - mean.at(i)) * factor
     )
-    grads = (
-        a.product(score_grads, a.k, a.dtype),
-        a.product(score_grads, a.q, a.dtype, flip_left=True),
-        a.product(weights, grad, a.dtype, flip_left=True),
-    )
-
-    def summed(x: View, example: torch.Tensor) -> Window:
-        like = lowering.layouts.like(example)
-        shared = like.shape[0] != x.shape[0]  # keys and values that serve the whole batch
-        return lowering.layouts.stored(
-            (b.reduce(SUM, x.shape, [0], x.at) if shared else x).at, like
-        )
-
-    def captured_grad(share: Any, example: torch.Tensor | None) -> Window | None:
-        if share is None or example is None:
-            return None
-        like = lowering.layouts.like(example)
-        indices, amount = share if isinstance(share, _Scattered) else ((), share)
-        if len(indices) != len(like.shape) or any(x.view.shape for x in (*indices, amount)):
-            raise Unsupported("a captured tensor is not read one element at a time")
-        if not indices:
-            return lowering.layouts.stored(
-                b.fold(SUM, (), a.shape, lambda _, i: at(amount, i)).at, like
-            )
-
-        def update(i: Coords) -> tuple[Coords, Expr, Expr]:
-            pairs = zip(indices, like.shape, strict=True)
-            place = tuple(checked(at(index, i), n, BAD_INDEX, wraps=True) for index, n in pairs)
-            return place, at(amount, i), a.is_seen(i)
-
-        start = lazy(like.shape, lambda i: ex.const(0, type_of(like.dtype)))
-        return lowering.layouts.stored(
-            accumulated(b, start, a.shape, update, repeatable=False).at, like
-        )
-
-    *examples, captured = node.meta["val"]
-    return [*map(summed, grads, examples), list(map(captured_grad, rest[4:], captured))]
-
-
-def _only_returns_scatters(joint: GraphModule) -> bool:
-    scatters = [node for node in joint.graph.nodes if nodes.op_name(node.target) == SCATTER]
-    return all(user.op == "output" for node in scatters for user in node.users)
-
-
-def _scatter(
-    lowering: Lowering, node: Node, shape: Any, indices: Any, amount: Window
-) -> _Scattered:
-    return _Scattered(indices, amount)
-
-
-FORMS: Mapping[Any, Form] = {
-    "flex_attention": forward,
-    "flex_attention_backward": backward,
-}
+    q_grad = heads.product(score_grads, k, q.dtype)
+    return q_grad.at, heads.product(score_grads, q, q.dtype, flip_left=True).at, v_grad.at

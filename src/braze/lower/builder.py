@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from braze import sizes
-from braze.hardware import Gpu, Targets
+from braze.hardware import Gpu, Target, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Reduce, Scan, Value
 from braze.ir.graph import Call, Number, Origin, Stage, Store, Window, coordinates, only_axes
@@ -193,8 +193,12 @@ class Builder:
         return self.likes[0]
 
     @property
+    def target(self) -> Target:
+        return self._targets(self.device)
+
+    @property
     def on_gpu(self) -> bool:
-        return isinstance(self._targets(self.device), Gpu)
+        return isinstance(self.target, Gpu)
 
     def serial(self) -> int:
         return next(self._names)

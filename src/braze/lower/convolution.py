@@ -112,7 +112,9 @@ def _depthwise(
             for across in range(width):
                 pixel = source.at((*i[:2], row, i[3] * stride[-1] + across * dilation[-1]))
                 factor = filters.at((i[1], 0, down, across))
-                partial = pixel * factor if partial is None else multiply_add(pixel, factor, partial)
+                partial = (
+                    pixel * factor if partial is None else multiply_add(pixel, factor, partial)
+                )
             assert partial is not None
             sums.append(partial)
         return sum(sums[1:], sums[0])

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
-
-import torch
 
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
+from braze.lower.calls import is_full_precision
 from braze.matmul.choices import Problem
 
 DEPTH = 128  # terms that are summed in registers
@@ -34,7 +32,7 @@ def templates(problem: Problem, device: DeviceInfo) -> list[Template]:
     sides = [(m, n) for m, n in itertools.product(SIDES, SIDES[2:]) if m * n <= MOST_TOTALS]
     is_long = problem.k >= LONG_K and not problem.dynamic and problem.op != "convolution"
     found = [
-        Template(m, n, DEPTH, splits=splits, prologue=False, epilogue=fuses)
+        Template(m, n, DEPTH, splits=splits, epilogue=fuses)
         for (m, n), splits in itertools.product(sides, {1, device.cores if is_long else 1})
     ]
     by_time = {_time(template, problem, device): template for template in reversed(found)}
@@ -42,9 +40,8 @@ def templates(problem: Problem, device: DeviceInfo) -> list[Template]:
 
 
 def is_promising(template: Template, problem: Problem, device: DeviceInfo) -> bool:
-    """Only x86 was measured. At a lower precision, the library may use faster instructions."""
-    library: Any = torch.backends.mkldnn
-    if device.arch not in ("avx2", "avx512") or library.matmul.fp32_precision in ("bf16", "tf32"):
+    """No other processor than x86 was measured."""
+    if device.arch not in ("avx2", "avx512") or not is_full_precision():
         return False
     if problem.batch * problem.m * problem.k * problem.n < FEWEST_TERMS:
         return False

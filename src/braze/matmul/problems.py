@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.ir.expr import Value, axes_of
-from braze.ir.kernel import Kernel, step_along
+from braze.ir.kernel import Kernel
 from braze.ir.walk import cost
 from braze.matmul.choices import VECTOR_BYTES, Neighbour, Operand, Problem
 from braze.matmul.regions import Region
@@ -35,9 +35,7 @@ def problem_at(region: Region, point: Point) -> Problem:
     if region.epilogue is not None:
         out = region.window("out").value
         epilogue = _neighbour(region.epilogue.launch.kernel, out, region.is_needed, point)
-        accesses = Kernel(region.rows, (), region.epilogue.stores).accesses
-        steps = {step_along(at, region.rows[-1]) for _, at in accesses}
-        epilogue = replace(epilogue, is_strided=not steps <= {0, 1})
+        epilogue = replace(epilogue, is_strided=region.epilogue.is_strided)
     counts = {name: value_at(extent, point) for name, extent in extents.items()}
     return Problem(
         op=region.op,

@@ -15,7 +15,7 @@ from braze.hardware import Cpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load, Value
 from braze.ir.graph import Call, Store, Window, storage_owners
-from braze.ir.kernel import Kernel, Launch, Plan
+from braze.ir.kernel import Kernel, Launch, Plan, step_along
 from braze.ir.types import LOADABLE
 from braze.ir.walk import Rewriter
 from braze.matmul.convolutions import as_product
@@ -40,6 +40,7 @@ class Prologue:
     position: int
     launch: Launch
     element: Expr  # of the operand, over the product's axes
+    is_copy: bool  # the element is a load that is contiguous one way, and strided along K
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Epilogue:
     position: int
     launch: Launch
     stores: tuple[Store, ...]  # over the product's axes
+    is_strided: bool  # it touches something that is not contiguous along N
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,7 @@ class Region:
     prologues: Mapping[str, Prologue]  # by the name of the operand
     epilogue: Epilogue | None
     is_needed: bool  # whether anything but the epilogue reads the result
+    on_cpu: bool
     gathered: Size | None = None  # of a convolution, the offset of A's elements
 
     @property
@@ -113,7 +116,9 @@ def find_regions(plan: Plan, targets: Targets) -> tuple[list[Region], list[int]]
     Costs up to three bounded searches for each product.
     """
     calls = [(k, step) for k, step in enumerate(plan.steps) if isinstance(step, Call)]
-    products = [r for k, call in calls if (r := _alone(k, call) or _convolving(k, call, targets))]
+    products = [
+        r for k, call in calls if (r := product_of(k, call, targets) or _patches(k, call, targets))
+    ]
     if not products:
         return [], list(range(len(plan.steps)))
     finder = _Finder(plan)
@@ -122,7 +127,7 @@ def find_regions(plan: Plan, targets: Targets) -> tuple[list[Region], list[int]]
     return regions, finder.order()
 
 
-def _alone(position: int, step: Call) -> Region | None:
+def product_of(position: int, step: Call, targets: Targets) -> Region | None:
     if step.native is None or step.native.op not in ARGUMENTS:
         return None
     arguments = dict(zip(ARGUMENTS[step.native.op], step.native.arguments, strict=False))
@@ -139,15 +144,16 @@ def _alone(position: int, step: Call) -> Region | None:
     ):
         return None
     *rows, k = (Axis(number, n) for number, n in enumerate((*out.shape, a.shape[-1])))
-    return Region(position, step, arguments, tuple(rows), k, {}, None, True)
+    on_cpu = isinstance(targets(out.value.device), Cpu)
+    return Region(position, step, arguments, tuple(rows), k, {}, None, True, on_cpu)
 
 
-def _convolving(position: int, call: Call, targets: Targets) -> Region | None:
+def _patches(position: int, call: Call, targets: Targets) -> Region | None:
     """Only a CPU has a template that gathers."""
     if (found := as_product(call)) is None or not isinstance(targets(call.writes[0].device), Cpu):
         return None
     *rows, k = found.axes
-    return Region(position, call, found.windows, tuple(rows), k, {}, None, True, found.offset)
+    return Region(position, call, found.windows, tuple(rows), k, {}, None, True, True, found.offset)
 
 
 def _scales_plainly(arguments: Mapping[str, Any], out: Window) -> bool:
@@ -179,11 +185,11 @@ class _Finder:
         out = region.window("out").value
         readers = self._readers[out]
         for k, launch in self._pointwise(readers, region):
-            stores = _over_the_result(launch.kernel, region)
-            if stores is not None and self._merge(region.position, k):
+            epilogue = as_epilogue(k, launch, region)
+            if epilogue is not None and self._merge(region.position, k):
                 self._taken.add(k)
                 is_needed = len(readers) > 1 or out in self._plan.interface.returned
-                return replace(region, epilogue=Epilogue(k, launch, stores), is_needed=is_needed)
+                return replace(region, epilogue=epilogue, is_needed=is_needed)
         return region
 
     def with_prologues(self, region: Region) -> Region:
@@ -195,22 +201,18 @@ class _Finder:
                 continue
             writers = [self._writers[value]] if value in self._writers else []
             for k, launch in self._pointwise(writers, region):
-                element = _as_operand(launch.kernel, region, name)
-                if (
-                    element is not None
-                    and self._order.after[k] == {leader}
-                    and self._merge(k, leader)
-                ):
+                prologue = as_prologue(k, launch, region, name)
+                if prologue and self._order.after[k] == {leader} and self._merge(k, leader):
                     self._leaders[region.position] = k
                     self._taken.add(k)
-                    prologues[name] = Prologue(k, launch, element)
+                    prologues[name] = prologue
         return replace(region, prologues=prologues)
 
     def _pointwise(self, positions: Sequence[int], region: Region) -> Iterator[tuple[int, Launch]]:
         for k in positions:
             step = self._plan.steps[k]
             is_free = k not in self._taken and abs(k - region.position) <= NEAR
-            if is_free and isinstance(step, Launch) and _is_pointwise(step):
+            if is_free and isinstance(step, Launch) and is_pointwise(step):
                 yield k, step
 
     def _merge(self, first: int, second: int) -> bool:
@@ -224,7 +226,7 @@ class _Finder:
         return True
 
 
-def _is_pointwise(launch: Launch) -> bool:
+def is_pointwise(launch: Launch) -> bool:
     """Each point stores its own element of new values, and nothing can fail."""
     kernel = launch.kernel
     plain = (s.mask is None and s.over is None and _is_affine(s.coords[0]) for s in kernel.stores)
@@ -236,31 +238,45 @@ def _is_affine(offset: Size) -> bool:
     return all(isinstance(a, Axis) and sizes.stride_along(offset, a) is not None for a in moving)
 
 
-def _over_the_result(kernel: Kernel, region: Region) -> tuple[Store, ...] | None:
-    """The stores of `kernel` over the product's axes, if it reads each result exactly once."""
-    out = region.window("out")
+def as_epilogue(position: int, launch: Launch, region: Region) -> Epilogue | None:
+    """A pointwise `launch` can be one if it reads each result exactly once."""
+    kernel, out = launch.kernel, region.window("out")
     loads = [node for node in kernel.loads if node.value is out.value]
     points = sizes.product(axis.extent for axis in kernel.rows)
     if len(loads) != 1 or loads[0].mask is not None or points != sizes.product(out.shape):
         return None
-    if (mapping := _solved(kernel.rows, loads[0].coords[0], region.offset("out"))) is None:
+    if (mapping := solved(kernel.rows, loads[0].coords[0], region.offset("out"))) is None:
         return None
     rewrite = Rewriter(mapping)
-    return tuple(replace(store.rewritten(rewrite), axes=region.rows) for store in kernel.stores)
+    stores = tuple(replace(store.rewritten(rewrite), axes=region.rows) for store in kernel.stores)
+    steps = {step_along(at, region.rows[-1]) for _, at in Kernel(region.rows, (), stores).accesses}
+    return Epilogue(position, launch, stores, is_strided=not steps <= {0, 1})
 
 
-def _as_operand(kernel: Kernel, region: Region, name: str) -> Expr | None:
+def as_prologue(position: int, launch: Launch, region: Region, name: str) -> Prologue | None:
+    kernel = launch.kernel
     store, *others = kernel.stores
     if others:
         return None
-    if (mapping := _solved(kernel.rows, store.coords[0], region.offset(name))) is None:
+    if (mapping := solved(kernel.rows, store.coords[0], region.offset(name))) is None:
         return None
     element = ex.rounded(Rewriter(mapping)(store.body), store.out.dtype)
     loads_each = any(isinstance(n, Load) and n.axes == {*kernel.rows} for n in kernel.nodes)
-    return element if loads_each else None
+    is_copy = region.on_cpu and _is_copy(element, region, name)
+    return Prologue(position, launch, element, is_copy) if loads_each or is_copy else None
 
 
-def _solved(axes: Sequence[Axis], own: Size, wanted: Size) -> dict[Leaf, Size] | None:
+def _is_copy(element: Expr, region: Region, name: str) -> bool:
+    """The rows of A may start anywhere, and so may the matrices of a batch."""
+    dtype = region.window(name).value.dtype
+    if not isinstance(element, Load) or element.operands or element.value.dtype is not dtype:
+        return False
+    side = region.rows[-2 if name == "a" else -1]
+    down, across = (step_along(element.coords[0], axis) for axis in (region.k, side))
+    return down is not None and 1 in (down, across) and (name == "a" or across is not None)
+
+
+def solved(axes: Sequence[Axis], own: Size, wanted: Size) -> dict[Leaf, Size] | None:
     """The point of `axes` at which the offset `own` equals `wanted`, if there always is one."""
     strides = {axis: sizes.coefficient(own, axis) for axis in axes}
     if not _is_affine(own) or own != sizes.dot(axes, strides.values()):

@@ -93,7 +93,7 @@ def _contest(
     device = describe(targets(place), place)
 
     def possible(offered: Sequence[Choice]) -> list[Choice]:
-        reasons = {_adapted(c, device): obstacle(c, problem, device) for c in offered}
+        reasons = {c: obstacle(c, problem, device) for c in offered}
         for choice, reason in reasons.items():
             if reason is not None:
                 log.debug("%s cannot run as %s: %s", problem, choice, reason)
@@ -104,13 +104,6 @@ def _contest(
         found = possible(providers.candidates(problem, device, options))
         found = found or possible(providers.standard_choices(problem, device, options))
     return Contest(problem, device, found, region, point)
-
-
-def _adapted(choice: Choice, device: DeviceInfo) -> Choice:
-    """A CPU's tiles read their operands from memory."""
-    if isinstance(choice, Template) and device.kind == "cpu" and not choice.is_vector:
-        return replace(choice, prologue=False, realign=False)
-    return choice
 
 
 def _steps(

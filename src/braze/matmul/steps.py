@@ -64,7 +64,7 @@ class _Writer:
         tile = replace(template, splits=1, realign=False, prologue=True, epilogue=True)
         chunk = sizes.maximum(sizes.ceildiv(k.extent, template.splits * template.k), 1) * template.k
         if template.splits == 1 or sizes.proves_le(k.extent, chunk):
-            stores = self._stores(self._scaled(total), template.epilogue)
+            stores = self._stores(scaled(self._region, total), template.epilogue)
             self._launch(Kernel(region.rows, (k,), stores, template=tile))
         else:
             part = Axis(k.number + 1, sizes.ceildiv(k.extent, chunk))
@@ -110,11 +110,17 @@ class _Writer:
         if template.realign and not operand.is_aligned:
             copy = self._copy(name, {}, by_rows=operand.strides[0] != 1)
             return ex.load(copy.value, (offset_in(copy, region.axes(name)),))
-        if template.prologue and name in region.prologues:
+        if template.prologue and name in region.prologues and self._may_fuse(name, template):
             self._origins = region.prologues[name].launch.origins + self._origins
             return region.prologues[name].element
         self._in_memory(name)
         return region.element(name)
+
+    def _may_fuse(self, name: str, template: Template) -> bool:
+        """A CPU's tiles read memory, and its vector kernel would compute a vector for each row."""
+        if not self._region.on_cpu or self._region.prologues[name].is_copy:
+            return True
+        return template.is_vector and (self._problem.n if name == "a" else self._problem.m) == 1
 
     def _in_memory(self, name: str) -> Window:
         if name in self._region.prologues:
@@ -198,33 +204,39 @@ class _Writer:
     def _add_up(self, partials: Window, part: Axis, with_epilogue: bool) -> None:
         rows = self._region.rows
         term = ex.load(partials.value, (offset_in(partials, (part, *rows)),))
-        stores = self._stores(self._scaled(Reduce(SUM, (part,), term)), with_epilogue)
+        stores = self._stores(scaled(self._region, Reduce(SUM, (part,), term)), with_epilogue)
         self._launch(_plain(rows, (part,), stores))
 
-    def _scaled(self, total: Expr) -> Expr:
-        """With the op's own scales and bias, which the library too applies before it rounds."""
-        region, arguments = self._region, self._region.arguments
-        if "scale_a" in arguments:
-            total = total * region.element("scale_a") * region.element("scale_b")
-        total = total * float(arguments.get("alpha", 1))
-        if arguments.get("bias") is not None and (beta := arguments.get("beta", 1)) != 0:
-            total = total + region.element("bias") * float(beta)
-        return total
-
     def _stores(self, result: Expr, with_epilogue: bool) -> tuple[Store, ...]:
-        region, out = self._region, self._out.value
-        own = Store(out, region.rows, (region.offset("out"),), result)
-        if region.epilogue is None or not with_epilogue:
-            return (own,)
-        self._origins += region.epilogue.launch.origins
-        rounded = ex.rounded(result, out.dtype)
-        rewrite = Rewriter(visit=lambda n: rounded if isinstance(n, Load) and n.value is out else n)
-        stores = tuple(store.rewritten(rewrite) for store in region.epilogue.stores)
-        return (*stores, own) if region.is_needed else stores
+        if self._region.epilogue is not None and with_epilogue:
+            self._origins += self._region.epilogue.launch.origins
+        return stores_of(self._region, result, with_epilogue)
 
     def _launch(self, kernel: Kernel) -> None:
         self.steps.append(Launch((kernel,), tuple(dict.fromkeys(self._origins))))
         self._origins = self._region.call.origins
+
+
+def scaled(region: Region, total: Expr) -> Expr:
+    """With the op's own scales and bias, which the library too applies before it rounds."""
+    arguments = region.arguments
+    if "scale_a" in arguments:
+        total = total * region.element("scale_a") * region.element("scale_b")
+    total = total * float(arguments.get("alpha", 1))
+    if arguments.get("bias") is not None and (beta := arguments.get("beta", 1)) != 0:
+        total = total + region.element("bias") * float(beta)
+    return total
+
+
+def stores_of(region: Region, result: Expr, with_epilogue: bool) -> tuple[Store, ...]:
+    out = region.window("out").value
+    own = Store(out, region.rows, (region.offset("out"),), result)
+    if region.epilogue is None or not with_epilogue:
+        return (own,)
+    rounded = ex.rounded(result, out.dtype)
+    rewrite = Rewriter(visit=lambda n: rounded if isinstance(n, Load) and n.value is out else n)
+    stores = tuple(store.rewritten(rewrite) for store in region.epilogue.stores)
+    return (*stores, own) if region.is_needed else stores
 
 
 def _plain(rows: Sequence[Axis], folded: Sequence[Axis], stores: Sequence[Store]) -> Kernel:

@@ -42,6 +42,7 @@ def anonymise(kernel: Kernel, home: Callable[[Value], Value]) -> Binding:
     }
 
     axes = (*kernel.axes, *([kernel.split.part] if kernel.split else []))
+    axes += tuple(axis for dot in kernel.dots for axis in dot.over if axis not in axes)
     used = [*(axis.extent for axis in axes), *kernel.indices]
     used += [leaf.extent for index in kernel.indices for leaf in ex.lookups_in(index)]
     used += [kernel.split.chunk] if kernel.split else []

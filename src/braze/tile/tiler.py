@@ -16,7 +16,7 @@ from braze import sizes
 from braze.ir.expr import Check, Dot, Expr, Load, Reduce, Scan, Value, lookups_in
 from braze.ir.graph import Store
 from braze.ir.kernel import step_along
-from braze.ir.ops import TRANSCENDENTAL
+from braze.ir.ops import NO_SCRATCH, TRANSCENDENTAL
 from braze.ir.tile import (
     Accumulate,
     Advance,
@@ -26,6 +26,7 @@ from braze.ir.tile import (
     Let,
     Loop,
     Multiply,
+    Phase,
     Prefetch,
     Recall,
     Schedule,
@@ -47,13 +48,14 @@ AHEAD_BYTES = 1024  # that arrive in about the time of one access to memory
 def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
     """Linear in the kernel's nodes times its passes."""
     checks = (node for node in schedule.kernel.nodes if isinstance(node, Check))
+    faults = [*(node.fault for node in checks), *([NO_SCRATCH] if schedule.chain else [])]
     return TileCode(
         name,
         schedule,
         tuple(binding.buffers),
         tuple(binding.symbols),
         tuple(binding.scalars),
-        tuple(dict.fromkeys(node.fault for node in checks)),
+        tuple(dict.fromkeys(faults)),
         _Tiler(schedule).run(),
         binding.packed,
     )
@@ -70,6 +72,8 @@ class _Tiler:
 
     def run(self) -> tuple[Statement, ...]:
         kernel, spans = self._kernel, self._schedule.spans
+        if self._schedule.chain is not None:
+            return tuple(Phase(each, _Tiler(each).run()) for each in self._schedule.chain.phases)
         if self._schedule.panel is not None:
             return self._product()
         inner = [span for span in spans if span.axis in kernel.folded]
@@ -96,7 +100,7 @@ class _Tiler:
         return tuple(self._bodies[0])
 
     def _product(self) -> tuple[Statement, ...]:
-        (dot,) = (node for node in self._kernel.nodes if isinstance(node, Dot))
+        (dot,) = self._kernel.dots
         self._bodies[0].append(Multiply(dot, ()))
         with self._loops(self._schedule.spans[:-1]):
             self._add(Finish(dot), dot, len(self._bodies) - 1)

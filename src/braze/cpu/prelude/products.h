@@ -53,3 +53,9 @@ INLINE void copy_runs(f32v *panel, const int vectors, const float *p, i64 stride
     for (int v = 0; v < vectors; v++)
       panel[k * vectors + v] = load_f32_if(p + k * stride + v * LANES, first_lanes(count - v * LANES));
 }
+
+// Declares `name`: `count` floats that start at a cache line and last for the scope, or else null.
+INLINE void release(void **block) { __builtin_free(*block); }
+#define SCRATCH(name, count)                                                                      \
+  __attribute__((cleanup(release))) void *name##_block = __builtin_malloc(4 * ((count) + LINE));  \
+  float *const name = (float *)(((u64)name##_block + 4 * LINE - 1) & -(u64)(4 * LINE))

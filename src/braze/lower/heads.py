@@ -1,0 +1,80 @@
+"""The matrix products of attention, on tensors of the shape [batch, head, row, column]."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, apply
+from braze.ir.graph import Window
+from braze.ir.ops import MAX, SUM
+from braze.lower.builder import Builder, Coords, Unsupported, View
+from braze.lower.calls import add_call, new_window
+
+aten = torch.ops.aten
+
+
+class Heads:
+    """The query heads that share a key head are rows of one matrix."""
+
+    def __init__(self, b: Builder, q: View, k: View) -> None:
+        if (group := sizes.exact_div(q.shape[1], k.shape[1])) is None:
+            raise Unsupported("the number of queries that share a key is not fixed")
+        self._b, self._batch, self._heads, self._group = b, q.shape[0], k.shape[1], group
+
+    def product(
+        self,
+        x: View,
+        y: View,
+        dtype: torch.dtype,
+        *,
+        flip_left: bool = False,
+        flip_right: bool = False,
+    ) -> View:
+        """`x @ y` for each head."""
+        rows, columns = x.shape[3 if flip_left else 2], y.shape[2 if flip_right else 3]
+        shape = (self._batch, self._heads if flip_left else x.shape[1], rows, columns)
+        out = new_window(self._b, self._b.value(shape, dtype))
+        operands = (self._matrices(x, dtype, flip_left), self._matrices(y, dtype, flip_right))
+        add_call(self._b, aten.bmm.out, operands, {}, [], given=self._folded(out, False))
+        return View.of(out.value)
+
+    def _matrices(self, x: View, dtype: torch.dtype, flip: bool) -> Window:
+        shape = (self._batch, *x.shape[1:])
+        if (shape, dtype) != (x.shape, x.dtype):
+            x = self._b.compute(shape, x.at, dtype)
+        return self._folded(self._b.strided(x, sizes.dense_strides(shape)), flip)
+
+    def _folded(self, x: Window, flip: bool) -> Window:
+        batch, heads, rows, columns = x.shape
+        if heads != self._heads:
+            heads, rows = self._heads, rows * self._group
+        if flip:
+            return Window(
+                x.value, (batch * heads, columns, rows), (rows * columns, 1, columns), x.offset
+            )
+        return Window(
+            x.value, (batch * heads, rows, columns), (rows * columns, columns, 1), x.offset
+        )
+
+
+def softmax(b: Builder, scores: View, dtype: torch.dtype) -> tuple[View, View, View]:
+    """The weights, each row's maximum, and its sum of exponentials. A masked row weighs nothing."""
+    top = b.reduce(MAX, scores.shape, [3], scores.at)
+
+    def weight(i: Coords) -> Expr:
+        return apply("exp", scores.at(i) - ex.where(is_masked(top.at(i)), 0, top.at(i)))
+
+    total = b.reduce(SUM, scores.shape, [3], weight)
+
+    def normalised(i: Coords) -> Expr:
+        return ex.where(is_masked(top.at(i)), 0, weight(i) * (1 / total.at(i)))
+
+    return b.compute(scores.shape, normalised, dtype), top, total
+
+
+def is_masked(top: Expr) -> Expr:
+    return apply("eq", top, -math.inf)

@@ -1,0 +1,198 @@
+"""Joins a product, a kernel along the rows of its result, and a second product of those rows.
+
+That is attention, whatever its scale, mask or score function. As one kernel it takes a block of
+rows at a time, so the scores are never stored whole. Only a CPU has a schedule for it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+
+from braze import sizes
+from braze.hardware import Targets
+from braze.ir import expr as ex
+from braze.ir.expr import Dot, Expr, Load, Value, axes_of
+from braze.ir.graph import Call, Store
+from braze.ir.kernel import Kernel, Launch, Plan
+from braze.ir.template import Template
+from braze.ir.walk import Rewriter
+from braze.lower.attention import FEWEST_KEYS, WIDEST_HEAD
+from braze.lower.calls import has_own_products
+from braze.matmul.cpu import DEPTH
+from braze.matmul.regions import (
+    Epilogue,
+    Region,
+    as_epilogue,
+    as_prologue,
+    is_pointwise,
+    product_of,
+    solved,
+)
+from braze.matmul.steps import scaled, stores_of
+from braze.options import Options
+from braze.sizes import Axis, Leaf, Size
+
+FARTHEST = 32  # steps, from the first of a chain to its last
+TEMPLATE = Template(256, WIDEST_HEAD, DEPTH)
+
+
+def join_chains(plan: Plan, targets: Targets, options: Options) -> Plan:
+    """A chain takes the place of its last step. Linear in the number of steps."""
+    calls = [(k, step) for k, step in enumerate(plan.steps) if isinstance(step, Call)]
+    products = {
+        k: region
+        for k, call in calls
+        if call.given and has_own_products(targets(call.writes[0].device), options)
+        if (region := product_of(k, call, targets))
+        and region.window("a").value.dtype is torch.float32
+    }
+    if len(products) < 2:
+        return plan
+    finder, replaced = _Finder(plan, products), dict[int, list[Launch]]()
+    for second in products.values():
+        if (found := finder.chain(second)) is not None and replaced.keys().isdisjoint(found[0]):
+            members, launch = found
+            replaced |= {k: [launch] * (k == max(members)) for k in members}
+    steps = (step for k, old in enumerate(plan.steps) for step in replaced.get(k, [old]))
+    return replace(plan, steps=tuple(steps))
+
+
+class _Finder:
+    def __init__(self, plan: Plan, products: dict[int, Region]) -> None:
+        self._plan = plan
+        self._products = products
+        self._writers = {value: k for k, step in enumerate(plan.steps) for value in step.writes}
+        self._readers: dict[Value, list[int]] = defaultdict(list)
+        for k, step in enumerate(plan.steps):
+            for value in step.reads:
+                self._readers[value].append(k)
+
+    def chain(self, second: Region) -> tuple[list[int], Launch] | None:
+        """The positions of the steps that `second` ends, and the launch that does their work."""
+        weights = second.window("a").value
+        middle = self._plan.steps[position := self._writers.get(weights, second.position)]
+        if not isinstance(middle, Launch) or not _runs_along_rows(middle.kernel):
+            return None
+        sources = (self._products.get(self._writers.get(value, -1)) for value in middle.reads)
+        first = next((r for r in sources if r and self._feeds_only(r.window("out").value)), None)
+        if first is None or not _are_thin(first, second):
+            return None
+        members = [first.position, position, second.position]
+        if not self._can_wait(members):
+            return None
+        q, k, v = (self._factor(*x, members) for x in ((first, "a"), (first, "b"), (second, "b")))
+        if (rows := _over_the_scores(middle.kernel, first, second, (q, k))) is None:
+            return None
+        (own,) = (store for store in rows if store.out is weights)
+        if own.coords != (second.offset("a"),) or second.k not in own.axes:
+            return None
+        second = self._with_epilogue(second, members)
+        total = Dot((second.k,), own.body, v, torch.float32, False)
+        is_inside = self._feeds_only(weights) and second.call.reads.count(weights) == 1
+        stores = [store for store in rows if store is not own or not is_inside]
+        stores += stores_of(second, scaled(second, total), with_epilogue=True)
+        if not {store.out for store in stores}.isdisjoint(_loaded(stores)):
+            return None
+        origins = dict.fromkeys(o for k in sorted(members) for o in self._plan.steps[k].origins)
+        kernel = Kernel(second.rows, (second.k,), tuple(stores), template=TEMPLATE)
+        return members, Launch((kernel,), tuple(origins))
+
+    def _feeds_only(self, value: Value) -> bool:
+        return len(self._readers[value]) == 1 and value not in self._plan.interface.returned
+
+    def _can_wait(self, members: list[int]) -> bool:
+        """Whether all can run where the last does: nothing between needs them or changes memory."""
+        if max(members) - min(members) > FARTHEST:
+            return False
+        written = {value for k in members for value in self._plan.steps[k].writes}
+        between = (
+            self._plan.steps[k] for k in range(min(members), max(members)) if k not in members
+        )
+        return not any(
+            step.overwrites or (isinstance(step, Call) and step.ordered) or written & {*step.reads}
+            for step in between
+        )
+
+    def _factor(self, region: Region, name: str, members: list[int]) -> Expr:
+        """A mere copy joins the `members`, and the product reads its source."""
+        value = region.window(name).value
+        step = self._plan.steps[position := self._writers.get(value, region.position)]
+        if isinstance(step, Launch) and is_pointwise(step) and self._feeds_only(value):
+            prologue = as_prologue(position, step, region, name)
+            if prologue and prologue.is_copy and self._can_wait([*members, position]):
+                members.append(position)
+                return prologue.element
+        return region.element(name)
+
+    def _with_epilogue(self, region: Region, members: list[int]) -> Region:
+        value = region.window("out").value
+        for position in self._readers[value][:1]:
+            step, epilogue = self._plan.steps[position], None
+            if isinstance(step, Launch) and is_pointwise(step):
+                epilogue = as_epilogue(position, step, region)
+            if self._suits(epilogue, members):
+                members.append(position)
+                return replace(region, epilogue=epilogue, is_needed=not self._feeds_only(value))
+        return region
+
+    def _suits(self, epilogue: Epilogue | None, members: list[int]) -> bool:
+        if epilogue is None or epilogue.is_strided:
+            return False
+        earlier = {value for k in members for value in self._plan.steps[k].writes}
+        is_apart = len(earlier.intersection(epilogue.launch.reads)) == 1
+        return is_apart and self._can_wait([*members, epilogue.position])
+
+
+def _loaded(stores: list[Store]) -> set[Value]:
+    return {load.value for load in Kernel((), (), tuple(stores)).loads}
+
+
+def _runs_along_rows(kernel: Kernel) -> bool:
+    is_plain = all(s.mask is None and s.over is None and not s.scatters for s in kernel.stores)
+    is_special = kernel.split or kernel.template or kernel.crossing or kernel.scans
+    return len(kernel.folded) == 1 and is_plain and not is_special
+
+
+def _are_thin(first: Region, second: Region) -> bool:
+    """Otherwise the operands are larger than the scores, and a product does better alone."""
+    extents = [axis.extent for axis in first.rows]
+    if extents != [axis.extent for axis in (*second.rows[:-1], second.k)]:
+        return False
+    widths = (first.k.extent, second.rows[-1].extent)
+    is_long = sizes.bounds(second.k.extent)[1] >= FEWEST_KEYS
+    return is_long and all(sizes.hint(width) <= WIDEST_HEAD for width in widths)
+
+
+def _over_the_scores(
+    kernel: Kernel, first: Region, second: Region, factors: tuple[Expr, Expr]
+) -> list[Store] | None:
+    """The stores of `kernel` over the axes of `second`, with the first product in place of a load."""
+    scores, n = first.window("out"), second.k
+    loads = [node for node in kernel.loads if node.value is scores.value]
+    points = sizes.product(axis.extent for axis in kernel.axes)
+    if len(loads) != 1 or loads[0].mask is not None or points != sizes.product(scores.shape):
+        return None
+    renamed: dict[Leaf, Size] = {first.rows[-1]: n, first.k: Axis(n.number + 1, first.k.extent)}
+    mapping = solved(
+        kernel.axes, loads[0].coords[0], sizes.substitute(first.offset("out"), renamed)
+    )
+    if mapping is None or mapping[kernel.folded[0]] != n:
+        return None
+    if any(n in axes_of(mapping[axis]) for axis in kernel.rows):
+        return None
+    product = Rewriter(renamed)(scaled(first, Dot((first.k,), *factors, torch.float32, False)))
+
+    def visit(node: Expr) -> Expr:
+        is_score = isinstance(node, Load) and node.value is scores.value
+        return ex.rounded(product, scores.value.dtype) if is_score else node
+
+    rewrite, outer = Rewriter(mapping, visit), second.rows[:-1]
+    if any(not {*kernel.rows} <= {*store.axes} for store in kernel.stores):
+        return None
+    return [
+        replace(store.rewritten(rewrite), axes=(*outer, n) if kernel.is_wide(store) else outer)
+        for store in kernel.stores
+    ]

@@ -1,0 +1,116 @@
+"""On a CPU, attention is one kernel however it is written, and never stores all its scores."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from braze.hardware import host_cpu
+
+pytestmark = pytest.mark.skipif(not host_cpu().features, reason="only x86 has these kernels")
+
+LIMITS = {"rtol": 1e-5, "atol": 1e-5}
+
+
+def heads(batch, count, length, width=24, grad=False):
+    """Laid out as a projection leaves them."""
+    return randn(batch, length, count, width).transpose(1, 2).requires_grad_(grad)
+
+
+def by_hand(q, k, v, mask):
+    scores = torch.tanh(q @ k.mT / math.sqrt(q.shape[-1]) / 5) * 5
+    return (scores.masked_fill(mask, -math.inf).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+def math_path(q, k, v, mask):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, ~mask)
+
+
+def is_fused(report, kernels=1):
+    return not report.library_calls and len(report.kernels) == kernels
+
+
+def masks(batch, queries, keys):
+    mask = torch.rand(batch, 1, queries, keys) < 0.3
+    mask[0, 0, 1] = True  # which is NaN by hand, and zero in torch's own attention
+    return mask
+
+
+def test_attention_written_by_hand(cpu):
+    args = heads(2, 3, 53), heads(2, 3, 301), heads(2, 3, 301, 70), masks(2, 53, 301)
+    assert is_fused(cpu.matches_eager(by_hand, *args, **LIMITS))
+
+
+def test_the_math_path_scales_its_operands_first(cpu):
+    args = heads(2, 3, 13), heads(2, 3, 19), heads(2, 3, 19), masks(2, 13, 19)
+    assert is_fused(cpu.matches_eager(math_path, *args, **LIMITS), kernels=3)
+
+
+def test_any_sizes_need_one_compile(cpu):
+    def args(batch, queries, keys, width):
+        qkv = (heads(batch, 3, n, width) for n in (queries, keys, keys))
+        return *qkv, masks(batch, queries, keys)
+
+    calls = [args(2, 20, 40, 16), args(5, 310, 2, 7), args(4, 2, 700, 300)]
+    assert is_fused(cpu.matches_eager(by_hand, *calls[0], then=calls[1:], dynamic=True, **LIMITS))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_grouped_heads_with_gradients(cpu, is_causal):
+    def fn(q, k, v, mask):
+        mask = None if is_causal else ~mask
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=True)
+
+    qkv = heads(2, 4, 37, grad=True), heads(2, 2, 45, grad=True), heads(2, 2, 45, grad=True)
+    report = cpu.matches_eager(fn, *qkv, masks(2, 37, 45), **LIMITS)
+    assert not report.library_calls
+
+
+def test_one_query_against_a_cache_that_is_written_first(cpu):
+    def step(q, k, v, keys, values, position):
+        keys.index_copy_(2, position, k)
+        values.index_copy_(2, position, v)
+        seen = torch.arange(keys.shape[2]) <= position
+        shared = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (keys, values))
+        return F.scaled_dot_product_attention(q, *shared, seen[None])
+
+    args = heads(3, 4, 1), heads(3, 2, 1), heads(3, 2, 1), randn(3, 2, 40, 24), randn(3, 2, 40, 24)
+    report = cpu.matches_eager(step, *args, torch.tensor([17]), **LIMITS)
+    assert not report.library_calls
+    assert not any("clone" in k.name and "multiply" not in k.source for k in report.kernels)
+
+
+def test_weights_that_are_wanted_too_are_stored(cpu):
+    def fn(q, k, v, bias):
+        weights = torch.addmm(bias, q, k.t(), alpha=0.3).softmax(-1)
+        return (weights @ v).relu(), weights
+
+    args = randn(30, 8), randn(33, 8), randn(33, 5), randn(33)
+    assert is_fused(cpu.matches_eager(fn, *args, **LIMITS))
+
+
+def test_no_product_moves_past_a_write_to_its_operand(cpu):
+    def fn(q, k, v):
+        scores = q @ k.t()
+        k.mul_(2)
+        weights = scores.softmax(-1)
+        return torch.addmm(weights.amax(-1, keepdim=True), weights, v + k)
+
+    cpu.matches_eager(fn, randn(30, 8), randn(33, 8), randn(33, 8), **LIMITS)
+
+
+def test_a_softmax_along_the_queries_is_no_chain(cpu):
+    args = randn(2, 32, 8), randn(2, 32, 8), randn(2, 32, 8)
+    cpu.matches_eager(lambda q, k, v: (q @ k.mT).softmax(1) @ v, *args, **LIMITS)
+    cpu.matches_eager(lambda q, k, v: (q @ k.mT).softmax(2).mT @ v, *args, **LIMITS)
+
+
+def test_long_causal_attention_is_left_to_the_library(cpu):
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    assert len(cpu.matches_eager(fn, heads(1, 1, 600, 8)).library_calls) == 1
