@@ -16,9 +16,10 @@ import torch
 
 from benchmarks import runner, table
 from benchmarks.calls import ENGINES
+from benchmarks.models import WORKLOADS
 from benchmarks.starts import DEPTH
 from benchmarks.targets import STARTS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GPU_ONLY
 
 
 def parse():
@@ -50,7 +51,10 @@ def parse():
         parser.error("torch sees no CUDA device")
     settings.device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     settings.seconds = settings.seconds or (0.4 if settings.device == "cuda" else 2.0)
-    wanted = settings.names or ((DEPTH, *STARTS) if settings.starts else workloads)
+    usual = [
+        w for w in workloads if w not in GPU_ONLY or settings.device == "cuda" or settings.show
+    ]
+    wanted = settings.names or ((DEPTH, *STARTS) if settings.starts else usual)
     settings.names = [name for name in workloads if name in wanted]
     return settings
 

@@ -1,5 +1,7 @@
 """Whether a result is as good as eager's, judged against a run in a wider dtype."""
 
+from statistics import geometric_mean
+
 import torch
 
 SLACK = 3  # times eager's own error
@@ -29,3 +31,14 @@ def mismatches(got, eager, exact, dtype):
             error, eagers = norm(have - truth), norm(want - truth)
             if not error <= SLACK * eagers + ROUNDING[dtype] * norm(truth):  # NaN fails too
                 yield f"{name}: the {kind} error is {error:.3g}, and eager's is {eagers:.3g}"
+
+
+def error_over_eagers(got, eager, exact):
+    """The ratio of the RMS errors, in geometric mean over the results that are not scalars."""
+    pairs = (
+        [NORMS["RMS"](side[name] - truth) for side in (got, eager)]
+        for name, truth in exact.items()
+        if truth.numel() > 1
+    )
+    ratios = [ours / eagers for ours, eagers in pairs if ours and eagers]
+    return {"error_ratio": geometric_mean(ratios)} if ratios else {}

@@ -2,15 +2,16 @@
 
 import torch
 
-from benchmarks.workloads import WORKLOADS, dtype_on
+from benchmarks.models import WORKLOADS
+from benchmarks.workloads import dtype_on
 
 WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
 
 
-def _braze(fn, mode=None):
+def _braze(fn, **settings):
     from braze.backend import braze  # by name it would have to be installed
 
-    return torch.compile(fn, backend=braze, mode=mode)
+    return torch.compile(fn, backend=braze, **settings)
 
 
 def _inductor_with_graphs(fn):
@@ -23,14 +24,44 @@ def _inductor_with_graphs(fn):
     return call
 
 
+def _inductor_with_freezing(fn):
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True  # Dynamo reads it too, so `options` would come too late
+    return torch.compile(fn)
+
+
+def _onnx_runtime(fn):
+    """For inference on a CPU. It needs the packages onnxruntime and onnxscript."""
+    import onnxruntime
+
+    module, sessions = torch.nn.Module().eval(), []
+    module.forward = fn
+
+    def call(*args):
+        if not sessions:
+            settings = onnxruntime.SessionOptions()
+            settings.intra_op_num_threads = torch.get_num_threads()
+            exported = torch.onnx.export(module, args, dynamo=True, verbose=False).model_proto
+            sessions.append(onnxruntime.InferenceSession(exported.SerializeToString(), settings))
+        names = (each.name for each in sessions[0].get_inputs())
+        inputs = {name: x.numpy() for name, x in zip(names, args, strict=True)}
+        return torch.from_numpy(sessions[0].run(None, inputs)[0])
+
+    return call
+
+
 ENGINES = {
     "eager": lambda fn: fn,
     "aot_eager": lambda fn: torch.compile(fn, backend="aot_eager"),
     "inductor": torch.compile,
     "inductor-reduce-overhead": _inductor_with_graphs,
     "inductor-max-autotune": lambda fn: torch.compile(fn, mode="max-autotune-no-cudagraphs"),
+    "inductor-freezing": _inductor_with_freezing,
     "braze": _braze,
-    "braze-max-autotune": lambda fn: _braze(fn, "max-autotune"),
+    "braze-max-autotune": lambda fn: _braze(fn, mode="max-autotune"),
+    "braze-freeze": lambda fn: _braze(fn, options={"freeze": True}),
+    "onnxruntime": _onnx_runtime,
 }
 
 
@@ -71,7 +102,8 @@ class Call:
         """Grad mode is the caller's to set, by `grad_mode`, so that it is not timed."""
         for leaf in self.leaves:
             leaf.grad = None
-        output = self.fn(*self.work.args)
+        args, driver = self.work.args, self.work.driver
+        output = driver(self.fn, *args) if driver else self.fn(*args)
         if self.work.train:
             if self.upstream is None:
                 self.upstream = self._upstream_of(output)
@@ -83,7 +115,7 @@ class Call:
 
     def results(self, calls):
         """Copies of all that the last of so many calls returned or changed, by name."""
-        with self.grad_mode():
+        with self.grad_mode(), self.work.steady():
             for _ in range(calls - 1):
                 self()
             found = {"output": self()}

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from torch.export import Dim
 
+from benchmarks.models import llama_config
 from benchmarks.workloads import dtype_on, gpu, rand
 
 
@@ -87,18 +88,12 @@ class _Decoder(torch.nn.Module):
 
 def llama(device, tiny=False):
     """Decoding with a cache of 256 positions, which the model holds: 1.1B, or on a CPU 135M."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import LlamaForCausalLM
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
-    full = (2048, 5632, 22, 32, 4) if gpu(device) else (576, 1536, 30, 9, 3)
-    h, ff, layers, heads, kv = (32, 48, 1, 2, 1) if tiny else full
-    config = LlamaConfig(
-        hidden_size=h,
-        intermediate_size=ff,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv,
-    )
+    small = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = llama_config(device, **small) if tiny else llama_config(device)
     model = _built(device, lambda: LlamaForCausalLM(config))
     model.generation_config.cache_implementation = "static"
     module = _Decoder(TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=256))

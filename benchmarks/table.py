@@ -13,6 +13,8 @@ WARM_TOLERANCE = 1e-3  # some library kernels add in no fixed order
 COLUMNS = {
     "call_us": ("call us", ",.1f"),
     "speed": ("x Inductor", ".2f"),
+    "tokens_per_s": ("tokens/s", ",.0f"),
+    "error_ratio": ("x eager's error", ".2f"),
     "kernel_us": ("kernels us", ",.1f"),
     "launches": ("launches", ".0f"),
     "share": ("of floor", ".0%"),

@@ -29,7 +29,13 @@ MEMORY_BOUND = (
     "rmsnorm_train_dynamic", "layernorm_train", "cross_entropy_train", "adamw_step",
 )  # fmt: skip
 SHORT_CALLS = ("small_chain", "rmsnorm_train", "layernorm_train", "adamw_step")
-STARTS = ("adamw_step", "bert_infer", "gpt2_train", "llama_token", "resnet50_infer", "vit_train")
+MODELS = ("bert_infer", "gpt2_train", "llama_token", "resnet50_infer", "vit_train")
+VARIANTS = ("bert_lengths", "gpt2_mixed_train", "llama_batch_32")
+STARTS = ("adamw_step", *MODELS)
+GAINS = {  # over Inductor's best mode, on a GPU
+    "llama_token": 1.45, "bert_infer": 1.3, "gpt2_train": 1.25, "resnet50_infer": 1.25,
+    "vit_train": 1.1, "flex_causal_train": 1.0, "flex_window_train": 1.0,
+}  # fmt: skip
 SWEEP_LIMIT = 1.03  # of kernel time, against the faster of eager and Inductor
 OVERHEAD_US = 3.0  # that a graph of one kernel may add on a CPU to what Dynamo costs
 
@@ -40,6 +46,8 @@ _on_cpu = functools.partial(Target, workloads=MEMORY_BOUND, devices=("cpu",))
 _against_best = functools.partial(
     Target, figure="call_us", peer=("inductor", "inductor-reduce-overhead"), devices=("cuda",)
 )
+_models = functools.partial(Target, workloads=MODELS)
+_cpu_models = functools.partial(_models, devices=("cpu",))
 _start = functools.partial(Target, workloads=STARTS)
 _mean_cold = functools.partial(
     _start, "mean cold first call against Inductor's", "cold_s", combine=geometric_mean
@@ -86,6 +94,22 @@ TARGETS = (
     _on_cpu("mean memory-bound call time against Inductor's", "call_us", 1 / 1.5, geometric_mean),
     _on_cpu("every memory-bound call time against Inductor's", "call_us", 1.0),
     _on_cpu("every memory-bound call time against eager's", "call_us", 1.0, peer="eager"),
+    *(
+        _against_best(f"{name} against Inductor's best mode", limit=1 / gain, workloads=(name,))
+        for name, gain in GAINS.items()
+    ),
+    Target("every variant of a model against Inductor", "call_us", 1.0, workloads=VARIANTS),
+    _models("every model's peak of memory against Inductor's", "peak_mb", 1.0, devices=("cuda",)),
+    _models("every model's error against eager's", "error_ratio", 1.1, peer=None),
+    _cpu_models("mean model's call time against Inductor's", "call_us", 1 / 1.2, geometric_mean),
+    _cpu_models("every model's call time against Inductor's", "call_us", 1.0),
+    _cpu_models(
+        "every frozen model against Inductor with freezing",
+        "call_us",
+        1.0,
+        peer="inductor-freezing",
+        engine="braze-freeze",
+    ),
 )
 
 
@@ -111,7 +135,7 @@ class ProductTarget:
 _TUNED, _PEER = "braze-max-autotune", "inductor-max-autotune"
 _long = functools.partial(ProductTarget, group="long", peers=("eager", _PEER))
 _mean = functools.partial(ProductTarget, limit=1 / 1.2, combine=geometric_mean)
-_models = functools.partial(ProductTarget, group="models", limit=1.03)
+_shapes = functools.partial(ProductTarget, group="models", limit=1.03)
 _hints = functools.partial(ProductTarget, group="hints", limit=1.05)
 
 PRODUCT_TARGETS = (
@@ -119,8 +143,8 @@ PRODUCT_TARGETS = (
     _long("every long K against Inductor's best", limit=1.0),
     _mean("mean with ReLU against Inductor's max-autotune", group="relu", peers=(_PEER,)),
     _mean("mean matrix-vector against cuBLAS", group="vector"),
-    _models("every shape of the models against eager"),
-    _models("the same under max-autotune", engine=_TUNED),
+    _shapes("every shape of the models against eager"),
+    _shapes("the same under max-autotune", engine=_TUNED),
     _hints("every hinted size against static", engine="braze-hinted", peers=("braze",)),
     _hints("the same under max-autotune", engine=f"{_TUNED}-hinted", peers=(_TUNED,)),
 )

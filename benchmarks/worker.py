@@ -18,7 +18,7 @@ import torch
 import torch._dynamo  # every compiling engine needs it, so it is not part of a first call
 
 from benchmarks import starts
-from benchmarks.accuracy import mismatches
+from benchmarks.accuracy import error_over_eagers, mismatches
 from benchmarks.calls import Call
 
 ROUNDS = 9
@@ -56,10 +56,10 @@ class Steps:
         return {}
 
     def check(self):
-        found = [] if self.engine == "eager" else self._mismatches()
+        found = {"mismatches": []} if self.engine == "eager" else self._compared()
         del self.got
         self._release()
-        return {"mismatches": found}
+        return found
 
     def time(self):
         with self.call.grad_mode():
@@ -68,6 +68,8 @@ class Steps:
                 torch.cuda.reset_peak_memory_stats()
                 self.call()
                 found["peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
+        if self.call.work.tokens:
+            found["tokens_per_s"] = self.call.work.tokens / found["call_us"] * 1e6
         if self.call.work.bytes:
             source = torch.ones(COPY_BYTES // 4, device=self.device)
             target = torch.zeros_like(source)
@@ -116,12 +118,14 @@ class Steps:
         found[f"{kind}_norms"] = [_norm([output]), _norm(gradients)]
         return found | ({f"{kind}_inside_s": inside.seconds} if is_braze else {})
 
-    def _mismatches(self):
+    def _compared(self):
         calls = CHECKED_CALL if self.call.work.updates else 1
         eager = Call(self.workload, self.device).results(calls)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = Call(self.workload, self.device, wide=True).results(calls)
-        return list(mismatches(self.got, eager, exact, self.call.dtype))
+        if wrong := list(mismatches(self.got, eager, exact, self.call.dtype)):
+            return {"mismatches": wrong}
+        return {"mismatches": [], **error_over_eagers(self.got, eager, exact)}
 
     def _release(self):
         """Leave the device idle and its memory free for the other processes."""

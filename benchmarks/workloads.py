@@ -1,5 +1,6 @@
 """The workloads. Each factory takes "cpu" or "cuda", which decides its sizes and its dtype."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 WORKLOADS = {}
+GPU_ONLY = ("flex_causal_train", "flex_window_train")  # torch has no such backward on a CPU
 
 
 @dataclass
@@ -19,6 +21,9 @@ class Work:
     bytes: int = 0  # fewest bytes through memory; 0 where that is not the limit
     dynamic: tuple = ()  # (argument, dimension) pairs marked dynamic
     first: Callable | None = None  # from the arguments, those of a call that comes before all
+    driver: Callable | None = None  # makes one call, from the compiled `fn` and the arguments
+    steady: Callable = contextlib.nullcontext  # within it, results do not depend on chance
+    tokens: int = 0  # that a call generates
 
 
 def workload(factory):
@@ -167,69 +172,22 @@ def adamw_step(device):
     return Work(step, (), params=params, updates=True, bytes=7 * sum(p.nbytes for p in params))
 
 
-def model(device, make, fn, args, train):
-    with torch.device(device):
-        module = make()
-    module = module.to(device, dtype_on(device)).train(train)
-    return Work(lambda *a: fn(module, *a), args, train, (*module.parameters(), *module.buffers()))
+def flex(device, is_seen):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-
-@workload
-def bert_infer(device):
-    from transformers import BertConfig, BertModel
-
-    ids = torch.randint(30000, (1, 128), device=device)
-    return model(
-        device, lambda: BertModel(BertConfig()), lambda m, i: m(i).last_hidden_state, (ids,), False
+    length = 4096
+    blocks = create_block_mask(
+        lambda b, h, q, k: is_seen(q - k), None, None, length, length, device
     )
+    qkv = tuple(rand(device, 1, 16, length, 64, grad=True) for _ in range(3))
+    return Work(lambda q, k, v: flex_attention(q, k, v, block_mask=blocks), qkv, train=True)
 
 
 @workload
-def gpt2_train(device):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(
-        use_cache=False, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, n_layer=12 if gpu(device) else 4
-    )
-    ids = torch.randint(50257, (8, 1024) if gpu(device) else (1, 128), device=device)
-    return model(
-        device, lambda: GPT2LMHeadModel(config), lambda m, i: m(i, labels=i).loss, (ids,), True
-    )
+def flex_causal_train(device):
+    return flex(device, lambda distance: distance >= 0)
 
 
 @workload
-def llama_token(device):
-    """One token through a 1.1B Llama (135M on CPU), no cache: the limit is reading the weights."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    h, ff, layers, heads, kv = (2048, 5632, 22, 32, 4) if gpu(device) else (576, 1536, 30, 9, 3)
-    config = LlamaConfig(
-        hidden_size=h,
-        intermediate_size=ff,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv,
-        use_cache=False,
-    )
-    ids = torch.randint(32000, (1, 1), device=device)
-    work = model(device, lambda: LlamaForCausalLM(config), lambda m, i: m(i).logits, (ids,), False)
-    embedding = config.vocab_size * h * dtype_on(device).itemsize  # only one row of it is read
-    work.bytes = sum(p.nbytes for p in work.params) - embedding
-    return work
-
-
-@workload
-def resnet50_infer(device):
-    from torchvision.models import resnet50
-
-    images = rand(device, 64 if gpu(device) else 1, 3, 224, 224)
-    return model(device, resnet50, lambda m, x: m(x), (images,), False)
-
-
-@workload
-def vit_train(device):
-    import timm
-
-    name = "vit_base_patch16_224" if gpu(device) else "vit_tiny_patch16_224"
-    images = rand(device, 64 if gpu(device) else 2, 3, 224, 224)
-    return model(device, lambda: timm.create_model(name), lambda m, x: m(x), (images,), True)
+def flex_window_train(device):
+    return flex(device, lambda distance: (distance >= 0) & (distance < 512))

@@ -1,4 +1,6 @@
 import gc
+import io
+import logging
 import os
 import sys
 
@@ -75,3 +77,14 @@ def native(request):
 @pytest.fixture
 def cpu():
     return Engine("c")
+
+
+@pytest.fixture
+def log():
+    """Its `getvalue()` gives all that braze has logged."""
+    logger, handler = logging.getLogger("braze"), logging.StreamHandler(io.StringIO())
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    yield handler.stream
+    logger.setLevel(logging.NOTSET)
+    logger.removeHandler(handler)

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from braze import dumps
 from braze.debug.repro import saving_repro
-from braze.frontend import autograd, hints, recording
+from braze.frontend import autograd, hints, recording, weights
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.traced import Traced
 from braze.gpu.compiler import WORKERS
@@ -21,6 +21,7 @@ from braze.matmul import trials
 from braze.options import Options
 from braze.pipeline import Compiled, Toolchains, collector_paused, compile_graph, native_toolchain
 from braze.progress import waiting
+from braze.runtime.frozen import Frozen
 from braze.warm import Loaded
 
 log = logging.getLogger("braze")
@@ -46,15 +47,26 @@ def compile_module(
     waits = options.build_ahead or observer is not None or toolchains is not None
     toolchains = toolchains or native_toolchain
     if options.check:
-        options, waits = replace(options, eager_random=True), True
+        options, waits = replace(options, eager_random=True, freeze=False), True
+
+    arguments = weights.among_arguments(module, inputs) if options.freeze else []
 
     def compile_aten(graph: GraphModule, phase: Phase, waits: bool) -> Compiled:
         activity = f"compiling the {phase.value} graph, of {len(graph.graph.nodes):,} nodes"
+        freezes = options.freeze and phase is Phase.INFERENCE
+        frozen = weights.among_inputs(graph, module, arguments) if freezes else None
         with saving_repro(graph, phase, options), waiting(activity):
-            return compile_graph(graph, phase, options, toolchains, waits=waits)
+            return compile_graph(graph, phase, options, toolchains, waits=waits, weights=frozen)
 
     def compile_phase(graph: GraphModule, phase: Phase) -> Executable:
-        compiled, provenance = compile_aten(graph, phase, waits), {}
+        compiled = compile_aten(graph, phase, waits)
+        main = executable(compiled, functools.partial(compile_aten, graph, phase, waits=True))
+        if compiled.setup is None:
+            return main
+        return Frozen(Loaded(compiled.setup.program), compiled.weights, main)
+
+    def executable(compiled: Compiled, diagnose: Callable[[], object]) -> Executable:
+        provenance = {}
         if dumps.wants_provenance():
             from braze.debug.provenance import documents
 
@@ -65,7 +77,6 @@ def compile_module(
             from braze.debug.check import Checked
 
             return Checked(compiled, options, toolchains)
-        diagnose = functools.partial(compile_aten, graph, phase, waits=True)
         return Loaded(compiled.program, provenance, diagnose)
 
     try:

@@ -30,6 +30,9 @@ class Options:
     cuda_graphs: bool = True
     """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
 
+    freeze: bool = False
+    """In inference, compute what depends on weights alone just once, and keep it."""
+
     check: bool = False
     """Compare every call with eager and with float64, and raise if rounding does not explain it."""
 

@@ -7,7 +7,7 @@ import functools
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from braze.build.toolchain import Toolchain
 from braze.cpu.toolchain import CToolchain
 from braze.failures import blaming
 from braze.frontend.phases import Phase
+from braze.fuse.constants import Setup, constant_values, split_setup
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts
 from braze.fuse.padding import pad_for_products
@@ -26,11 +27,13 @@ from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
 from braze.gpu.toolchain import TritonToolchain
+from braze.hardware import Targets
 from braze.ir.graph import Body
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
 from braze.lower import lower
 from braze.matmul.chains import join_chains
+from braze.matmul.panels import pack_panels
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
 from braze.memory.checker import check_storage
@@ -44,6 +47,7 @@ from braze.tile.packing import pack
 log = logging.getLogger("braze")
 
 Toolchains = Callable[[torch.device], Toolchain]
+Passes = Mapping[str, Callable[[Any], Any]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Compiled:
     catalogue: Catalogue
     listings: dict[Launch, Listing]
     timings: dict[str, float]  # seconds, by pass
+    setup: Compiled | None = None  # from the inputs at `weights`, to more inputs that go last
+    weights: tuple[int, ...] = ()
 
     @property
     def bodies(self) -> tuple[Plan, ...]:
@@ -87,8 +93,12 @@ def compile_graph(
     toolchains: Toolchains,
     *,
     waits: bool = True,
+    weights: Sequence[int] | None = None,
 ) -> Compiled:
-    """Unless it `waits`, the Program has no binaries: its kernels are still being built."""
+    """Unless it `waits`, the Program has no binaries: its kernels are still being built.
+
+    `weights` are the positions of the inputs to freeze.
+    """
 
     def targets(device: torch.device) -> hardware.Target:
         return toolchains(device).target
@@ -103,7 +113,7 @@ def compile_graph(
         return result
 
     judge = Timing(toolchains, options) if options.autotune else by_estimate
-    passes: dict[str, Callable[[Any], Any]] = {
+    kernel_passes: Passes = {
         # Graph -> Graph: which concatenations their producers write in place
         "pieces": write_pieces_in_place,
         # Graph -> Graph: drop what is dead, inline what is not worth storing
@@ -122,6 +132,8 @@ def compile_graph(
         "products": functools.partial(
             choose_products, targets=targets, options=options, judge=judge
         ),
+    }
+    storage_passes: Passes = {
         # Plan -> Plan: independent kernels of one form share a launch
         "pack": pack,
         # Plan -> Plan: in-place writes, arenas and frees
@@ -129,28 +141,47 @@ def compile_graph(
         "check": check_storage,
     }
 
-    def planned(graph: Any, owns_inputs: bool = False) -> Any:
+    def through(passes: Passes, graph: Any) -> Plan:
         for name, run in passes.items():
             graph = timed(name, run, graph)
+        assert isinstance(graph, Plan)
+        return graph
+
+    def placed(plan: Plan, owns_inputs: bool = False) -> Plan:
+        plan = through(storage_passes, plan)
         if options.cuda_graphs:
             # Plan -> Plan: the runs of steps that CUDA graphs may record
-            graph = timed("partition", partition, graph, targets, owns_inputs)
-        return graph
+            plan = timed("partition", partition, plan, targets, owns_inputs)
+        return plan
+
+    def generated(plan: Plan, bodies: dict[Body, Plan]) -> Compiled:
+        catalogue = Catalogue(toolchains, options)
+        program, listings = timed(
+            "generate", assemble, plan, bodies, catalogue, owns_inputs=phase is Phase.BACKWARD
+        )
+        if waits:
+            program = replace(program, kernels=timed("build", catalogue.built))
+        return Compiled(module, phase, plan, bodies, program, catalogue, listings, timings)
 
     # FX -> Graph: one stage per op; views become coordinate maps
     graph = timed("lower", lower, module, options, targets, inference=phase is Phase.INFERENCE)
-    plan = planned(graph, owns_inputs=phase is Phase.BACKWARD)
-    bodies = {body: planned(body.graph) for body in dict.fromkeys(graph.bodies)}
-
-    catalogue = Catalogue(toolchains, options)
-    program, listings = timed(
-        "generate", assemble, plan, bodies, catalogue, owns_inputs=phase is Phase.BACKWARD
-    )
-    if waits:
-        program = replace(program, kernels=timed("build", catalogue.built))
+    plan, setup = through(kernel_passes, graph), None
+    if weights is not None:
+        # Plan -> two Plans: what depends on the weights alone, and the rest
+        setup, plan = timed("freeze", _frozen, plan, weights, targets)
+    plan = placed(plan, owns_inputs=phase is Phase.BACKWARD)
+    bodies = {b: placed(through(kernel_passes, b.graph)) for b in dict.fromkeys(graph.bodies)}
+    compiled = generated(plan, bodies)
+    if setup is not None:
+        once = generated(through(storage_passes, setup.plan), {})
+        compiled = replace(compiled, setup=once, weights=setup.positions)
     log.info("%s graph: %d steps in %.2f s", phase.value, len(plan.steps), sum(timings.values()))
     _log_partitions([plan, *bodies.values()])
-    return Compiled(module, phase, plan, bodies, program, catalogue, listings, timings)
+    return compiled
+
+
+def _frozen(plan: Plan, weights: Sequence[int], targets: Targets) -> tuple[Setup | None, Plan]:
+    return split_setup(pack_panels(plan, constant_values(plan, weights), targets), weights)
 
 
 def _log_partitions(plans: list[Plan]) -> None:

@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 from braze import dumps, hardware
 from braze.build import cache
 from braze.errors import Unreadable, Unstorable
-from braze.frontend import guards, hints, keys
+from braze.frontend import guards, hints, keys, weights
 from braze.frontend.ahead import Restore
 from braze.frontend.inputs import held
 from braze.frontend.traced import Traced
@@ -102,6 +102,7 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         keys.describe(module, inputs),
         [hints.marks(x) for x in inputs],
         options,
+        options.freeze and weights.among_arguments(module, inputs),
         dumps.provenance_key(module),
         providers.identity(options),
         [_target(device) for device in keys.devices(module)],

@@ -120,9 +120,11 @@ class Dots:
             self._plan_fetches(across, width, depth)
             return "(float *)panel"
         element = self._address(self._b, {k: f"{k} + term", n: f"{n} + column"})
-        with text.block("for (i64 term = 0; term < depth; term++)"):
-            with text.block("for (i64 column = 0; column < columns; column++)"):
-                text.line(f"((float *)panel[term])[column] = *({element});")
+        with (
+            text.block("for (i64 term = 0; term < depth; term++)"),
+            text.block("for (i64 column = 0; column < columns; column++)"),
+        ):
+            text.line(f"((float *)panel[term])[column] = *({element});")
         text.line("upcoming next = {.per_run = 1};")
         return "(float *)panel"
 

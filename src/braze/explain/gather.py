@@ -67,6 +67,13 @@ def report_on(step: Launch | Call, graph: Compiled, samples: Samples) -> KernelR
 
 
 def _described(schedule: Schedule) -> str:
+    if schedule.chain is not None:
+        return f"two products, {schedule.spans[-3].block} rows at a time"
+    if (panel := schedule.panel) is not None:
+        rows, columns, _ = schedule.spans[-3:]
+        return (
+            f"block {rows.block}x{columns.block}, tile {panel.rows}x{panel.vectors * columns.tile}"
+        )
     tile = "x".join(str(span.tile) for span in schedule.spans) or "1"
     return f"tile {tile}, " + (
         f"warps {schedule.warps}" if schedule.warps else f"unroll {schedule.unroll}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -30,3 +30,8 @@ def holds_its_handle_first() -> bool:
         probe = torch.empty(1, device="cpu")
         first_word = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__)
         return first_word.value == probe._cdata
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each grows with every write that autograd would notice. An inference tensor has none."""
+    return [0 if x.is_inference() else x._version for x in tensors]

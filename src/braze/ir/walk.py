@@ -29,10 +29,6 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
     return order
 
 
-def loads_in(roots: Iterable[Expr]) -> list[Load]:
-    return [node for node in walk(roots) if isinstance(node, Load)]
-
-
 def sizes_in(node: Expr) -> tuple[Size, ...]:
     """The polynomials that `node` itself evaluates."""
     if isinstance(node, Load):

@@ -169,7 +169,7 @@ def _are_thin(first: Region, second: Region) -> bool:
 def _over_the_scores(
     kernel: Kernel, first: Region, second: Region, factors: tuple[Expr, Expr]
 ) -> list[Store] | None:
-    """The stores of `kernel` over the axes of `second`, with the first product in place of a load."""
+    """The stores of `kernel` over the axes of `second`, with the first product for its load."""
     scores, n = first.window("out"), second.k
     loads = [node for node in kernel.loads if node.value is scores.value]
     points = sizes.product(axis.extent for axis in kernel.axes)

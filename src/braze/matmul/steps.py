@@ -103,7 +103,7 @@ class _Writer:
             out = self._temporary("out", [grown.get(axis, axis.extent) for axis in region.rows])
             self.steps.append(self._call(windows, out))
             result = ex.load(out.value, (offset_in(out, region.rows),))
-            self._launch(_plain(region.rows, (), self._stores(result, with_epilogue=True)))
+            self._launch(plain(region.rows, (), self._stores(result, with_epilogue=True)))
 
     def _factor(self, name: str, template: Template) -> Expr:
         region, operand = self._region, getattr(self._problem, name)
@@ -142,7 +142,7 @@ class _Writer:
         body = prologue.element if prologue else region.element(name)
         origins = (prologue.launch.origins if prologue else ()) + region.call.origins
         self.steps.append(
-            Launch((_plain(own, (), [Store(new.value, (*own,), (at,), body)]),), origins)
+            Launch((plain(own, (), [Store(new.value, (*own,), (at,), body)]),), origins)
         )
         if region.k not in grown or region.k not in own:
             return new
@@ -151,7 +151,7 @@ class _Writer:
         at = sizes.substitute(at, {region.k: region.k.extent + margin})
         zeroed = Value(f"{new.value}.zeroed", new.value.shape, old.value.dtype, old.value.device)
         store = Store(zeroed, (*own,), (at,), ex.const(0, body.type), over=new.value)
-        self.steps.append(Launch((_plain(own, (), [store]),), region.call.origins))
+        self.steps.append(Launch((plain(own, (), [store]),), region.call.origins))
         return replace(new, value=zeroed)
 
     def _temporary(
@@ -205,7 +205,7 @@ class _Writer:
         rows = self._region.rows
         term = ex.load(partials.value, (offset_in(partials, (part, *rows)),))
         stores = self._stores(scaled(self._region, Reduce(SUM, (part,), term)), with_epilogue)
-        self._launch(_plain(rows, (part,), stores))
+        self._launch(plain(rows, (part,), stores))
 
     def _stores(self, result: Expr, with_epilogue: bool) -> tuple[Store, ...]:
         if self._region.epilogue is not None and with_epilogue:
@@ -239,7 +239,7 @@ def stores_of(region: Region, result: Expr, with_epilogue: bool) -> tuple[Store,
     return (*stores, own) if region.is_needed else stores
 
 
-def _plain(rows: Sequence[Axis], folded: Sequence[Axis], stores: Sequence[Store]) -> Kernel:
+def plain(rows: Sequence[Axis], folded: Sequence[Axis], stores: Sequence[Store]) -> Kernel:
     """A kernel like any other: with no axis of extent 1, and none that could be joined."""
     kernel = Kernel(tuple(rows), tuple(folded), tuple(stores))
     lone: dict[Leaf, Size] = {axis: 0 for axis in rows if axis.extent == 1}

@@ -1,0 +1,39 @@
+"""Which inputs of a graph are weights: parameters, and the buffers of modules."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
+from torch.fx import GraphModule
+
+from braze.frontend.inputs import held
+
+
+def among_arguments(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """Of Dynamo's graph. That a tensor has a fixed address, as a cache may, is not enough."""
+    if any(isinstance(x, list | tuple | dict) for x in inputs):
+        return []
+    sources = (
+        getattr(n, "_dynamo_source", None) for n in module.graph.find_nodes(op="placeholder")
+    )
+    return [
+        k
+        for k, (x, source) in enumerate(zip(inputs, sources, strict=True))
+        if isinstance(x, torch.nn.Parameter)
+        or getattr(getattr(source, "base", None), "member", None) == "_buffers"
+    ]
+
+
+def among_inputs(graph: GraphModule, module: GraphModule, arguments: Container[int]) -> list[int]:
+    """Of an ATen `graph` that was traced from `module`. Tracing may merge and unwrap inputs."""
+    found, first = [], len(held(module))
+    for k, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        source = node.meta.get("desc", PlainAOTInput(k - first))
+        while isinstance(source, SubclassGetAttrAOTInput):
+            source = source.base
+        if isinstance(source, PlainAOTInput) and source.idx in arguments:
+            found.append(k)
+    return found

@@ -1,0 +1,119 @@
+"""A CPU's own products and convolutions, on each instruction set."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import LEVELS, Level, randn
+from test_products import forced, layouts, run_as, whole
+
+from braze.hardware import host_cpu
+from braze.matmul import Template
+
+on_x86 = pytest.mark.skipif(not host_cpu().features, reason="elsewhere the library is chosen")
+USABLE = [cpu for cpu in LEVELS if set(cpu.features) <= set(host_cpu().features)]
+SMALL = Template(16, 64, 32)
+
+
+def ints(*shape, grad=False):
+    return whole(*shape, dtype=torch.float32, grad=grad)
+
+
+@pytest.mark.parametrize("target", USABLE, ids=lambda cpu: f"{cpu.vector_bytes} bytes")
+def test_any_layout_with_ragged_edges(target):
+    m, k, n = 45, 83, 150
+    run_as(SMALL, Level("c", target), layouts, ints(m, k), ints(k, n), ints(k, m), ints(n, k))
+
+
+def test_batches_strides_and_a_split(cpu):
+    def fn(a, b, c):
+        return torch.baddbmm(c, a, b, beta=2, alpha=-3), a[0, :, ::2] @ b[1, ::2, ::3]
+
+    run_as(
+        Template(32, 16, 16, splits=3), cpu, fn, ints(3, 20, 70), ints(3, 70, 40), ints(3, 1, 40)
+    )
+
+
+def test_one_kernel_serves_any_sizes(cpu):
+    def fn(x, w, bias):
+        return F.linear(x, w, bias).relu(), x.t() @ x
+
+    sizes = [(40, 96, 48), (7, 3, 245), (301, 129, 2), (2, 2, 67)]
+    calls = [(ints(m, k), ints(n, k), ints(n)) for m, k, n in sizes]
+    assert len(run_as(SMALL, cpu, fn, *calls[0], then=calls[1:], dynamic=True).kernels) == 2
+
+
+def test_a_size_that_has_no_guards_may_be_0_or_1(cpu):
+    def fn(x, w):
+        return (x @ w).relu(), torch.addmm(w, x.t(), x + 1)
+
+    compiled, x, w = cpu.compile(fn, options=forced(SMALL)), ints(19, 8), ints(8, 8)
+    torch._dynamo.decorators.mark_unbacked(x, 0)
+    for rows in (x, x[:1], x[:0]):
+        torch.testing.assert_close(compiled(rows, w), fn(rows, w))
+
+
+def test_nothing_beyond_an_operand_reaches_a_result(cpu):
+    def fenced(rows, columns):
+        wider = torch.full((rows + 8, columns + 20), torch.nan)
+        return wider[:rows, :columns].copy_(ints(rows, columns))
+
+    run_as(SMALL, cpu, layouts, fenced(7, 21), fenced(21, 19), fenced(21, 7), fenced(19, 21))
+
+
+@on_x86
+def test_the_default_mode_fuses_the_epilogue_and_is_as_accurate_as_eager(cpu):
+    def fn(x, w, bias, residual):
+        return F.linear(x, w, bias).relu() + residual
+
+    args, graphs = (randn(64, 1000), randn(96, 1000), randn(96), randn(64, 96)), []
+    exact = fn(*(x.double() for x in args))
+    ours, eagers = ((f(*args) - exact).norm() for f in (cpu.compile(fn, graphs), fn))
+    assert len(graphs[0].plan.steps) == 1 and ours <= 1.1 * eagers
+
+
+@on_x86
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_vector_times_weights_that_are_dequantised_in_the_kernel(cpu, dtype):
+    def fn(x, weight, scale):
+        return F.linear(x.abs(), weight.to(x.dtype) * scale).relu()
+
+    args = whole(1, 200, dtype=dtype), whole(170, 200, dtype=torch.int8), whole(170, 1, dtype=dtype)
+    report = cpu.matches_eager(fn, *args)
+    assert (len(report.kernels), len(report.library_calls)) == (2, 0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_convolution_reads_its_operands_where_they_are(cpu, dynamic):
+    def fn(x, w, turned, bias):
+        y = F.conv2d(x, w, bias, stride=(2, 1), padding=(1, 2), dilation=(1, 2)).relu()
+        return F.conv2d(y, turned)
+
+    def args(batch, height, width):
+        turned = ints(18, 2, 3, 20).permute(0, 3, 1, 2)
+        return ints(batch, 5, height, width), ints(20, 5, 3, 2), turned, ints(20)
+
+    then = [args(4, 6, 13)] if dynamic else []
+    run_as(SMALL, cpu, fn, *args(7, 9, 8), then=then, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_depthwise_convolution_is_a_kernel(cpu, dtype):
+    def fn(x, w, bias):
+        return F.conv2d(
+            x, w, bias, stride=(1, 2), padding=(2, 1), dilation=(2, 1), groups=21
+        ).relu()
+
+    shapes = (2, 21, 7, 9), (21, 1, 3, 2), (21,)
+    assert not cpu.matches_eager(fn, *(whole(*s, dtype=dtype) for s in shapes)).library_calls
+
+
+@pytest.mark.slow
+def test_max_autotune_times_a_convolution_against_the_library(cpu, log):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=1).relu()
+
+    cpu.matches_eager(fn, ints(2, 16, 9, 9), ints(32, 16, 3, 3), mode="max-autotune")
+    timed = [
+        line for line in log.getvalue().splitlines() if "convolution" in line and " us" in line
+    ]
+    assert any("Vendor" in line for line in timed) and any("Template" in line for line in timed)

@@ -1,0 +1,128 @@
+"""`freeze` computes what depends on weights alone just once. Without it, nothing is kept."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from harness import randn
+from torch import nn
+
+import braze
+from braze.hardware import host_cpu
+from braze.runtime.frozen import Frozen
+
+FROZEN = {"freeze": True}
+LIMITS = {"rtol": 1e-4, "atol": 1e-4}
+
+
+class Adapted(nn.Module):
+    """A convolution, a norm, and a linear layer with a low-rank update."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(8, 70, 3, padding=1), nn.BatchNorm2d(70)
+        self.weight = nn.Parameter(randn(33, 70) / 8)
+        self.up, self.down = nn.Parameter(randn(33, 2)), nn.Parameter(randn(2, 70))
+        self.register_buffer("scale", randn(33, 1))
+
+    def forward(self, x):
+        y = self.norm(self.conv(x)).relu().permute(0, 2, 3, 1)
+        return nn.functional.linear(y, (self.weight + self.up @ self.down) * self.scale)
+
+
+@pytest.fixture
+def setups(monkeypatch):
+    """Weak references to what each setup made."""
+    made, original = [], Frozen._set_up
+
+    def counted(self, weights):
+        made.append(weakref.ref((results := original(self, weights))[0]))
+        return results
+
+    monkeypatch.setattr(Frozen, "_set_up", counted)
+    with torch.no_grad():
+        yield made
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_depends_on_weights_alone_runs_once(native, setups, dynamic):
+    model = Adapted().eval().to(native.device)
+    calls = [(randn(2, 8, 5, 6),), (randn(3, 8, 7, 4) if dynamic else randn(2, 8, 5, 6),)]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        report = native.matches_eager(
+            model, *calls[0], then=calls[1:], options=FROZEN, dynamic=dynamic, **LIMITS
+        )
+    assert len(setups) == 1
+    origins = [call.origin for call in report.library_calls]
+    origins += (origin for kernel in report.kernels for origin in kernel.origins)
+    assert not any(origin.op == "aten.mul.Tensor" for origin in origins)
+    if native.device == "cpu" and host_cpu().features:
+        assert not any("TRANSPOSE(f32, i32, panel" in kernel.source for kernel in report.kernels)
+
+
+def test_each_module_has_its_own_and_sees_a_new_state(setups):
+    def run(model, x):
+        return model(x)
+
+    compiled, x = torch.compile(run, backend="braze", options=FROZEN), randn(2, 8, 5, 6)
+    models = [Adapted().eval(), Adapted().eval()]
+    compiled(models[0], x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for k in (0, 1, 0, 1):
+            torch.testing.assert_close(compiled(models[k], x), models[k](x), **LIMITS)
+        assert len(setups) == 2
+        models[1].load_state_dict(Adapted().state_dict())
+        torch.testing.assert_close(compiled(models[1], x), models[1](x), **LIMITS)
+    del models[1]
+    gc.collect()
+    assert [made() is not None for made in setups] == [True, False, False]
+
+
+def test_a_graph_from_the_cache_is_frozen_too(setups, log):
+    model, x = Adapted().eval(), randn(2, 8, 5, 6)
+    for _ in range(2):
+        torch._dynamo.reset()
+        got = torch.compile(model, backend="braze", options=FROZEN)(x)
+    assert "taken from the cache" in log.getvalue() and len(setups) == 2
+    torch.testing.assert_close(got, model(x), **LIMITS)
+
+
+def test_results_state_and_random_numbers_stay_fresh(setups):
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(randn(4, 4))
+            self.register_buffer("count", torch.zeros(4, 4))
+
+        def forward(self, cache):
+            self.count += 1
+            return self.weight * 2, self.count @ self.weight, torch.rand(4), cache @ cache + 1
+
+    model, cache = Stateful(), randn(4, 4)
+    torch._dynamo.mark_static_address(cache)
+    compiled = torch.compile(model, backend="braze", options=FROZEN)
+    first = compiled(cache)
+    first[0].zero_()
+    cache.data.add_(1)
+    doubled, counted, drawn, squared = compiled(cache)
+    assert not torch.equal(drawn, first[2])
+    wanted = model.weight * 2, 2 * torch.ones(4, 4) @ model.weight, cache @ cache + 1
+    torch.testing.assert_close((doubled, counted, squared), wanted)
+
+
+def test_without_it_a_weight_that_changes_unnoticed_is_seen(setups):
+    model, x = Adapted().eval(), randn(2, 8, 5, 6)
+    compiled = torch.compile(model, backend="braze")
+    compiled(x)
+    for weight in (*model.parameters(), model.norm.running_var):
+        weight.data.mul_(1.5)
+    torch.testing.assert_close(compiled(x), model(x), **LIMITS)
+    assert not setups
+
+
+def test_it_can_be_profiled_and_checked(setups):
+    model, x = Adapted().eval(), randn(2, 8, 5, 6)
+    assert all(k.seconds for k in braze.explain(model, x, options=FROZEN, profile=True).kernels)
+    checked = torch.compile(model, backend="braze", options={**FROZEN, "check": True})
+    torch.testing.assert_close(checked(x), model(x), **LIMITS)
