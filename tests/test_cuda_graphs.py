@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import io
-import logging
 import os
 import subprocess
 import sys
@@ -90,16 +88,6 @@ def gpu(request, monkeypatch, tmp_path_factory):
     if request.param == "cuda":
         return Gpu(Engine("cuda"))
     return Gpu(Engine("c"), mock_driver.install(monkeypatch, tmp_path_factory.getbasetemp()))
-
-
-@pytest.fixture
-def log():
-    logger, handler = logging.getLogger("braze"), logging.StreamHandler(io.StringIO())
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    yield handler.stream
-    logger.setLevel(logging.NOTSET)
-    logger.removeHandler(handler)
 
 
 def close(got, want):

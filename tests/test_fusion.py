@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -85,7 +85,7 @@ def test_equal_layers_share_one_kernel(engine):
             x = F.layer_norm(torch.relu(x @ w), (16,))
         return x
 
-    report = engine.matches_eager(fn, randn(4, 16), randn(16, 16), **SUMS)
+    report = engine.matches_eager(fn, randn(4, 16), randn(16, 16), options=LIBRARY_PRODUCTS, **SUMS)
     assert len(report.kernels) == 5
     assert len({kernel.source for kernel in report.kernels}) == 1
 

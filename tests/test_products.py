@@ -269,4 +269,4 @@ def test_a_pointwise_convolution_ignores_the_precision_of_products(cpu):
         cpu.matches_eager(F.conv2d, randn(2, 8, 4, 4), randn(8, 8, 1, 1), options=options)
     finally:
         setting.fp32_precision = before
-    assert not posed
+    assert [problem.op for problem in posed] == ["convolution"]

@@ -83,7 +83,7 @@ def test_one_compile_serves_every_size(engine):
     w = randn(12, 16) / 4
     calls = [(randn(b, n, 12), w) for b, n in [(3, 32), (5, 7), (2, 48), (4, 131)]]
     report = engine.matches_eager(fn, *calls[0], then=calls[1:], dynamic=True, **SUMS)
-    assert len(report.library_calls) == 2
+    assert len(report.choices) == 2
 
 
 def test_scalars_and_constants_pass_through(engine):

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import torch
 
 from braze import sizes
+from braze.hardware.blas import has_own_products
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import SUM
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
-from braze.lower.calls import has_own_products
 from braze.lower.heads import Heads, is_masked, softmax
 
 aten = torch.ops.aten

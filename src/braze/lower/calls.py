@@ -10,12 +10,10 @@ import torch
 
 from braze import sizes
 from braze.frontend import constraints, nodes
-from braze.hardware import Cpu, Target
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Native, Number, Opaque, Origin, Port, Window
 from braze.ir.host import Hole, Invoke, Path, Refuse, Verify, map_leaves
 from braze.lower.builder import Builder
-from braze.options import Options
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -41,18 +39,6 @@ LIBRARY: Mapping[Any, Any] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: None,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: None,
 }
-
-
-def has_own_products(target: Target, options: Options) -> bool:
-    """Whether braze's kernels are sure to take a CPU's float32 products."""
-    is_x86 = isinstance(target, Cpu) and bool(target.features)
-    return is_x86 and options.matmul_provider is None and is_full_precision()
-
-
-def is_full_precision() -> bool:
-    """At a lower one, a CPU's library may have faster instructions than braze uses."""
-    library: Any = torch.backends.mkldnn
-    return library.matmul.fp32_precision not in ("bf16", "tf32")
 
 
 def add_call(b: Builder, *args: Any, **kwargs: Any) -> None:

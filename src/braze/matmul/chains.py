@@ -13,6 +13,7 @@ import torch
 
 from braze import sizes
 from braze.hardware import Targets
+from braze.hardware.blas import has_own_products
 from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Load, Value, axes_of
 from braze.ir.graph import Call, Store
@@ -20,7 +21,6 @@ from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.template import Template
 from braze.ir.walk import Rewriter
 from braze.lower.attention import FEWEST_KEYS, WIDEST_HEAD
-from braze.lower.calls import has_own_products
 from braze.matmul.cpu import DEPTH
 from braze.matmul.regions import (
     Epilogue,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 
+from braze.hardware.blas import is_full_precision
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
-from braze.lower.calls import is_full_precision
 from braze.matmul.choices import Problem
 
 DEPTH = 128  # terms that are summed in registers
@@ -26,7 +26,7 @@ GATHERED_ROW_COST = 8
 def templates(problem: Problem, device: DeviceInfo) -> list[Template]:
     """The likely fastest comes first."""
     along_k = (problem.a.strides[1], problem.b.strides[0]) == (1, 1)
-    if 1 in (problem.m, problem.n) and along_k and problem.op != "convolution":
+    if 1 in (_rows(problem), problem.n) and along_k and problem.op != "convolution":
         return [Template(1, 1, DEPTH)]
     fuses = problem.epilogue is None or not problem.epilogue.is_strided
     sides = [(m, n) for m, n in itertools.product(SIDES, SIDES[2:]) if m * n <= MOST_TOTALS]
@@ -43,14 +43,19 @@ def is_promising(template: Template, problem: Problem, device: DeviceInfo) -> bo
     """No other processor than x86 was measured."""
     if device.arch not in ("avx2", "avx512") or not is_full_precision():
         return False
-    if problem.batch * problem.m * problem.k * problem.n < FEWEST_TERMS:
+    if problem.batch * _rows(problem) * problem.k * problem.n < FEWEST_TERMS:
         return False
     return template.is_vector or (problem.n >= NARROWEST and 1 in problem.b.strides)
 
 
+def _rows(problem: Problem) -> int:
+    """A symbolic M may be far larger than its hint."""
+    return max(problem.m, SIDES[-2]) if "m" in problem.dynamic else problem.m
+
+
 def _time(t: Template, p: Problem, device: DeviceInfo) -> float:
-    """Of the busiest core, in multiply-adds. A symbolic M may be far larger than its hint."""
-    m = max(p.m, SIDES[-2]) if "m" in p.dynamic else p.m
+    """Of the busiest core, in multiply-adds."""
+    m = _rows(p)
     down, across = math.ceil(m / t.m), math.ceil(p.n / t.n)
     rows, columns = m / down, min(math.ceil(p.n / across / SIDES[2]) * SIDES[2], p.n)
     row_cost = GATHERED_ROW_COST if p.a.strides[0] == 1 else ROW_COST
