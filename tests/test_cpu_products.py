@@ -96,14 +96,21 @@ def test_a_convolution_reads_its_operands_where_they_are(cpu, dynamic):
     run_as(SMALL, cpu, fn, *args(7, 9, 8), then=then, dynamic=dynamic)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_depthwise_convolution_is_a_kernel(cpu, dtype):
+def test_pixels_with_a_gap_suit_the_template_and_the_library(cpu):
+    def fn(x, wide, narrow):
+        return F.conv2d(x, wide, padding=1), F.conv2d(x, narrow, padding=1)
+
+    cpu.matches_eager(fn, ints(1, 256, 3, 4), ints(16, 256, 3, 3), ints(2, 256, 3, 3))
+
+
+@pytest.mark.parametrize(("dtype", "height"), [(torch.float32, 5), (torch.bfloat16, 3)])
+def test_a_depthwise_convolution_is_a_kernel(cpu, dtype, height):
     def fn(x, w, bias):
         return F.conv2d(
             x, w, bias, stride=(1, 2), padding=(2, 1), dilation=(2, 1), groups=21
         ).relu()
 
-    shapes = (2, 21, 7, 9), (21, 1, 3, 2), (21,)
+    shapes = (2, 21, 7, 9), (21, 1, height, 2), (21,)
     assert not cpu.matches_eager(fn, *(whole(*s, dtype=dtype) for s in shapes)).library_calls
 
 

@@ -58,7 +58,8 @@ def test_what_depends_on_weights_alone_runs_once(native, setups, dynamic):
     origins += (origin for kernel in report.kernels for origin in kernel.origins)
     assert not any(origin.op == "aten.mul.Tensor" for origin in origins)
     if native.device == "cpu" and host_cpu().features:
-        assert not any("TRANSPOSE(f32, i32, panel" in kernel.source for kernel in report.kernels)
+        convolution = next(k.source for k in report.kernels if "multiply" in k.source)
+        assert "f32v panel[" not in convolution
 
 
 def test_each_module_has_its_own_and_sees_a_new_state(setups):

@@ -98,7 +98,8 @@ class Dots:
         text, n, k, (offset,) = self._text, self._n, self._k, self._b.coords
         depth, vectors, width = self._panel.depth, self._panel.vectors, self._width
         here, down, across = self._address(self._b), step_along(offset, k), step_along(offset, n)
-        if axes_of(offset - in_panels(n, k, width)).isdisjoint((n, k)):
+        ends_evenly = across is None or self._columns.steps_evenly(self._lanes)
+        if ends_evenly and axes_of(offset - in_panels(n, k, width)).isdisjoint((n, k)):
             self._plan_fetches(0, 1, depth * width)
             return here
         text.line(f"f32v panel[{depth}][{vectors}];")

@@ -49,4 +49,4 @@ def factors(kernel: Kernel) -> tuple[Load, Load]:
 
 def in_panels(n: Axis, k: Axis, width: int) -> Size:
     """The offset of an element in a B that is laid out as panels already."""
-    return (sizes.floordiv(n, width) * k.extent + k) * width + sizes.mod(n, width)
+    return n + (sizes.floordiv(n, width) * (k.extent - 1) + k) * width

@@ -130,7 +130,7 @@ def _expanded(stage: Stage, inlined: dict[Value, Stage]) -> Stage:
         return body if node.mask is None else masked(body, node.mask)
 
     origins = dict.fromkeys(o for source in (*producers, stage) for o in source.origins)
-    return Stage(stage.store.rewritten(Rewriter(visit=expand)), tuple(origins), stage.rounds)
+    return Stage(stage.store.rewritten(Rewriter(visit=expand)), tuple(origins), stage.rounds, is_kept=stage.is_kept)
 
 
 def _collapsed(total: Reduce) -> Expr:
@@ -150,6 +150,8 @@ def _collapsed(total: Reduce) -> Expr:
 
 def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:
     if not stage.is_dense or stage.folded or not uses.sites or len(stage.nodes) > LARGEST_INLINED:
+        return False
+    if stage.is_kept:
         return False
     if not (uses.whole or stored) and any(isinstance(node, Check) for node in stage.nodes):
         return False  # eager raises for the elements that nothing reads, too

@@ -85,6 +85,7 @@ class Stage:
     origins: tuple[Origin, ...]
     rounds: bool = False  # readers see it rounded to its dtype even if it is never stored
     pieces: tuple[Store, ...] = ()  # stores to disjoint parts, which together do the same
+    is_kept: bool = False  # it is never inlined, since its layout is what its readers want
 
     @derived
     def nodes(self) -> list[Expr]:

@@ -278,6 +278,14 @@ class Builder:
             Store(out, only_axes(coords), tuple(place), body, guard, combine, base.whole)
         )
 
+    def laid_out(self, view: View, order: Sequence[int]) -> View:
+        """A copy that really is in memory, packed with its dimensions in `order`."""
+        copy, stage = self.compute(view.shape, view.at, view.dtype), self.steps.pop()
+        assert isinstance(stage, Stage)
+        self.steps.append(replace(stage, is_kept=True))
+        self.strides[stage.store.out] = sizes.dense_strides(view.shape, order)
+        return copy
+
     def strided(self, view: View, strides: Shape) -> Window:
         """`view` in memory with these strides, copied only if it cannot be had in place."""
         strides = tuple(strides)

@@ -12,6 +12,7 @@ from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load
 from braze.ir.graph import Window, coordinates
+from braze.ir.ops import SUM
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.calls import add_call, new_window
 from braze.lower.pointwise import multiply_add
@@ -21,7 +22,8 @@ aten = torch.ops.aten
 RULES = Rules()
 
 CHANNELS_LAST = (0, 2, 3, 1)
-MOST_TAPS = 49  # of a depthwise convolution, which is unrolled
+WIDEST_DEPTHWISE = 15  # taps in a row, which is unrolled
+LINE, CROWDED = 16, 256  # channels
 
 Pair = Sequence[Size]
 """For the height and the width, or one for both."""
@@ -34,9 +36,9 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     # A saved tensor keeps its traced strides, so training would pay for copies both ways.
     if x.ndim != 4 or transposed or not b.inference or x.dtype is torch.float64:
         raise Unsupported("it runs in its traced layout")
-    taps = sizes.product(weight.shape[2:])
+    taps = weight.shape[3]
     is_depthwise = groups == x.shape[1] == weight.shape[0] != 1 and x.dtype.is_floating_point
-    if is_depthwise and not b.on_gpu and isinstance(taps, int) and taps <= MOST_TAPS:
+    if is_depthwise and not b.on_gpu and isinstance(taps, int) and taps <= WIDEST_DEPTHWISE:
         y = _depthwise(b, x, weight, stride, padding, dilation)
     else:
         y = View.of(_mixing(b, x, weight, geometry).value)
@@ -52,7 +54,7 @@ def _mixing(b: Builder, x: View, weight: View, geometry: Sequence[Any]) -> Windo
         return result
     if is_product and not b.on_gpu and x.dtype is torch.float32:
         # A CPU's template reads both where they are, but knows nothing of padding.
-        operands = _channels_last(b, _padded(x, padding)), _packed(b, weight)
+        operands = _pixels(b, x, padding), _packed(b, weight)
         geometry = (stride, [0] * len(padding), *rest, groups)
     else:
         operands = _channels_last(b, x), _channels_last(b, weight)
@@ -73,14 +75,21 @@ def _channels_last(b: Builder, x: View) -> Window:
 
 
 def _packed(b: Builder, weight: View) -> Window:
-    """Contiguous or channels last, whichever is likely to need no copy."""
+    """Channels last is the faster order, but not worth a copy in every call."""
     element, channel = weight.element, coordinates(weight.shape)[1]
-    is_flat = isinstance(element, Load) and len(element.coords) == 1
-    if is_flat and isinstance(channel, sizes.Axis):
-        assert isinstance(element, Load)
-        if sizes.stride_along(element.coords[0], channel) == 1:
-            return _channels_last(b, weight)
-    return b.strided(weight, sizes.dense_strides(weight.shape))
+    offset = element.coords[-1] if isinstance(element, Load) and element.coords else 0
+    is_last = isinstance(channel, sizes.Axis) and sizes.stride_along(offset, channel) == 1
+    order = CHANNELS_LAST if is_last or b.options.freeze else None
+    return b.strided(weight, sizes.dense_strides(weight.shape, order))
+
+
+def _pixels(b: Builder, x: View, padding: Pair) -> Window:
+    """In a padded copy, a gap keeps neighbouring pixels out of each other's cache sets."""
+    padded = _padded(x, padding)
+    batch, channels, *area = padded.shape
+    has_gap = padded is not x and sizes.known_factor(channels) % CROWDED == 0
+    room = (batch, channels + LINE * has_gap, *area)
+    return b.strided(padded, sizes.dense_strides(room, CHANNELS_LAST))
 
 
 def _padded(x: View, padding: Pair) -> View:
@@ -101,32 +110,19 @@ def _depthwise(
     b: Builder, x: View, weight: View, stride: Pair, padding: Pair, dilation: Pair
 ) -> View:
     """Each channel is a lane, so the weights too are turned to have their channels last."""
-    source = _stored(b, _padded(x, padding), CHANNELS_LAST)
-    filters = _stored(b, weight, (1, 2, 3, 0))
-    height, width = map(sizes.hint, weight.shape[2:])
+    source = b.laid_out(_padded(x, padding), CHANNELS_LAST)
+    filters = b.laid_out(weight, (1, 2, 3, 0))
 
-    def total(i: Coords) -> Expr:
-        sums = []
-        for down in range(height):
-            row, partial = i[2] * stride[0] + down * dilation[0], None
-            for across in range(width):
-                pixel = source.at((*i[:2], row, i[3] * stride[-1] + across * dilation[-1]))
-                factor = filters.at((i[1], 0, down, across))
-                partial = (
-                    pixel * factor if partial is None else multiply_add(pixel, factor, partial)
-                )
-            assert partial is not None
-            sums.append(partial)
-        return sum(sums[1:], sums[0])
+    def row_total(i: Coords, r: Coords) -> Expr:
+        row, total = i[2] * stride[0] + r[0] * dilation[0], None
+        for across in range(sizes.hint(weight.shape[3])):
+            pixel = source.at((*i[:2], row, i[3] * stride[-1] + across * dilation[-1]))
+            factor = filters.at((i[1], 0, r[0], across))
+            total = pixel * factor if total is None else multiply_add(pixel, factor, total)
+        assert total is not None
+        return total
 
-    return b.compute(b.like.shape, total, b.like.dtype)
-
-
-def _stored(b: Builder, x: View, order: Sequence[int]) -> View:
-    """A copy that is not inlined, since each element has many readers."""
-    copy = b.compute(x.shape, x.at, x.dtype)
-    b.strided(copy, sizes.dense_strides(x.shape, order))
-    return copy
+    return b.fold(SUM, b.like.shape, weight.shape[2:3], row_total, unrolled=3)
 
 
 def _multiply(b: Builder, x: View, weight: View, stride: Pair, result: Window) -> None:

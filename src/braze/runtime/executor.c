@@ -2,10 +2,12 @@
 #include <dlfcn.h>
 #include <stddef.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "core.h"
 
 enum { MAX_RANK = 64, MAX_DEVICES = 64, MAX_INTEGERS = 32, MAX_REALS = 4, MAX_CELLS = 256 };
+enum { CPU = 0, FRESH_BYTES = 32 << 20, HUGE_PAGE = 2 << 20 };
 
 static struct {
   int (*data)(void *, void **);
@@ -13,6 +15,7 @@ static struct {
   int (*sizes)(void *, int64_t **);
   int (*strides)(void *, int64_t **);
   int (*dtype)(void *, int32_t *);
+  int (*storage_bytes)(void *, int64_t *);
   int (*empty)(int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, void **);
   int (*view)(void *, int64_t, const int64_t *, const int64_t *, int64_t, void **);
   int (*wrap)(void *, int64_t, const int64_t *, const int64_t *, int64_t, int32_t, int32_t, int32_t, void **);
@@ -40,6 +43,7 @@ const char *braze_bind(void) {
   BIND(RTLD_DEFAULT, torch.sizes, "aoti_torch_get_sizes");
   BIND(RTLD_DEFAULT, torch.strides, "aoti_torch_get_strides");
   BIND(RTLD_DEFAULT, torch.dtype, "aoti_torch_get_dtype");
+  BIND(RTLD_DEFAULT, torch.storage_bytes, "aoti_torch_get_storage_size");
   BIND(RTLD_DEFAULT, torch.empty, "aoti_torch_empty_strided");
   BIND(RTLD_DEFAULT, torch.view, "aoti_torch__reinterpret_tensor");
   BIND(RTLD_DEFAULT, torch.wrap, "aoti_torch_create_tensor_from_blob");
@@ -119,6 +123,15 @@ static void *take_spare(int64_t bytes) {
   if (!tensor || (!torch.sizes(tensor, &sizes) && sizes[0] >= bytes)) return tensor;
   torch.drop(tensor);
   return NULL;
+}
+
+// The C library maps so large a block afresh each time, and small pages take long to fault in.
+static void ask_for_huge_pages(void *tensor) {
+  int64_t bytes;
+  uintptr_t start;
+  if (torch.storage_bytes(tensor, &bytes) || bytes < FRESH_BYTES || torch.data(tensor, (void **)&start)) return;
+  const uintptr_t first = (start + HUGE_PAGE - 1) & -(uintptr_t)HUGE_PAGE;
+  madvise((void *)first, (start + bytes - first) & -(uintptr_t)HUGE_PAGE, MADV_HUGEPAGE);
 }
 
 static enum braze_status select_device(braze_run *run, int64_t index) {
@@ -284,8 +297,9 @@ enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
       case BRAZE_REUSE:
       case BRAZE_NEW:
         read_layout(&l, x + 4, r);
-        succeeded = (opcode == BRAZE_REUSE && (s[x[0]].tensor = take_spare(l.sizes[0]))) ||
-                    !torch.empty(l.rank, l.sizes, l.strides, x[1], x[2], x[3], &s[x[0]].tensor);
+        if ((succeeded = opcode == BRAZE_REUSE && (s[x[0]].tensor = take_spare(l.sizes[0])))) break;
+        succeeded = !torch.empty(l.rank, l.sizes, l.strides, x[1], x[2], x[3], &s[x[0]].tensor);
+        if (succeeded && x[2] == CPU) ask_for_huge_pages(s[x[0]].tensor);
         break;
       case BRAZE_VIEW:
         read_layout(&l, x + 3, r);
