@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from braze import sizes
-from braze.cpu.products import even, product_schedule
+from braze.cpu.products import THREAD_TERMS, even, product_schedule
 from braze.hardware import Cpu
 from braze.ir import expr as ex
 from braze.ir.expr import Dot, Value
@@ -34,7 +34,7 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
     def product(axis: Axis, dot: Dot, stores: list[Store]) -> Schedule:
         alone = Kernel((*batch, m, axis), dot.over, tuple(stores), template=kernel.template)
         *_, columns, terms = (found := product_schedule(alone, cpu)).spans
-        return replace(found, spans=(*outer, columns, terms))
+        return replace(found, spans=(*outer, replace(columns, share=0), terms))
 
     outer = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, rows))
     weighed = Dot(second.over, held, second.factors[1], second.dtype, second.is_fast)
@@ -53,7 +53,9 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
         product(d, weighed, [s.rewritten(rewrite) for s in kernel.stores if d in s.axes]),
     )
     spans = (*outer, Span(d, 1, d.extent), Span(n, 1, n.extent))
-    return Schedule(kernel, spans, chain=Chain(phases, scores, pitch), grain=phases[0].grain)
+    terms = rows * n.extent * (first.over[0].extent + d.extent)
+    grain = sizes.ceildiv(THREAD_TERMS, sizes.maximum(terms, 1))
+    return Schedule(kernel, spans, chain=Chain(phases, scores, pitch), grain=grain)
 
 
 def _rows(kernel: Kernel, cpu: Cpu) -> Size:

@@ -132,10 +132,15 @@ class _Printer:
             self._text.line(f"const i64 {split.part} = {self._v.size(blocks[split.axis])};")
         for span in self._spans:
             axis, end = span.axis, self._v.size(span.axis.extent)
+            length = self._v.size(span.block)
+            if span.share:
+                length = f"least((last - program) * {span.share}, {length})"
             if not span.is_whole:
-                end = f"least({axis}_start + {self._v.size(span.block)}, {end})"
-            start = self._v.size(blocks[axis] * span.block)
+                end = f"least({axis}_start + {length}, {end})"
+            start = self._v.size(blocks[axis] * (span.share or span.block))
             self._text.line(f"const i64 {axis}_start = {start}, {axis}_end = {end};")
+        for span in (span for span in self._spans if span.share):
+            self._text.line(f"program += ({span.axis}_end - {span.axis}_start - 1) / {span.share};")
 
     def _enter_unlooped(self) -> Lanes:
         lanes = Lanes()

@@ -21,9 +21,10 @@ def product_schedule(kernel: Kernel, cpu: Cpu) -> Schedule:
     width = panel_width(n.extent, cpu)
     panel = Panel(min(6, lanes), width // lanes, even(terms, template.k, LINE))
     height, length = even(m.extent, template.m, panel.rows), even(n.extent, template.n, width)
-    spans = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, height), Span(n, lanes, length))
-    grain = sizes.ceildiv(THREAD_TERMS // (height * length) + 1, sizes.maximum(terms, 1))
-    return Schedule(kernel, (*spans, Span(k, 1, terms)), panel=panel, grain=grain)
+    columns = Span(n, lanes, length, share=width)
+    spans = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, height), columns, Span(k, 1, terms))
+    grain = sizes.ceildiv(THREAD_TERMS // (height * width) + 1, sizes.maximum(terms, 1))
+    return Schedule(kernel, spans, panel=panel, grain=grain)
 
 
 def panel_width(columns: Size, cpu: Cpu) -> int:

@@ -26,6 +26,9 @@ class Span:
 
     With a `group`, tiles keep to groups of that many elements of an array in which the axis
     starts at the element `origin`. Every block then starts `skew` positions early.
+
+    With a `share`, a program covers only so many positions, and a CPU's thread joins its adjacent
+    programs into blocks. That suits any number of threads.
     """
 
     axis: Axis
@@ -33,6 +36,7 @@ class Span:
     block: Size
     group: int = 1
     origin: Size = 0
+    share: int = 0
 
     @property
     def skew(self) -> Size:
@@ -46,11 +50,11 @@ class Span:
     @property
     def is_whole(self) -> bool:
         """Whether one block covers the axis."""
-        return sizes.proves_le(self.reach, self.block)
+        return sizes.proves_le(self.reach, self.share or self.block)
 
     @property
     def count(self) -> Size:
-        return 1 if self.is_whole else sizes.ceildiv(self.reach, self.block)
+        return 1 if self.is_whole else sizes.ceildiv(self.reach, self.share or self.block)
 
     @property
     def loops(self) -> bool:

@@ -11,6 +11,7 @@ from braze.ir.template import Template
 from braze.matmul.choices import Problem
 
 DEPTH = 128  # terms that are summed in registers
+PANEL = 64  # columns
 SIDES = (16, 32, 64, 128, 256, 512)
 MOST_TOTALS = 1 << 16  # of a block, which shares the second-level cache with its operands
 NARROWEST = 16  # columns; fewer leave most lanes idle
@@ -55,12 +56,9 @@ def _rows(problem: Problem) -> int:
 
 def _time(t: Template, p: Problem, device: DeviceInfo) -> float:
     """Of the busiest core, in multiply-adds."""
-    m = _rows(p)
-    down, across = math.ceil(m / t.m), math.ceil(p.n / t.n)
-    rows, columns = m / down, min(math.ceil(p.n / across / SIDES[2]) * SIDES[2], p.n)
+    down, panels = math.ceil(_rows(p) / t.m), math.ceil(p.n / PANEL)
+    rows, mine = _rows(p) / down, math.ceil(p.batch * down * panels * t.splits / device.cores)
+    blocks = math.ceil(mine / min(t.n // PANEL, panels))
     row_cost = GATHERED_ROW_COST if p.a.strides[0] == 1 else ROW_COST
-    block = rows * columns + PANEL_COST * columns + row_cost * rows
-    turns = math.ceil(p.batch * down * across * t.splits / device.cores)
-    if "m" in p.dynamic:  # and far smaller, when only the columns can be shared out
-        turns = down * math.ceil(p.batch * across / device.cores)
-    return turns * block * (p.k / t.splits + PANEL_COST * (t.splits > 1))
+    each_term = mine * min(p.n, PANEL) * (rows + PANEL_COST) + blocks * rows * row_cost
+    return each_term * (p.k / t.splits + PANEL_COST * (t.splits > 1))
