@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from braze import sizes
 from braze.cpu.products import factors, in_panels
 from braze.cpu.vectors import Vectors
-from braze.ir.expr import Load, axes_of
+from braze.ir.expr import Load, axes_of, lookups_in
 from braze.ir.kernel import step_along
 from braze.ir.tile import Span
 from braze.sizes import Axis, Size
@@ -42,6 +42,7 @@ class Dots:
         steps = f"i64 {k} = {k}_start; {k} < {k}_end || {k} == {k}_start; {k} += {depth}"
         with text.block(f"for ({steps}) {{", "}"):
             text.line(f"const i64 depth = least({k}_end - {k}, {depth});")
+            text.line(f"const int below = {k} + depth < {k}_end;")
             row, terms = self._left()
             with text.block(
                 f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {self._width}) {{", "}"
@@ -53,7 +54,19 @@ class Dots:
                     text.line("const float *a[MOST_ROWS];")
                     with text.block(f"UNROLLED (int r = 0; r < {rows}; r++)"):
                         text.line(f"a[r] = {row};")
+                    self._prefetch_results()
                     self._calls(f"{k} > {k}_start, a, {terms}, {panel}")
+
+    def _prefetch_results(self) -> None:
+        """During the last terms: what the epilogue will touch, since it has little to compute."""
+        m, n, rows = self._m, self._n, self._panel.rows
+        place = {m: f"{m} + r", n: f"{n} + column"}
+        for value, at in dict.fromkeys(self._v.schedule.kernel.accesses):
+            if step_along(at, n) == 1 and step_along(at, m) not in (0, None) and not lookups_in(at):
+                self._text.line(
+                    f"if (!below) EACH_LINE({rows}, {self._width}) "
+                    f"PREFETCH({value} + ({self._spelled(at, place)}));"
+                )
 
     def _calls(self, operands: str) -> None:
         """One inner loop for each shape of tile. The last rows repeat to fill theirs."""
@@ -132,9 +145,7 @@ class Dots:
     def _plan_fetches(self, pitch: Size, runs: int, length: int) -> None:
         """After a block's last panel comes the first of the next program."""
         text, (m, n, k), panel = self._text, (self._m, self._n, self._k), self._panel
-        text.line(
-            f"const int beside = {n} + {self._width} < {n}_end, below = {k} + depth < {k}_end;"
-        )
+        text.line(f"const int beside = {n} + {self._width} < {n}_end;")
         column = f"beside ? {n} + {self._width} : below ? {n}_start : {n}_end"
         term = f"beside ? {k} : below ? {k} + depth : {k}_start"
         start = self._address(self._b, {n: column, k: term})

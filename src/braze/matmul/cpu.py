@@ -13,9 +13,10 @@ from braze.matmul.choices import Problem
 DEPTH = 128  # terms that are summed in registers
 PANEL = 64  # columns
 SIDES = (16, 32, 64, 128, 256, 512)
-MOST_TOTALS = 1 << 16  # of a block, which shares the second-level cache with its operands
+MOST_TOTALS = 1 << 17  # of a block, which shares the second-level cache with its operands
 NARROWEST = 16  # columns; fewer leave most lanes idle
 FEWEST_TERMS = 1 << 15  # in a product that is worth building a kernel for
+MANY_TERMS = 1 << 24  # beside which the cost of calling the library is nothing
 LONG_K = 1 << 13
 
 # The time of moving one element, in multiply-adds.
@@ -42,11 +43,18 @@ def templates(problem: Problem, device: DeviceInfo) -> list[Template]:
 
 def is_promising(template: Template, problem: Problem, device: DeviceInfo) -> bool:
     """No other processor than x86 was measured."""
-    if device.arch not in ("avx2", "avx512") or not is_full_precision():
+    terms = problem.batch * _rows(problem) * problem.k * problem.n
+    if device.arch not in ("avx2", "avx512") or not is_full_precision() or terms < FEWEST_TERMS:
         return False
-    if problem.batch * _rows(problem) * problem.k * problem.n < FEWEST_TERMS:
-        return False
-    return template.is_vector or (problem.n >= NARROWEST and 1 in problem.b.strides)
+    if template.is_vector:
+        return True
+    if problem.n < NARROWEST or problem.op == "convolution":
+        return problem.n >= NARROWEST
+    # MKL keeps its best kernels for Intel. Those are ahead with a transposed A or a short K.
+    is_awkward = problem.a.strides[0] == 1 or problem.k < DEPTH
+    is_bare = problem.epilogue is None and terms >= MANY_TERMS
+    is_outrun = is_awkward and is_bare and "Intel" in device.name
+    return _rows(problem) > 1 and 1 in problem.b.strides and not is_outrun
 
 
 def _rows(problem: Problem) -> int:

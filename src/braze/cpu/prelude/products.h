@@ -4,6 +4,8 @@
 // element at a time, so it can stay where it is.
 
 #define UNROLLED _Pragma("GCC unroll 8") for
+#define EACH_LINE(rows, width) \
+  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int column = 0; column < width; column += LINE)
 enum { MOST_ROWS = 6, MOST_VECTORS = 4, LINE = 16, TERMS_PER_FETCH = 8 };
 
 // The memory that the next panel comes from: `lines` in all, in runs that are `pitch` apart.
