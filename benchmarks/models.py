@@ -131,7 +131,7 @@ class FullCache:
     def get_seq_length(self, layer=0):
         return CACHE_LENGTH - 1
 
-    def update(self, keys, values, layer, *_):
+    def update(self, keys, values, layer, *_, **__):
         pairs = zip(self.tensors[2 * layer : 2 * layer + 2], (keys, values), strict=True)
         return [cache.index_copy_(2, self.position, new) for cache, new in pairs]
 
