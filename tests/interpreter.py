@@ -74,8 +74,15 @@ class _Language(types.ModuleType):
 
     @staticmethod
     def associative_scan(x, axis, combine):
-        ufunc, data = _UFUNCS[combine.__name__.split("_")[0]], _data(x)
-        return _tensor(ufunc.accumulate(data, axis, data.dtype), x.dtype)
+        """As a GPU rounds: in log steps within a warp, and then from one warp to the next."""
+        ufunc, data = _UFUNCS[combine.__name__.split("_")[0]], _data(x).swapaxes(axis, -1)
+        lanes = min(SMALL_GPU.warp, data.shape[-1])
+        warps = data.reshape(*data.shape[:-1], -1, lanes).copy()
+        for step in (1 << k for k in range(lanes.bit_length() - 1)):
+            warps[..., step:] = ufunc(warps[..., :-step], warps[..., step:])
+        before = ufunc.accumulate(warps[..., :-1, -1:], -2, data.dtype)
+        warps[..., 1:, :] = ufunc(before, warps[..., 1:, :])
+        return _tensor(warps.reshape(data.shape).swapaxes(axis, -1), x.dtype)
 
     @staticmethod
     def dot(a, b, total, **precision):

@@ -72,3 +72,20 @@ def test_an_expanded_operand_of_another_dtype(native):
         return y == x, y + x, y * x, torch.maximum(y, x), x - y
 
     native.matches_eager(fn, randn(33, 64).t(), randn(33, dtype=torch.bfloat16).expand(64, 33))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_indices_have_a_say_in_the_layout(native, dynamic):
+    def fn(x, table, ids, grid):
+        return x[:, ids], table[grid], table[grid, grid.int()], table[grid[:, :1], ids], table[ids]
+
+    ids, grid = torch.randint(5, (3,)), torch.randint(5, (3, 4)).t()
+    x = randn(24, 48, 1).permute(2, 1, 0)
+    native.matches_eager(fn, x, randn(6, 7).t(), ids, grid, dynamic=dynamic)
+
+
+def test_a_0d_index_broadcasts_with_the_others(native):
+    def fn(x, ids, one):
+        return torch.ops.aten.index(x, [ids, one]) + 1
+
+    native.matches_eager(fn, randn(4, 3, 5), torch.tensor([3, 0]), torch.tensor(2))

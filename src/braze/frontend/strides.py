@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from braze.frontend.indexed import layout_of_index
 from braze.frontend.nodes import is_constant, positional
 
 aten = torch.ops.aten
@@ -120,6 +121,19 @@ def _promoting(op: Any) -> Callable[..., Any]:
     return decompose
 
 
+def _indexing(op: Any) -> Callable[..., Any]:
+    """The fake also leaves a 0-d index on a CPU out of the broadcast, and may take its shape."""
+    corrected = _corrected(op, layout_of_index)
+
+    def decompose(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+        mixed = any(i is not None and i.ndim for i in indices)
+        return corrected(
+            x, [i if i is None or i.ndim or not mixed else i.expand(1) for i in indices]
+        )
+
+    return decompose
+
+
 def _into_a_clone(op: Any) -> Callable[..., Any]:
     """Eager clones an expanded base. The fake of torch 2.11 keeps its zero strides."""
 
@@ -158,6 +172,7 @@ _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diago
 
 WITH_EAGERS_STRIDES = {
     **{op: _into_a_clone(op) for op in _SCATTERS},
+    **{op: _indexing(op) for op in (aten.index.Tensor, aten._unsafe_index.Tensor)},
     **{op: _promoting(op) for op in _PROMOTING},
     **{op: _corrected(op, layout) for op, layout in _LAYOUTS.items()},
     aten.unique_dim.default: _along_first_dimension(aten.unique_dim.default, 0),

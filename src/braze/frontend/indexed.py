@@ -1,0 +1,68 @@
+"""The layout that eager gives to `x[indices]`.
+
+Eager runs it as an elementwise op on `x`, with no stride along the indexed dimensions, and on the
+indices. All of those have a say in the result's order. The fake kernel asks only `x`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from braze.frontend.nodes import is_constant
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def layout_of_index(result: Tensor, args: Sequence[Any]) -> Tensor:
+    x, given = args
+    if result.ndim < 2 or any(is_constant(n, 0) for n in (*x.shape, *result.shape)):
+        return result
+    indices = [i for i in given for _ in range(i.ndim if _is_mask(i) else 1)]
+    indexed = [dim for dim, index in enumerate(indices) if index is not None]
+    kept = [step for dim, step in enumerate(x.stride()) if dim not in indexed]
+    first = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    shape = result.shape[first : first + result.ndim - len(kept)]
+
+    spread = [_spread(indices[dim], shape) for dim in indexed]
+    strides = [_reshaped(index, first, result.shape) for index in spread]
+    if x.is_cuda and not all(_alike(strides[0], other) for other in strides[1:]):
+        strides = [_reshaped(x.new_empty(shape), first, result.shape)]
+    strides.insert(0, [*kept[:first], *[0] * len(shape), *kept[first:]])
+    operands = (result.new_empty_strided(result.shape, steps) for steps in strides)
+    order, _ = compute_elementwise_output_logical_to_physical_perm(*operands)
+    return torch.empty_permuted(result.shape, order, device=result.device)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in _MASKS
+
+
+def _spread(index: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`index` as eager holds it: broadcast, and in int64. A mask has become a row of positions."""
+    if not _is_mask(index):
+        return index.expand(shape).long()
+    return index.new_empty(shape[-1:], dtype=torch.int64).expand(shape)
+
+
+def _reshaped(index: Tensor, first: int, shape: Sequence[Any]) -> list[Any]:
+    """The strides of `index` across `shape`. Those along sizes of 1 count too, when eager sorts."""
+    strides, following = [], index.stride(-1) if index.ndim else 1
+    for dim in reversed(range(len(shape))):
+        if is_constant(shape[dim], 1):
+            strides.append(following)
+        elif first <= dim < first + index.ndim:
+            strides.append(index.stride(dim - first))
+            following = strides[-1] * shape[dim]
+        else:
+            strides.append(0)
+    return strides[::-1]
+
+
+def _alike(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return statically_known_true(sym_eq(a, b))
