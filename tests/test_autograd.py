@@ -7,6 +7,7 @@ import torch
 from harness import randn
 from torch import nn
 
+from braze.backend import Backend
 from braze.explain.report import Report
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
@@ -46,6 +47,42 @@ def test_inference_mode(native):
         args = randn(6, 8), randn(8, 8), randn(6, 9)
         native.matches_eager(fn, *args, **SUMS)
         assert native.compile(fn)(*native.copies(args))[0].is_inference()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.add_(1) * 2, lambda x: x[0].add_(1) * 2, lambda x: x.add_(1)[1:]],
+    ids=["recorded", "past the wrappers", "within them"],
+)
+def test_an_inference_tensor_is_updated_only_in_inference_mode(fn):
+    compiled, ordinary = torch.compile(fn, backend=Backend()), torch.zeros(3, 4)
+    with torch.inference_mode():
+        special = torch.zeros(3, 4)
+        for x in (ordinary, special):
+            compiled(x)
+    for run in (compiled, fn):
+        assert torch.equal(special, ordinary)
+        with torch.no_grad(), pytest.raises(RuntimeError, match="Inplace update to inference"):
+            run(special)
+
+
+def test_a_custom_op_may_write_to_an_inference_tensor(cpu):
+    @torch.library.custom_op("braze_tests::fill_through_numpy", mutates_args=["x"])
+    def fill(x: torch.Tensor, value: float) -> None:
+        x.numpy().fill(value)
+
+    with torch.inference_mode():
+        x = torch.zeros(4)
+    fill(x, 1.0)
+    cpu.compile(lambda x: fill(x, 2.0))(x)
+    assert x.tolist() == [2.0] * 4
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_missing_tangent_is_an_error(cpu, shape):
+    y = cpu.compile(lambda x: x.sin())(randn(*shape, grad=True))
+    with pytest.raises(TypeError, match="must be a tensor, but is of <class 'NoneType'>"):
+        y.grad_fn.apply(None)
 
 
 def test_gradients_and_mutations_cross_graph_breaks(native):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 
 from braze.runtime.loader import load
 
@@ -48,3 +48,15 @@ def test_other_threads_run_meanwhile(call):
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+@pytest.mark.parametrize("other", [None, 2.0, [0] * 9])
+def test_another_object_in_place_of_a_tensor_is_an_error(cpu, other):
+    graphs, args = [], (randn(64, 64), randn(64, 64))
+    cpu.compile(lambda x, w: x.sin() @ w, graphs, options=LIBRARY_PRODUCTS)(*args)
+    run, kind = load(graphs[0].program), type(other).__name__
+    with pytest.raises(TypeError, match=f"Input 0 .* must be a tensor.*{kind}"):
+        run([other, args[1]])
+    with pytest.raises(RuntimeError, match=r"Expected a .*Tensor"):  # from the library call
+        run([args[0], other])
+    torch.testing.assert_close(run(list(args))[0], args[0].sin() @ args[1])

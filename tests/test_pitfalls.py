@@ -234,3 +234,13 @@ def test_a_symbolic_size_that_is_one_broadcasts(native):
         return y * y.diagonal(-2), x + x.diagonal(-2), x - x[2:].sum(1)
 
     native.matches_eager(fn, randn(3, 24), then=[(randn(3, 9),), (randn(9, 7),)], dynamic=True)
+
+
+def test_a_detached_result_is_another_object(native):
+    def fn(x):
+        y = x.sin()
+        return y, y.detach()
+
+    y, detached = native.compile(fn)(*native.copies([randn(4, 5)]))
+    assert y.requires_grad_() is not detached and not detached.requires_grad
+    assert y.data_ptr() == detached.data_ptr()

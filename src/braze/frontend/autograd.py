@@ -18,6 +18,7 @@ from braze.frontend.aliases import take_views_of_inputs
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
+from braze.frontend.inference_tensors import updated_in_place
 from braze.frontend.inputs import held
 from braze.frontend.overlap import Watch, watch
 from braze.frontend.partition import partition
@@ -53,7 +54,8 @@ def trace(
         if phase is not Phase.BACKWARD:
             take_views_of_inputs(graph.graph, _metadata())
         overlap_communication(graph.graph)
-        boxed = Boxed(compiler(graph, phase))
+        updated = updated_in_place(graph.graph)  # first, since compiling rewrites the graph
+        boxed = Boxed(compiler(graph, phase), updated)
         if phase is Phase.BACKWARD:  # it may be called from compiled code
             return torch.compiler.disable(boxed)  # type: ignore[no-untyped-call]
         return boxed

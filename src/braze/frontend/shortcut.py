@@ -21,7 +21,7 @@ def shortcut(entry: Any) -> Callable[..., Sequence[Any]] | None:
     """`entry` is AOTAutograd's description of its wrappers."""
     if entry is None or not _is_plain(entry):
         return None
-    run, metadata = entry.compiled_fw.result.executable.run, entry.runtime_metadata
+    run, metadata = entry.compiled_fw.result.run, entry.runtime_metadata
     mutated = metadata.mutated_graph_handled_indices_seen_by_autograd
     outputs = enumerate(metadata.output_info)
     dynamic = [(k, info.dynamic_dims) for k, info in outputs if info.dynamic_dims]

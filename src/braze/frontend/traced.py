@@ -20,6 +20,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
 from braze.errors import Unstorable
+from braze.frontend.inference_tensors import refusing_inference_tensors
 from braze.frontend.inputs import bound
 from braze.frontend.overlap import Watch
 from braze.frontend.phases import Executable
@@ -44,7 +45,7 @@ class Recorded:
     mutates_inputs = reshapes_inputs = False  # in no way that depends on their sharing memory
 
     def function(self, module: GraphModule | None) -> Callable[..., Any]:
-        run, mutated = self.executable.run, self.mutated
+        run, mutated = refusing_inference_tensors(self.executable.run, self.mutated), self.mutated
 
         def call(*args: Any) -> Any:
             if mutated:
@@ -99,18 +100,19 @@ Traced: TypeAlias = Recorded | Wrapped
 
 
 class Boxed(OutputCode):
-    """An executable as AOTAutograd wants it."""
+    """An executable as AOTAutograd wants it. `updated` are the inputs of in-place ops."""
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, updated: tuple[int, ...]) -> None:
         self.executable = executable
-        self._run = executable.run
+        self.updated = updated
+        self.run = refusing_inference_tensors(executable.run, updated)
         self._boxed_call = True  # on the instance: wrappers copy only an instance's attributes
 
     def __call__(self, inputs: Any) -> Sequence[Any]:
-        return self._run(inputs)
+        return self.run(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Boxed, (self.executable,)
+        return Boxed, (self.executable, self.updated)
 
     def post_compile(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -217,6 +217,8 @@ static int call_native(braze_run *run, const int64_t *x, int64_t count) {
   double d[MAX_REALS] = {0}, *real = d;
   for (x++; x < end; x += 2 + x[1]) {
     const int64_t length = x[1], *operand = x + 2;
+    const int is_slot = x[0] == BRAZE_TENSOR || x[0] == BRAZE_SLOT_ADDRESS;
+    if (is_slot && !run->slots[*operand].tensor && run->slots[*operand].owner) return 1;
     switch (x[0]) {
       case BRAZE_INTEGER: *next++ = r[*operand]; break;
       case BRAZE_REAL: memcpy(real++, &r[*operand], sizeof *real); break;
@@ -255,6 +257,19 @@ static enum braze_status call_host(braze_run *run, const int64_t *x, int64_t cou
   return run->is_recording || run->call(run, x, count) ? BRAZE_HOST_FAILED : BRAZE_DONE;
 }
 
+// The slot whose tensor a step looks into, or -1.
+static int64_t slot_read(int64_t opcode, const int64_t *x) {
+  switch (opcode) {
+    case BRAZE_DATA:
+    case BRAZE_SIZE:
+    case BRAZE_STRIDE:
+    case BRAZE_VIEW:
+    case BRAZE_SHARE: return x[1];
+    case BRAZE_EXPECT: return x[0];
+    default: return -1;
+  }
+}
+
 enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
   int64_t *r = run->registers, *extents;
   braze_slot *s = run->slots;
@@ -264,6 +279,8 @@ enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
 
   while (status == BRAZE_DONE && step < end) {
     const int64_t opcode = step[0], count = step[1], *x = step + 2;
+    const int64_t read = slot_read(opcode, x);
+    if (read >= 0 && !s[read].tensor) return run->detail = read, BRAZE_NO_TENSOR;
     int failed = 0, succeeded = 0;
     switch (opcode) {
       case BRAZE_ADD: r[x[0]] = r[x[1]] + r[x[2]]; break;

@@ -64,6 +64,7 @@ enum braze_status {
   BRAZE_KERNEL_FAULT,   // `kernel` returned the fault numbered `detail`
   BRAZE_DRIVER_FAILED,  // `detail` is CUDA's error
   BRAZE_TORCH_FAILED,   // `detail` is the step's opcode
+  BRAZE_NO_TENSOR,      // `detail` is a slot that a step needs a tensor in
 };
 
 // With no threads, `function` is `int (const int64_t *args, int64_t first, int64_t last)`.
@@ -73,6 +74,7 @@ typedef struct {
 } braze_kernel;
 
 // `owner` is the host's object that keeps `tensor` alive. Without one, the slot owns the handle.
+// An object that is no tensor has only an `owner`.
 typedef struct {
   void *tensor, *owner;
 } braze_slot;

@@ -79,11 +79,13 @@ def _allocate(call: host.Allocate | host.Conform, *layout: int) -> tuple[Tensor]
     return (torch.empty_strided(*_halves(layout), dtype=call.dtype, device=call.device),)
 
 
-def _conform(call: host.Conform, tensor: Tensor | None, *layout: int) -> tuple[Tensor]:
+def _conform(call: host.Conform, tensor: object, *layout: int) -> tuple[Tensor]:
     shape, strides = _halves(layout)
     promised = (call.dtype, call.device, shape)
-    if tensor is None or (tensor.dtype, tensor.device, tensor.shape) != promised:
-        got = tensor if tensor is None else _describe(tensor.dtype, tensor.device, tensor.shape)
+    if not isinstance(tensor, Tensor):
+        raise FakeMismatch(call.op, tensor, _describe(*promised))
+    if (tensor.dtype, tensor.device, tensor.shape) != promised:
+        got = _describe(tensor.dtype, tensor.device, tensor.shape)
         raise FakeMismatch(call.op, got, _describe(*promised))
     steps = zip(shape, strides, tensor.stride(), strict=True)
     if 0 in shape or all(n == 1 or a == b for n, a, b in steps):

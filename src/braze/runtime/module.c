@@ -15,6 +15,7 @@ enum { SLOT, INT, FLOAT, BOOL, NOWHERE };  // where a port lives
 // A tensor's Python object holds its handle right after the header. `loader.py` checks that.
 #define HANDLE_OF(object) ((void *)((char *)(object) + sizeof(PyObject)))
 static PyObject *(*python_tensor)(void *handle);
+static PyTypeObject *tensor_type;
 static _Bool (*is_profiling)(void);  // null where torch lacks it
 
 typedef struct {
@@ -42,7 +43,7 @@ typedef struct {
 static void put_object(braze_run *run, int64_t slot, PyObject *object) {
   Py_INCREF(object);
   braze_clear(run, slot);
-  run->slots[slot] = (braze_slot){HANDLE_OF(object), object};
+  run->slots[slot] = (braze_slot){PyObject_TypeCheck(object, tensor_type) ? HANDLE_OF(object) : NULL, object};
 }
 
 static int put(braze_run *run, const int64_t *port, PyObject *object) {
@@ -188,6 +189,17 @@ static int close_pool(braze_run *base) {
   return !result;
 }
 
+static PyObject *refuse_object(Run *run, int64_t slot) {
+  const array *inputs = &run->executor->inputs;
+  PyObject *object = run->run.slots[slot].owner;
+  PyTypeObject *type = Py_TYPE(object ? object : Py_None);
+  for (int64_t k = 0; k < inputs->length; k += 2)
+    if (inputs->items[k] == SLOT && inputs->items[k + 1] == slot)
+      return PyErr_Format(PyExc_TypeError, "Input %lld of a compiled graph must be a tensor, but is of %R.",
+                          (long long)k / 2, type);
+  return PyErr_Format(PyExc_TypeError, "An op was traced to return a tensor, but its result is of %R.", type);
+}
+
 static PyObject *execute(Run *run, PyObject *inputs) {
   Executor *self = run->executor;
   braze_run *base = &run->run;
@@ -202,6 +214,7 @@ static PyObject *execute(Run *run, PyObject *inputs) {
   enter_python(run);
   if (status == BRAZE_DONE) return get_all(base, self->outputs.items, self->outputs.length / 2);
   if (status == BRAZE_HOST_FAILED) return NULL;
+  if (status == BRAZE_NO_TENSOR) return refuse_object(run, base->detail);
   return PyObject_CallMethod(self->host, "fail", "iLL", status, (long long)base->kernel, (long long)base->detail);
 }
 
@@ -310,6 +323,10 @@ static PyMethodDef module_methods[] = {
 static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, "braze.runtime._native", NULL, -1, module_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
+  PyObject *torch = PyImport_ImportModule("torch");
+  tensor_type = torch ? (PyTypeObject *)PyObject_GetAttrString(torch, "Tensor") : NULL;
+  Py_XDECREF(torch);
+  if (!tensor_type) return NULL;
   PyObject *module = PyModule_Create(&module_definition);
   PyObject *type = module ? PyType_FromSpec(&executor_spec) : NULL;
   if (!type || PyModule_AddObjectRef(module, "Executor", type)) Py_CLEAR(module);
