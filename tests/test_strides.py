@@ -89,3 +89,20 @@ def test_a_0d_index_broadcasts_with_the_others(native):
         return torch.ops.aten.index(x, [ids, one]) + 1
 
     native.matches_eager(fn, randn(4, 3, 5), torch.tensor([3, 0]), torch.tensor(2))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_expanded_operand_in_half_precision(native, dynamic):
+    def fn(x, y):
+        lists = *torch._foreach_add([x, y], [y, y]), *torch._foreach_maximum([x], [y])
+        return x * y, x > y, torch.rsub(y, x), x.clamp(y), x.lerp(y, 0.5), *lists
+
+    x, y = randn(4, dtype=torch.bfloat16).expand(6, 4), randn(4, 6, dtype=torch.bfloat16).t()
+    native.matches_eager(fn, x, y, dynamic=dynamic)
+
+
+def test_index_fill_keeps_the_order_of_a_slice(native):
+    def fn(x, ids):
+        return x.index_fill(1, ids, 2), x.index_fill(0, ids, x[0, 0])
+
+    native.matches_eager(fn, randn(5, 6).t()[:, ::2], torch.tensor([2, 0]))

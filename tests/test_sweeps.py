@@ -55,6 +55,13 @@ def test_random_programs_give_eagers_answer(engine):
     assert kinds.count("passed") >= 16, kinds
 
 
+def test_a_long_cumsum_of_equal_terms_rounds_as_on_a_gpu(gpu):
+    x, epsilon = Input((0,), "f32", "expanded", whole=True, grad=False), torch.finfo().eps
+    step = Step(("v",), "(x0 * 0.3).cumsum(0)", ("x0",), (("v", epsilon),))
+    verdict = fuzz.judge(Program(((8200,),), (x,), (step,), ("v",), frozenset("v")), gpu)
+    assert verdict["is"] == "passed", verdict
+
+
 @pytest.mark.parametrize("code, exact", [("x0.sum(0)", True), ("x0.tanh().sum(0)", False)])
 @pytest.mark.parametrize("calls", [((100, 8),), ((100, 8), (90, 9))], ids=["static", "dynamic"])
 def test_the_fuzzer_notices_a_wrong_sum(monkeypatch, calls, code, exact):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from braze.frontend.indexed import layout_of_index
+from braze.frontend.iteration import layout_of_elementwise, layout_of_index
 from braze.frontend.nodes import is_constant, positional
 
 aten = torch.ops.aten
@@ -32,6 +32,14 @@ def _contiguous(result: Tensor, args: Sequence[Any]) -> Tensor:
 
 def _elementwise(result: Tensor, args: Sequence[Any]) -> Tensor:
     return aten.mul(*args[:2])  # type: ignore[no-any-return]
+
+
+def _reversed(result: Tensor, args: Sequence[Any]) -> Tensor:
+    return layout_of_elementwise(result, args[::-1])
+
+
+def _like_input(result: Tensor, args: Sequence[Any]) -> Tensor:
+    return torch.empty_like(args[0])
 
 
 def _format_of_input_on_cpu(result: Tensor, args: Sequence[Any]) -> Tensor:
@@ -61,6 +69,8 @@ _LAYOUTS: Mapping[Any, Layout] = {
     aten.logical_xor.default: _elementwise,
     aten.special_xlog1py.default: _elementwise,
     aten.xlogy.Tensor: _elementwise,
+    aten.index_fill.int_Scalar: _like_input,
+    aten.index_fill.int_Tensor: _like_input,
     aten.channel_shuffle.default: _format_of_input_on_cpu,
     aten.native_channel_shuffle.default: _format_of_input_on_cpu,
     aten.native_batch_norm.default: _format_of_input_on_cpu,
@@ -99,30 +109,39 @@ def _corrected(op: Any, layout: Layout) -> Callable[..., Any]:
     return decompose
 
 
-def _promoting(op: Any) -> Callable[..., Any]:
-    """The fake lays out a promoted copy of an expanded operand, as a CPU does. A GPU makes none."""
+def _has_expanded(operands: Sequence[Any]) -> bool:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    strided = all(x.layout is torch.strided and not x.is_nested for x in tensors)
+    return strided and any(is_constant(step, 0) for x in tensors for step in x.stride())
 
-    def layout(result: Tensor, args: Sequence[Any]) -> Tensor:
-        alike = (result.new_empty_strided(x.shape, x.stride()) for x in args[:2])
-        return aten.mul(*alike)  # type: ignore[no-any-return]
 
+def _promoting(op: Any, layout: Layout = layout_of_elementwise) -> Callable[..., Any]:
+    """The fake lays out a widened copy of an expanded operand, where eager may make none."""
     corrected = _corrected(op, layout)
 
-    def decompose(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
-        on_gpu = all(isinstance(x, Tensor) and x.is_cuda for x in (a, b))
-        if (
-            on_gpu
-            and a.dtype != b.dtype
-            and any(is_constant(n, 0) for n in a.stride() + b.stride())
-        ):
-            return corrected(a, b, *args, **kwargs)
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        ranks = [x.ndim for x in args if isinstance(x, Tensor) and x.ndim]
+        if len(ranks) > 1 and max(ranks) > 1 and _has_expanded(args):
+            return corrected(*args, **kwargs)
         return NotImplemented
 
     return decompose
 
 
+def _one_by_one(single: Any) -> Callable[..., Any]:
+    """Eager runs a foreach op this way if an operand is expanded."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        lists = [x if isinstance(x, list | tuple) else [x] * len(args[0]) for x in args]
+        if not any(map(_has_expanded, lists)):
+            return NotImplemented
+        return [single(*row, **kwargs) for row in zip(*lists, strict=True)]
+
+    return decompose
+
+
 def _indexing(op: Any) -> Callable[..., Any]:
-    """The fake also leaves a 0-d index on a CPU out of the broadcast, and may take its shape."""
+    """The fake ignores the indices' strides, and leaves a 0-d one on a CPU out of the broadcast."""
     corrected = _corrected(op, layout_of_index)
 
     def decompose(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
@@ -164,9 +183,19 @@ _PROMOTING = [
     *(getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div", "remainder", "fmod")),
     *(getattr(aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(getattr(aten, f"bitwise_{name}").Tensor for name in ("and", "or", "xor")),
-    *(getattr(aten, name).default for name in ("maximum", "minimum", "atan2")),
+    *(getattr(aten, name).default for name in ("maximum", "minimum", "fmax", "fmin")),
+    *(getattr(aten, name).default for name in ("atan2", "hypot", "nextafter")),
+    *(getattr(aten, name).Tensor for name in ("clamp", "clamp_min", "clamp_max")),
     aten.pow.Tensor_Tensor,
+    aten.lerp.Scalar,
+    aten.lerp.Tensor,
 ]
+
+_ON_LISTS = "add sub mul div pow lerp maximum minimum clamp_min clamp_max"
+_FOREACH = {
+    **{getattr(aten, f"_foreach_{name}").List: getattr(aten, name) for name in _ON_LISTS.split()},
+    aten._foreach_lerp.Scalar: aten.lerp,
+}
 
 _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 
@@ -174,6 +203,8 @@ WITH_EAGERS_STRIDES = {
     **{op: _into_a_clone(op) for op in _SCATTERS},
     **{op: _indexing(op) for op in (aten.index.Tensor, aten._unsafe_index.Tensor)},
     **{op: _promoting(op) for op in _PROMOTING},
+    aten.rsub.Tensor: _promoting(aten.rsub.Tensor, _reversed),
+    **{op: _one_by_one(single) for op, single in _FOREACH.items()},
     **{op: _corrected(op, layout) for op, layout in _LAYOUTS.items()},
     aten.unique_dim.default: _along_first_dimension(aten.unique_dim.default, 0),
     aten.unique_consecutive.default: _along_first_dimension(aten.unique_consecutive.default, 2),

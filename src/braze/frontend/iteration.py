@@ -1,11 +1,11 @@
-"""The layout that eager gives to `x[indices]`.
+"""The layouts that eager gives to the results of elementwise ops and of indexing.
 
-Eager runs it as an elementwise op on `x`, with no stride along the indexed dimensions, and on the
-indices. All of those have a say in the result's order. The fake kernel asks only `x`.
+Eager sorts the dimensions by each operand's strides in turn. A zero stride has no say in that.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +19,31 @@ from braze.frontend.nodes import is_constant
 _MASKS = (torch.bool, torch.uint8)
 
 
+def layout_of_elementwise(result: Tensor, args: Sequence[Any]) -> Tensor:
+    """Only a CPU copies operands, and only those of another dtype than the common one."""
+    tensors = [x for x in args if isinstance(x, Tensor) and x.ndim]
+    if result.is_cpu:
+        is_comparison = result.dtype is torch.bool
+        dtypes = (x.dtype for x in tensors)
+        common = functools.reduce(torch.promote_types, dtypes) if is_comparison else result.dtype
+        tensors = [x.to(common) for x in tensors]
+    strides = [[*[0] * (result.ndim - x.ndim), *_broadcast(x, result.shape)] for x in tensors]
+    return _sorted(result, strides)
+
+
+def _broadcast(x: Tensor, shape: Sequence[Any]) -> list[Any]:
+    dims = zip(x.shape, x.stride(), shape[-x.ndim :], strict=True)
+    return [0 if is_constant(own, 1) and not is_constant(n, 1) else step for own, step, n in dims]
+
+
+def _sorted(result: Tensor, strides: Sequence[Sequence[Any]]) -> Tensor:
+    operands = (result.new_empty_strided(result.shape, steps) for steps in strides)
+    order, _ = compute_elementwise_output_logical_to_physical_perm(*operands)
+    return torch.empty_permuted(result.shape, order, device=result.device)
+
+
 def layout_of_index(result: Tensor, args: Sequence[Any]) -> Tensor:
+    """The operands are `x`, with no stride where it is indexed, and the indices."""
     x, given = args
     if result.ndim < 2 or any(is_constant(n, 0) for n in (*x.shape, *result.shape)):
         return result
@@ -33,10 +57,7 @@ def layout_of_index(result: Tensor, args: Sequence[Any]) -> Tensor:
     strides = [_reshaped(index, first, result.shape) for index in spread]
     if x.is_cuda and not all(_alike(strides[0], other) for other in strides[1:]):
         strides = [_reshaped(x.new_empty(shape), first, result.shape)]
-    strides.insert(0, [*kept[:first], *[0] * len(shape), *kept[first:]])
-    operands = (result.new_empty_strided(result.shape, steps) for steps in strides)
-    order, _ = compute_elementwise_output_logical_to_physical_perm(*operands)
-    return torch.empty_permuted(result.shape, order, device=result.device)
+    return _sorted(result, [[*kept[:first], *[0] * len(shape), *kept[first:]], *strides])
 
 
 def _is_mask(index: Tensor | None) -> bool:
