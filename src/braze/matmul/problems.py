@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from braze import sizes
 from braze.ir.expr import Value, axes_of
@@ -34,6 +35,7 @@ def problem_at(region: Region, point: Point) -> Problem:
     if region.epilogue is not None:
         out = region.window("out").value
         epilogue = _neighbour(region.epilogue.launch.kernel, out, region.is_needed, point)
+        epilogue = replace(epilogue, is_strided=region.epilogue.is_strided)
     counts = {name: value_at(extent, point) for name, extent in extents.items()}
     return Problem(
         op=region.op,

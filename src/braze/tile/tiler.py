@@ -16,7 +16,7 @@ from braze import sizes
 from braze.ir.expr import Check, Dot, Expr, Load, Reduce, Scan, Value, lookups_in
 from braze.ir.graph import Store
 from braze.ir.kernel import step_along
-from braze.ir.ops import TRANSCENDENTAL
+from braze.ir.ops import NO_SCRATCH, TRANSCENDENTAL
 from braze.ir.tile import (
     Accumulate,
     Advance,
@@ -26,6 +26,7 @@ from braze.ir.tile import (
     Let,
     Loop,
     Multiply,
+    Phase,
     Prefetch,
     Recall,
     Schedule,
@@ -47,13 +48,14 @@ AHEAD_BYTES = 1024  # that arrive in about the time of one access to memory
 def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
     """Linear in the kernel's nodes times its passes."""
     checks = (node for node in schedule.kernel.nodes if isinstance(node, Check))
+    faults = [*(node.fault for node in checks), *([NO_SCRATCH] if schedule.chain else [])]
     return TileCode(
         name,
         schedule,
         tuple(binding.buffers),
         tuple(binding.symbols),
         tuple(binding.scalars),
-        tuple(dict.fromkeys(node.fault for node in checks)),
+        tuple(dict.fromkeys(faults)),
         _Tiler(schedule).run(),
         binding.packed,
     )
@@ -70,6 +72,10 @@ class _Tiler:
 
     def run(self) -> tuple[Statement, ...]:
         kernel, spans = self._kernel, self._schedule.spans
+        if self._schedule.chain is not None:
+            return tuple(Phase(each, _Tiler(each).run()) for each in self._schedule.chain.phases)
+        if self._schedule.panel is not None:
+            return self._product()
         inner = [span for span in spans if span.axis in kernel.folded]
         stores = [store for store in kernel.stores if not kernel.is_crossing(store)]
         sweeps = self._sweeps([store for store in stores if kernel.is_wide(store)])
@@ -91,6 +97,14 @@ class _Tiler:
                 for fold in kernel.crossing:
                     self._add(Finish(fold), fold, len(self._bodies) - 1)
                 self._store(list(filter(kernel.is_crossing, kernel.stores)))
+        return tuple(self._bodies[0])
+
+    def _product(self) -> tuple[Statement, ...]:
+        (dot,) = self._kernel.dots
+        self._bodies[0].append(Multiply(dot, ()))
+        with self._loops(self._schedule.spans[:-1]):
+            self._add(Finish(dot), dot, len(self._bodies) - 1)
+            self._store(self._kernel.stores)
         return tuple(self._bodies[0])
 
     def _sweeps(self, wide: list[Store]) -> list[tuple[list[Reduce], list[Store]]]:
