@@ -26,6 +26,7 @@ from braze.fuse.padding import pad_for_products
 from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
+from braze.fuse.updates import update_in_place
 from braze.gpu.toolchain import TritonToolchain
 from braze.hardware import Targets
 from braze.ir.graph import Body
@@ -116,6 +117,8 @@ def compile_graph(
     kernel_passes: Passes = {
         # Graph -> Graph: which concatenations their producers write in place
         "pieces": write_pieces_in_place,
+        # Graph -> Graph: a change to part of an input touches only that part
+        "updates": update_in_place,
         # Graph -> Graph: drop what is dead, inline what is not worth storing
         "simplify": simplify,
         # Graph -> Plan: which stages share a loop nest

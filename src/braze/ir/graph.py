@@ -77,6 +77,14 @@ class Store:
         )
 
 
+@dataclass(frozen=True)
+class Patch:
+    """An array that has the elements `base`, except where `store` puts others."""
+
+    base: Expr
+    store: Store
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """A store with its provenance. All its folds are over the same axes."""
@@ -85,6 +93,7 @@ class Stage:
     origins: tuple[Origin, ...]
     rounds: bool = False  # readers see it rounded to its dtype even if it is never stored
     pieces: tuple[Store, ...] = ()  # stores to disjoint parts, which together do the same
+    patch: Patch | None = None  # the same again, as a change to part of another array
     is_kept: bool = False  # it is never inlined, since its layout is what its readers want
 
     @derived

@@ -11,7 +11,7 @@ from braze import sizes
 from braze.frontend.windows import with_windows
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
-from braze.ir.graph import Stage, Store, coordinates, only_axes
+from braze.ir.graph import Patch, Stage, Store, coordinates, only_axes
 from braze.ir.ops import SUM
 from braze.lower.builder import (
     Builder,
@@ -169,37 +169,51 @@ def slice_scatter(
     start: Size | None = None,
     end: Size | None = None,
     step: Size = 1,
-) -> Formula:
+) -> View:
     _require_apart(b)
-    dim %= x.ndim
+    dim, x = dim % x.ndim, _converted(x, base.dtype)
     first = sizes.maximum(wrapped(0 if start is None else start, b.like.shape[dim]), 0)
 
     def updated(i: Coords) -> Expr:
         moved = i[dim] - first
         inside = ex.within(moved, x.shape[dim] * step) & ex.same(sizes.mod(moved, step), 0)
-        own = _converted(x, base.dtype).at(replaced(i, dim, sizes.floordiv(moved, step)), inside)
+        own = x.at(replaced(i, dim, sizes.floordiv(moved, step)), inside)
         return ex.where(inside, own, base.at(i))
 
-    return updated
+    own = coordinates(x.shape)
+    return _patched(b, updated, base, replaced(own, dim, first + own[dim] * step), x)
 
 
 @RULES.lowers(aten.select_scatter.default)
-def select_scatter(b: Builder, base: View, x: View, dim: int, position: Size) -> Formula:
+def select_scatter(b: Builder, base: View, x: View, dim: int, position: Size) -> View:
     _require_apart(b)
     dim %= len(b.like.shape)
     chosen = checked_position(b, position, b.like.shape[dim])
-    return lambda i: ex.where(
-        ex.same(i[dim], chosen), element(x, i[:dim] + i[dim + 1 :], base.dtype), base.at(i)
-    )
+
+    def updated(i: Coords) -> Expr:
+        own = element(x, i[:dim] + i[dim + 1 :], base.dtype)
+        return ex.where(ex.same(i[dim], chosen), own, base.at(i))
+
+    own = coordinates(x.shape)
+    return _patched(b, updated, base, (*own[:dim], chosen, *own[dim:]), _converted(x, base.dtype))
+
+
+def _patched(b: Builder, formula: Formula, base: View, place: Coords, x: View) -> View:
+    """A stage for `formula`, which is `base` with each element of `x` put in its `place`."""
+    result, stage = b.compute(b.like.shape, formula, b.like.dtype), b.steps.pop()
+    assert isinstance(stage, Stage)
+    store = Store(stage.store.out, only_axes(coordinates(x.shape)), place, x.element)
+    b.steps.append(replace(stage, patch=Patch(base.element, store)))
+    return result
 
 
 @RULES.lowers(aten.slice_backward.default)
-def slice_backward(b: Builder, grad: View, shape: Shape, dim: int, *bounds: Size) -> Formula:
+def slice_backward(b: Builder, grad: View, shape: Shape, dim: int, *bounds: Size) -> View:
     return slice_scatter(b, _zeros(b), grad, dim, *bounds)
 
 
 @RULES.lowers(aten.select_backward.default)
-def select_backward(b: Builder, grad: View, shape: Shape, dim: int, position: Size) -> Formula:
+def select_backward(b: Builder, grad: View, shape: Shape, dim: int, position: Size) -> View:
     return select_scatter(b, _zeros(b), grad, dim, position)
 
 

@@ -1,0 +1,130 @@
+"""Has a change to part of an input, such as a cache of keys, written where the input is.
+
+Tracing makes that a changed copy of the whole input, and then a write-back of all of it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, Load, Value
+from braze.ir.graph import Call, Graph, Patch, Port, Stage, Store, Window, coordinates
+from braze.ir.host import map_leaves
+from braze.ir.walk import Rewriter, walk
+from braze.sizes import Axis, Size
+
+
+class _Home(NamedTuple):
+    """Where an input's elements lie in `value`, which is its new storage."""
+
+    value: Value
+    start: Size
+    strides: tuple[Size, ...]
+
+    def offset(self, coords: tuple[Size, ...]) -> tuple[Size, ...]:
+        return (sizes.recombine(self.start + sizes.dot(coords, self.strides)),)
+
+
+def update_in_place(graph: Graph) -> Graph:
+    """The change itself becomes the write-back. Linear in the number of steps."""
+    backs = [stage for stage in graph.stages if stage.store.out in graph.interface.mutated]
+    if not backs:
+        return graph
+    finder = _Finder(graph)
+    homes: dict[Value, _Home] = {}
+    replaced: dict[Stage | Call, list[Stage]] = {}
+    for back in backs:
+        if (found := finder.change(back)) is not None:
+            stage, store, home = found
+            homes[stage.store.out] = home
+            moved = replace(store, out=home.value, coords=home.offset(store.coords))
+            replaced[stage] = [Stage(replace(moved, over=back.store.over), stage.origins)]
+            replaced[back] = []
+    steps = (new for step in graph.steps for new in replaced.get(step, [step]))
+    return replace(graph, steps=tuple(_redirected(step, homes) for step in steps))
+
+
+class _Finder:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._position = {step: k for k, step in enumerate(graph.steps)}
+        self._writers = {stage.store.out: stage for stage in graph.stages}
+        self._readers: dict[Value, list[Stage | Call]] = defaultdict(list)
+        for step in graph.steps:
+            for value in dict.fromkeys(step.reads):
+                self._readers[value].append(step)
+
+    def change(self, back: Stage) -> tuple[Stage, Store, _Home] | None:
+        """The stage that `back` writes back, and the store that is all its change."""
+        old, source, (offset,) = back.store.over, back.store.body, back.store.coords
+        if not isinstance(source, Load) or (stage := self._writers.get(source.value)) is None:
+            return None
+        coords = coordinates(source.value.shape)
+        is_whole = {*back.store.axes} == {*coords} - {0} and source is ex.load(source.value, coords)
+        if old is None or not is_whole or (patch := self._patch(stage)) is None:
+            return None
+        if patch.base is not ex.load(old, (offset,)) or source.value.dtype is not old.dtype:
+            return None
+        strides = tuple(sizes.coefficient(offset, c) if isinstance(c, Axis) else 0 for c in coords)
+        home = _Home(back.store.out, offset - sizes.dot(coords, strides), strides)
+        is_safe = self._is_last_use(old, stage, patch.store, back) and self._can_move(stage, home)
+        return (stage, patch.store, home) if is_safe else None
+
+    def _patch(self, stage: Stage) -> Patch | None:
+        """A scatter starts from a copy, which nothing else reads."""
+        if (over := stage.store.over) is None:
+            return stage.patch
+        copy = self._writers.get(over)
+        return Patch(copy.store.body, stage.store) if copy and copy.is_dense else None
+
+    def _is_last_use(self, old: Value, stage: Stage, store: Store, back: Stage) -> bool:
+        """Whether nothing needs the old elements once `stage` has begun."""
+        others = [step for step in self._readers[old] if step not in (stage, back)]
+        return (
+            old not in self._graph.interface.returned
+            and all(
+                self._position[s] < self._position[stage] and _only_reads(s, old) for s in others
+            )
+            and not any(isinstance(n, Load) and n.value is old for n in walk(store.roots))
+        )
+
+    def _can_move(self, stage: Stage, home: _Home) -> bool:
+        """Whether all that read the result of `stage` may read it in the input instead."""
+        new, graph = stage.store.out, self._graph
+        pinned = zip(new.shape, graph.strides.get(new, home.strides), home.strides, strict=True)
+        return (
+            new not in graph.interface.returned
+            and all(n == 1 or a == b for n, a, b in pinned)
+            and all(_only_reads(step, x) for x in (new, home.value) for step in self._readers[x])
+        )
+
+
+def _only_reads(step: Stage | Call, value: Value) -> bool:
+    """Any call but a library's may keep its operand, or return a view of it."""
+    is_known = isinstance(step, Stage) or (step.native is not None and not step.aliases)
+    return is_known and value not in step.overwrites
+
+
+def _redirected(step: Stage | Call, homes: dict[Value, _Home]) -> Stage | Call:
+    if homes.keys().isdisjoint(step.reads):
+        return step
+
+    def load(node: Expr) -> Expr:
+        if not isinstance(node, Load) or (home := homes.get(node.value)) is None:
+            return node
+        return ex.load(home.value, home.offset(node.coords), node.mask)
+
+    def port(item: Port) -> Port:
+        if not isinstance(item, Window) or (home := homes.get(item.value)) is None:
+            return item
+        return replace(item, value=home.value, offset=item.offset + home.start)
+
+    if isinstance(step, Stage):
+        return replace(step, store=step.store.rewritten(Rewriter(visit=load)))
+    assert step.native is not None
+    native = replace(step.native, arguments=map_leaves(port, step.native.arguments))
+    return replace(step, operands=tuple(map(port, step.operands)), native=native)
