@@ -12,6 +12,7 @@ from pathlib import Path
 
 from torch.fx import GraphModule
 
+from braze.frontend import nodes
 from braze.options import switch
 
 log = logging.getLogger("braze")
@@ -26,8 +27,7 @@ def provenance_key(module: GraphModule) -> list[object]:
     """Equal graphs from different lines share an entry of the cache, unless it has provenance."""
     if not wants_provenance():
         return []
-    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
-    metas = (node.meta for graph in graphs for node in graph.nodes)
+    metas = (node.meta for node in nodes.within(module))
     return [
         (meta.get("stack_trace"), [path for path, _ in meta.get("nn_module_stack", {}).values()])
         for meta in metas

@@ -17,6 +17,7 @@ from braze.debug.notation import Layout
 from braze.debug.reading import ANNOTATION, read_class
 from braze.debug.repro import Repro, script
 from braze.errors import BrazeError, InputError
+from braze.frontend import nodes
 from braze.frontend.fakes import Extent, Fakes, spelled
 from braze.frontend.phases import Phase
 from braze.options import resolve
@@ -95,7 +96,7 @@ class Case:
             with self.fakes.making():
                 return found.empty() if isinstance(found, Layout) else found
 
-        for module in reversed([x for x in self.module.modules() if isinstance(x, GraphModule)]):
+        for module in reversed(nodes.graph_modules(self.module)):
             placeholders = module.graph.find_nodes(op="placeholder")
             examples = list(map(fake, placeholders))
             try:

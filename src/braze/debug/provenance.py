@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from braze.cpu.compiler import CSource
 from braze.debug.repro import script
-from braze.frontend import origins
+from braze.frontend import nodes, origins
 from braze.gpu.compiler import TritonSource
 from braze.ir.graph import Call
 from braze.ir.kernel import Launch
@@ -28,8 +28,7 @@ def documents(compiled: Compiled, options: Options) -> dict[str, str]:
 
 def aten_nodes(module: GraphModule) -> Iterator[Node]:
     """Those of its subgraphs too."""
-    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
-    return (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    return (node for node in nodes.within(module) if node.op == "call_function")
 
 
 def working(graph: Compiled) -> Iterator[Launch | Call]:

@@ -34,8 +34,7 @@ class Snapshot:
 
 def is_repeatable(module: GraphModule) -> bool:
     """A collective must run equally often on every rank."""
-    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
-    targets = (node.target for graph in graphs for node in graph.nodes)
+    targets = (node.target for node in nodes.within(module))
     return not any(nodes.is_overload(x) and "c10d" in x.namespace for x in targets)
 
 

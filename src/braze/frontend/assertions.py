@@ -90,7 +90,7 @@ def keep_equalities(module: GraphModule) -> None:
     """For Dynamo's graph. Once an `item()` is checked to equal a size, tracing again would use that
     size and drop the item along with its check. So the two are compared as tensors."""
     env = nodes.shape_env()
-    for inner in (m for m in module.modules() if isinstance(m, GraphModule)):
+    for inner in nodes.graph_modules(module):
         for node in list(inner.graph.nodes):
             bindings = node.meta.get("unbacked_bindings") or {}
             replaced = (env.replacements.get(s, sympy.S.Zero) for s in bindings if s.is_integer)

@@ -75,8 +75,7 @@ def _save_random_subgraphs(joint: Graph) -> None:
 
 
 def _draws(attribute: object) -> bool:
-    modules = attribute.modules() if isinstance(attribute, GraphModule) else ()
-    inner = (node for m in modules if isinstance(m, GraphModule) for node in m.graph.nodes)
+    inner = nodes.within(attribute) if isinstance(attribute, GraphModule) else ()
     return any(nodes.is_random(node.meta.get(nodes.STANDS_FOR, node.target)) for node in inner)
 
 

@@ -64,8 +64,7 @@ def describe(module: GraphModule, inputs: Sequence[Any]) -> list[object]:
 
 
 def devices(module: GraphModule) -> list[torch.device]:
-    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
-    examples = (node.meta.get("example_value") for graph in graphs for node in graph.nodes)
+    examples = (node.meta.get("example_value") for node in nodes.within(module))
     return sorted({x.device for x in examples if isinstance(x, Tensor)}, key=str)
 
 

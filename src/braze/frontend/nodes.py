@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 # Keys of a node's `meta`.
@@ -173,3 +173,13 @@ def _frozen(argument: Any) -> Hashable:
     if isinstance(argument, list | tuple):
         return tuple(map(_frozen, argument))
     return argument if isinstance(argument, Node) else repr(argument)  # 1, 1.0 and True differ
+
+
+def graph_modules(module: GraphModule) -> list[GraphModule]:
+    """`module` and its subgraphs, each before those within it."""
+    return [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+
+
+def within(module: GraphModule) -> Iterator[Node]:
+    """The nodes of `module` and of its subgraphs."""
+    return (node for inner in graph_modules(module) for node in inner.graph.nodes)
