@@ -34,7 +34,7 @@ class Snapshot:
 
 def is_repeatable(module: GraphModule) -> bool:
     """A collective must run equally often on every rank."""
-    targets = (node.target for node in nodes.within(module))
+    targets: list[Any] = [node.target for node in nodes.within(module)]
     return not any(nodes.is_overload(x) and "c10d" in x.namespace for x in targets)
 
 
