@@ -103,6 +103,22 @@ def test_no_product_moves_past_a_write_to_its_operand(cpu):
     cpu.matches_eager(fn, randn(30, 8), randn(33, 8), randn(33, 8), **LIMITS)
 
 
+def test_a_row_statistic_does_not_overwrite_what_the_second_product_reads(cpu):
+    def fn(q, k, v, x):
+        gate, scores = x @ x[:1].t(), q @ k.t()
+        return scores.softmax(-1) @ v * gate, scores.amax(-1, keepdim=True) + gate
+
+    cpu.matches_eager(fn, randn(30, 8), randn(33, 8), randn(33, 20), randn(30, 3), **LIMITS)
+
+
+def test_many_scores_that_cannot_stay_in_one_kernel_are_left_to_the_library(cpu):
+    def fn(x, v):
+        return F.scaled_dot_product_attention(x, x, x) - F.scaled_dot_product_attention(x, x, v)
+
+    report = cpu.matches_eager(fn, heads(1, 1, 2100, 8), heads(1, 1, 2100, 8))
+    assert len(report.library_calls) == 2 and len(report.kernels) == 1
+
+
 def test_a_softmax_along_the_queries_is_no_chain(cpu):
     args = randn(2, 32, 8), randn(2, 32, 8), randn(2, 32, 8)
     cpu.matches_eager(lambda q, k, v: (q @ k.mT).softmax(1) @ v, *args, **LIMITS)

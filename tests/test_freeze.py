@@ -112,6 +112,24 @@ def test_results_state_and_random_numbers_stay_fresh(setups):
     torch.testing.assert_close((doubled, counted, squared), wanted)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_buffer_that_another_graph_writes_is_seen(mode):
+    class Memory(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4, 4))
+
+        def forward(self, x):
+            self.total += x
+            torch._dynamo.graph_break()
+            return x @ self.total.square()
+
+    with mode():
+        compiled, model = torch.compile(Memory(), backend="braze", options=FROZEN), Memory()
+        for x in randn(2, 4, 4):
+            torch.testing.assert_close(compiled(x), model(x))
+
+
 def test_without_it_a_weight_that_changes_unnoticed_is_seen(setups):
     model, x = Adapted().eval(), randn(2, 8, 5, 6)
     compiled = torch.compile(model, backend="braze")

@@ -32,7 +32,8 @@ from braze.ir.graph import Body
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
 from braze.lower import lower
-from braze.matmul.chains import join_chains
+from braze.lower.attention import ATTENTION
+from braze.matmul.chains import join_chains, stores_scores
 from braze.matmul.panels import pack_panels
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
@@ -128,6 +129,8 @@ def compile_graph(
         "split": functools.partial(split_reductions, targets=targets),
         # Plan -> Plan: attention's two products and the softmax between them become one kernel
         "chains": functools.partial(join_chains, targets=targets, options=options),
+    }
+    product_passes: Passes = {
         # Plan -> Plan: the vendor's call or braze's own kernels, for each matrix product
         "products": functools.partial(
             choose_products, targets=targets, options=options, judge=judge
@@ -163,14 +166,22 @@ def compile_graph(
             program = replace(program, kernels=timed("build", catalogue.built))
         return Compiled(module, phase, plan, bodies, program, catalogue, listings, timings)
 
-    # FX -> Graph: one stage per op; views become coordinate maps
-    graph = timed("lower", lower, module, options, targets, inference=phase is Phase.INFERENCE)
-    plan, setup = through(kernel_passes, graph), None
+    def fused(*whole: Any) -> tuple[Plan, dict[Body, Plan]]:
+        # FX -> Graph: one stage per op; views become coordinate maps
+        inference = phase is Phase.INFERENCE
+        graph = timed("lower", lower, module, options, targets, inference=inference, whole=whole)
+        bodies = dict.fromkeys(graph.bodies)
+        return through(kernel_passes, graph), {b: through(kernel_passes, b.graph) for b in bodies}
+
+    plan, bodies = fused()
+    if any(map(stores_scores, (plan, *bodies.values()))):
+        plan, bodies = fused(ATTENTION)
+    plan, setup = through(product_passes, plan), None
     if weights is not None:
         # Plan -> two Plans: what depends on the weights alone, and the rest
         setup, plan = timed("freeze", _frozen, plan, weights, targets)
     plan = placed(plan, owns_inputs=phase is Phase.BACKWARD)
-    bodies = {b: placed(through(kernel_passes, b.graph)) for b in dict.fromkeys(graph.bodies)}
+    bodies = {b: placed(through(product_passes, own)) for b, own in bodies.items()}
     compiled = generated(plan, bodies)
     if setup is not None:
         once = generated(through(storage_passes, setup.plan), {})

@@ -13,7 +13,10 @@ from braze.frontend.inputs import held
 
 
 def among_arguments(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
-    """Of Dynamo's graph. That a tensor has a fixed address, as a cache may, is not enough."""
+    """Of Dynamo's graph. That a tensor has a fixed address, as a cache may, is not enough.
+
+    A module may write to its buffers in another graph, which an inference tensor would not show.
+    """
     if any(isinstance(x, list | tuple | dict) for x in inputs):
         return []
     sources = (
@@ -22,9 +25,12 @@ def among_arguments(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
     return [
         k
         for k, (x, source) in enumerate(zip(inputs, sources, strict=True))
-        if isinstance(x, torch.nn.Parameter)
-        or getattr(getattr(source, "base", None), "member", None) == "_buffers"
+        if isinstance(x, torch.nn.Parameter) or (_is_buffer(source) and not x.is_inference())
     ]
+
+
+def _is_buffer(source: object) -> bool:
+    return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
 def among_inputs(graph: GraphModule, module: GraphModule, arguments: Container[int]) -> list[int]:

@@ -130,7 +130,12 @@ def _expanded(stage: Stage, inlined: dict[Value, Stage]) -> Stage:
         return body if node.mask is None else masked(body, node.mask)
 
     origins = dict.fromkeys(o for source in (*producers, stage) for o in source.origins)
-    return Stage(stage.store.rewritten(Rewriter(visit=expand)), tuple(origins), stage.rounds, is_kept=stage.is_kept)
+    return Stage(
+        stage.store.rewritten(Rewriter(visit=expand)),
+        tuple(origins),
+        stage.rounds,
+        is_kept=stage.is_kept,
+    )
 
 
 def _collapsed(total: Reduce) -> Expr:

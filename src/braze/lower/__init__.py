@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+from typing import Any
+
 from torch.fx import GraphModule
 
 from braze.hardware import Targets
@@ -58,6 +61,17 @@ FORMS = {
 }
 
 
-def lower(module: GraphModule, options: Options, targets: Targets, *, inference: bool) -> Graph:
-    """One stage per op; views become coordinate maps. Linear in the number of nodes."""
-    return Lowering(RULES, FORMS, Builder(options, targets, inference=inference)).run(module)
+def lower(
+    module: GraphModule,
+    options: Options,
+    targets: Targets,
+    *,
+    inference: bool,
+    whole: Container[Any] = (),
+) -> Graph:
+    """One stage per op; views become coordinate maps. Linear in the number of nodes.
+
+    The ops in `whole` run in ATen.
+    """
+    rules = {op: rule for op, rule in RULES.items() if op not in whole}
+    return Lowering(rules, FORMS, Builder(options, targets, inference=inference)).run(module)

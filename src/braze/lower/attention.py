@@ -22,6 +22,8 @@ from braze.lower.heads import Heads, is_masked, softmax
 aten = torch.ops.aten
 RULES = Rules()
 
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+
 FEWEST_KEYS = 16
 LONGEST_CAUSAL = 512  # keys; beyond this the library skips the blocks that are masked
 WIDEST_HEAD = 256
@@ -53,7 +55,7 @@ def _scores(
     return heads, lazy(products.shape, score), factor
 
 
-@RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@RULES.lowers(ATTENTION)
 def attention(
     b: Builder,
     q: View,

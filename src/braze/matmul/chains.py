@@ -20,7 +20,7 @@ from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.template import Template
 from braze.ir.walk import Rewriter
-from braze.lower.attention import FEWEST_KEYS, WIDEST_HEAD
+from braze.lower.attention import ATTENTION, FEWEST_KEYS, MOST_STORED, WIDEST_HEAD
 from braze.matmul.cpu import DEPTH
 from braze.matmul.regions import (
     Epilogue,
@@ -58,6 +58,16 @@ def join_chains(plan: Plan, targets: Targets, options: Options) -> Plan:
             replaced |= {k: [launch] * (k == max(members)) for k in members}
     steps = (step for k, old in enumerate(plan.steps) for step in replaced.get(k, [old]))
     return replace(plan, steps=tuple(steps))
+
+
+def stores_scores(plan: Plan) -> bool:
+    """Whether torch's attention was left in parts, with arrays that its own kernel never holds."""
+    return any(
+        sizes.bounds(sizes.product(value.shape))[1] > MOST_STORED
+        for step in plan.steps
+        if isinstance(step, Call) and step.given and step.origins[-1].op == str(ATTENTION)
+        for value in (*step.reads, *step.writes)
+    )
 
 
 class _Finder:

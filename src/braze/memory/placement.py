@@ -66,10 +66,14 @@ def _homes(plan: Plan) -> dict[Value, Value]:
 
 
 def _fits(plan: Plan, kernel: Kernel, store: Store, old: Value) -> bool:
-    """Whether `store` writes each element of `old` just where the kernel reads it."""
+    """Whether `store` writes each element of `old` just where the kernel last reads it.
+
+    A chain stores what lies between its products before the second of them reads anything.
+    """
     points = sizes.product(axis.extent for axis in store.axes)
     return (
         old.dtype is store.out.dtype
+        and (len(kernel.dots) < 2 or kernel.rows[-1] in store.axes)
         and plan.elements(old) == plan.elements(store.out) == points
         and not lookups_in(store.coords[0])
         and all(node.coords == store.coords for node in kernel.loads if node.value is old)
