@@ -125,6 +125,13 @@ def test_a_softmax_along_the_queries_is_no_chain(cpu):
     cpu.matches_eager(lambda q, k, v: (q @ k.mT).softmax(2).mT @ v, *args, **LIMITS)
 
 
+def test_fewer_values_than_keys_are_left_to_the_library(cpu):
+    def fn(q, k):
+        return F.scaled_dot_product_attention(q, k, k[:, :, :20].neg())
+
+    assert len(cpu.matches_eager(fn, heads(1, 2, 30), heads(1, 2, 40)).library_calls) == 1
+
+
 def test_long_causal_attention_is_left_to_the_library(cpu):
     def fn(x):
         return F.scaled_dot_product_attention(x, x, x, is_causal=True)

@@ -60,6 +60,23 @@ def test_nothing_beyond_an_operand_reaches_a_result(cpu):
     run_as(SMALL, cpu, layouts, fenced(7, 21), fenced(21, 19), fenced(21, 7), fenced(19, 21))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, narrow: x[0, 0] @ narrow[0, 0],
+        lambda x, narrow: torch.addmm(narrow[0, 0], x[0, 0], x[0, 0]),
+        lambda x, narrow: (x[0, 0] @ x[0, 0]).softmax(-1) @ narrow[0, 0],
+        lambda x, narrow: F.conv2d(x, narrow[..., :3, :3]),
+        lambda x, narrow: F.conv2d(x, x[..., :3, :3], dilation=0),
+        lambda x, narrow: F.conv2d(x, x[:2, :1, :3, :3], dilation=0, groups=2),
+    ],
+    ids=["product", "bias", "chain", "convolution", "dilation", "depthwise"],
+)
+def test_what_eager_refuses_and_tracing_lets_pass_is_refused(cpu, fn):
+    with pytest.raises(RuntimeError, match=r"dtype|should be the same|dilation"):
+        cpu.compile(fn)(ints(16, 2, 40, 40), whole(16, 2, 40, 40))
+
+
 @on_x86
 def test_the_default_mode_fuses_the_epilogue_and_is_as_accurate_as_eager(cpu):
     def fn(x, w, bias, residual):

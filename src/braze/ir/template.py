@@ -11,9 +11,9 @@ SMALLEST_MATRIX_TILE = 16
 
 @dataclass(frozen=True)
 class Template:
-    """braze's own GPU kernel. A program covers `m` by `n` results, and `k` terms at a step.
+    """braze's own kernel. A program covers `m` by `n` results, and `k` terms at a step.
 
-    With `m` or `n` of 1 it is a matrix-vector kernel. Any other tile runs on the matrix units.
+    With `m` or `n` of 1 it is a matrix-vector kernel. On a GPU, other tiles use the matrix units.
     """
 
     m: int

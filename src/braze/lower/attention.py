@@ -38,8 +38,10 @@ def _scores(
         x.dtype is not torch.float32 for x in (*qkv, mask or q)
     ):
         raise Unsupported("braze's products would not be faster")
-    most_keys, is_alike = sizes.bounds(k.shape[2])[1], q.shape[0] == k.shape[0] == v.shape[0]
-    if most_keys < FEWEST_KEYS or (is_causal and most_keys > LONGEST_CAUSAL) or not is_alike:
+    if q.shape[0] != k.shape[0] or k.shape != v.shape:  # tracing does not compare them
+        raise Unsupported("its operands may differ in size")
+    most_keys = sizes.bounds(k.shape[2])[1]
+    if most_keys < FEWEST_KEYS or (is_causal and most_keys > LONGEST_CAUSAL):
         raise Unsupported("the library suits this many keys")
     width = q.shape[3]
     if not (isinstance(width, int) and width <= WIDEST_HEAD and isinstance(scale, float | None)):

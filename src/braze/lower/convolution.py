@@ -36,6 +36,9 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     # A saved tensor keeps its traced strides, so training would pay for copies both ways.
     if x.ndim != 4 or transposed or not b.inference or x.dtype is torch.float64:
         raise Unsupported("it runs in its traced layout")
+    is_alike = x.dtype is weight.dtype is (bias or weight).dtype
+    if not is_alike or any(isinstance(n, int) and n < 1 for n in dilation):
+        raise Unsupported("the library refuses these arguments, though tracing did not")
     taps = weight.shape[3]
     is_depthwise = groups == x.shape[1] == weight.shape[0] != 1 and x.dtype.is_floating_point
     if is_depthwise and not b.on_gpu and isinstance(taps, int) and taps <= WIDEST_DEPTHWISE:

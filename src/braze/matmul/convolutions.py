@@ -34,18 +34,12 @@ def as_product(call: Call) -> Patches | None:
         return None
     assert isinstance(stride, list | tuple) and isinstance(dilation, list | tuple)
     assert isinstance(padding, list | tuple)
-    if (len(x.shape), x.value.dtype, bias, transposed, groups) != (
-        4,
-        torch.float32,
-        None,
-        False,
-        1,
-    ):
+    is_float32 = x.value.dtype is weight.value.dtype is torch.float32
+    if len(x.shape) != 4 or not is_float32 or bias is not None or transposed or groups != 1:
         return None
     order = dense_order(weight.shape[1:], weight.strides[1:])
-    is_plain = all(isinstance(n, int) for n in (*stride, *dilation)) and all(
-        n == 0 for n in padding
-    )
+    steps_plainly = all(isinstance(n, int) and n > 0 for n in (*stride, *dilation))
+    is_plain = steps_plainly and all(n == 0 for n in padding)
     is_rows = out.strides == sizes.dense_strides(out.shape, CHANNELS_LAST)
     if order is None or not (is_plain and is_rows) or 0 in (*x.shape, *out.shape):
         return None

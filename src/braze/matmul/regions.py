@@ -134,13 +134,14 @@ def product_of(position: int, step: Call, targets: Targets) -> Region | None:
     (out,), a = step.given, arguments["a"]
     assert isinstance(a, Window)
     dtypes = [value.dtype for value in (*step.reads, out.value)]
+    is_alike = len(set(dtypes)) == 1  # tracing lets others pass, and the library refuses them
     factors = [arguments.get(name, 1) for name in ("alpha", "beta")]
     if (
         0 in (*out.shape, *a.shape)
         or not all(dtype in LOADABLE and dtype.is_floating_point for dtype in dtypes)
         or not all(isinstance(factor, int | float) for factor in factors)
         or factors[0] == 0  # the library then ignores the operands, NaN included
-        or ("scale_a" in arguments and not _scales_plainly(arguments, out))
+        or not (_scales_plainly(arguments, out) if "scale_a" in arguments else is_alike)
     ):
         return None
     *rows, k = (Axis(number, n) for number, n in enumerate((*out.shape, a.shape[-1])))
