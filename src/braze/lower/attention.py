@@ -22,6 +22,8 @@ from braze.lower.heads import Heads, is_masked, softmax
 aten = torch.ops.aten
 RULES = Rules()
 
+ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+
 FEWEST_KEYS = 16
 LONGEST_CAUSAL = 512  # keys; beyond this the library skips the blocks that are masked
 WIDEST_HEAD = 256
@@ -36,8 +38,10 @@ def _scores(
         x.dtype is not torch.float32 for x in (*qkv, mask or q)
     ):
         raise Unsupported("braze's products would not be faster")
-    most_keys, is_alike = sizes.bounds(k.shape[2])[1], q.shape[0] == k.shape[0] == v.shape[0]
-    if most_keys < FEWEST_KEYS or (is_causal and most_keys > LONGEST_CAUSAL) or not is_alike:
+    if q.shape[0] != k.shape[0] or k.shape != v.shape:  # tracing does not compare them
+        raise Unsupported("its operands may differ in size")
+    most_keys = sizes.bounds(k.shape[2])[1]
+    if most_keys < FEWEST_KEYS or (is_causal and most_keys > LONGEST_CAUSAL):
         raise Unsupported("the library suits this many keys")
     width = q.shape[3]
     if not (isinstance(width, int) and width <= WIDEST_HEAD and isinstance(scale, float | None)):
@@ -53,7 +57,7 @@ def _scores(
     return heads, lazy(products.shape, score), factor
 
 
-@RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@RULES.lowers(ATTENTION)
 def attention(
     b: Builder,
     q: View,
