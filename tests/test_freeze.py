@@ -75,9 +75,11 @@ def test_each_module_has_its_own_and_sees_a_new_state(setups):
         assert len(setups) == 2
         models[1].load_state_dict(Adapted().state_dict())
         torch.testing.assert_close(compiled(models[1], x), models[1](x), **LIMITS)
+        models[1].weight.data = models[1].weight * 2
+        torch.testing.assert_close(compiled(models[1], x), models[1](x), **LIMITS)
     del models[1]
     gc.collect()
-    assert [made() is not None for made in setups] == [True, False, False]
+    assert [made() is not None for made in setups] == [True, False, False, False]
 
 
 def test_a_graph_from_the_cache_is_frozen_too(setups, log):

@@ -32,6 +32,6 @@ def holds_its_handle_first() -> bool:
         return first_word.value == probe._cdata
 
 
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each grows with every write that autograd would notice. An inference tensor has none."""
-    return [0 if x.is_inference() else x._version for x in tensors]
+def versions(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    """Each changes with new storage, and with a write that autograd would notice."""
+    return [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in tensors]

@@ -150,4 +150,4 @@ class Fault:
     on_gpu: bool = True  # whether eager detects it there too
 
 
-NO_SCRATCH = Fault(RuntimeError, "there is not enough memory for a block of attention's scores")
+NO_SCRATCH = Fault(RuntimeError, "there is not enough memory for the block between two products")

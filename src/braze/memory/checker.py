@@ -73,4 +73,7 @@ def _accesses(launch: Launch) -> dict[Value, set[Hashable]]:
     for k, kernel in enumerate(launch.kernels):
         for value, offset in kernel.accesses:
             found[value].add((k, offset))
+        for store in kernel.stores if len(kernel.dots) > 1 else ():
+            if kernel.rows[-1] not in store.axes:  # it comes before the second product's reads
+                found[store.out] = set()
     return found

@@ -15,7 +15,7 @@ from braze.frontend.tensors import versions
 
 class _Kept(NamedTuple):
     results: Sequence[Any]
-    versions: list[int]
+    versions: list[tuple[int, int]]
     watched: list[weakref.ref[Tensor]]  # when a weight dies, the results go
 
 
