@@ -165,3 +165,34 @@ def test_function_transforms_inside_a_graph(native):
 
 def test_an_output_whose_elements_overlap_gets_the_gradient_of_each(native):
     native.matches_eager(lambda x: (x * 2).unfold(0, 3, 2), randn(9, grad=True))
+
+
+def overwrites_a_term(x, w):
+    y = (x + w).mul_(w).mul_(w)
+    x.neg_()
+    return y
+
+
+def overwrites_a_factor(x, w):
+    return x.mul_(w).sum(0)
+
+
+def overwrites_under_a_view(x, w):
+    y = (x.t()[::2, :2] + w[:2, :2]).sin()
+    x[1:].zero_()
+    return y
+
+
+@pytest.mark.parametrize("fn", [overwrites_a_term, overwrites_a_factor, overwrites_under_a_view])
+def test_the_backward_sees_an_input_as_it_was_before_a_mutation(native, fn):
+    native.matches_eager(fn, randn(6, 4), randn(6, 4, grad=True), **SUMS)
+
+
+def test_a_foreach_update_of_a_view_reaches_the_gradient(native):
+    def fn(x):
+        product, row, whole = x @ x, (x + 1)[0], x.sin()
+        torch._foreach_mul_([product, whole], [x, x])
+        torch._foreach_sigmoid_([row])
+        return product[-1], row * 2, whole
+
+    native.matches_eager(fn, randn(2, 3, 3, grad=True), **SUMS)

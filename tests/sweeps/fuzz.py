@@ -131,10 +131,12 @@ def judge(program, engine):
 
 
 def _goes_through_dynamo(program):
-    """Dynamo is slow. But in its graph braze marks an `unfold`, and finds what it can record."""
+    """Dynamo is slow. But braze corrects its graph in two ways, and records only such a graph."""
     writes_windows = ".unfold(" in program.source and not all(s.results for s in program.steps)
-    may_be_plain = not any(x.grad for x in program.inputs) and len(program.steps) % 2 == 0
-    return len(program.calls) > 1 or writes_windows or may_be_plain
+    trains = any(x.grad for x in program.inputs)
+    updates_lists = trains and any("_foreach_" in s.code for s in program.steps if not s.results)
+    may_be_plain = not trains and len(program.steps) % 2 == 0
+    return len(program.calls) > 1 or writes_windows or updates_lists or may_be_plain
 
 
 def verdicts_in(record):

@@ -18,6 +18,7 @@ from braze.frontend.aliases import take_views_of_inputs
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
+from braze.frontend.gradients import keep_history_of_views, save_old_inputs
 from braze.frontend.inference_tensors import updated_in_place
 from braze.frontend.inputs import held
 from braze.frontend.overlap import Watch, watch
@@ -51,6 +52,8 @@ def trace(
             nodes.share_equal_nodes(graph.graph)
         elif donated := getattr(_metadata(), "bw_donated_idxs", None):
             donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
+        if phase is Phase.FORWARD:
+            save_old_inputs(graph.graph, _metadata())
         if phase is not Phase.BACKWARD:
             take_views_of_inputs(graph.graph, _metadata())
         overlap_communication(graph.graph)
@@ -77,6 +80,8 @@ def trace(
     counters["aot_autograd"]["total"] += 1  # by which DDP knows to make the first, fake call
     keep_equalities(module)
     mark_windows(module)
+    if trains:
+        keep_history_of_views(module)
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
     with config.patch(_SETTINGS), collecting_entries(storable and not nested) as entries:
         if nested:

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import checkpoints, nodes
+from braze.frontend.gradients import mark_written_in_backward
 from braze.frontend.windows import keep_between_windows
 
 aten = torch.ops.aten
@@ -32,6 +33,7 @@ def partition(
     _recompute_widenings(joint.graph)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    mark_written_in_backward(forward.graph, backward.graph)
     for module in (forward, backward):
         checkpoints.finish_random_ops(module.graph)
     computed = {node.name: node for node in forward.graph.nodes if node.op == "call_function"}

@@ -1,0 +1,78 @@
+"""Two kinds of mutation for which AOTAutograd would compute wrong gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from braze.frontend import nodes, storage
+
+aten = torch.ops.aten
+
+_WRITTEN = "braze_written_in_backward"
+
+
+def mark_written_in_backward(forward: Graph, backward: Graph) -> None:
+    """Such an input must be saved itself."""
+    written = {x.name for x in storage.mutated_inputs(backward)}
+    for x in forward.find_nodes(op="placeholder"):
+        x.meta[_WRITTEN] = x.name in written
+
+
+def save_old_inputs(forward: Graph, metadata: Any) -> None:
+    """The partitioner may have the backward read an input that the forward goes on to overwrite.
+
+    A copy is saved instead. `metadata` is AOTAutograd's.
+    """
+    if metadata is None:
+        return
+    inputs = forward.find_nodes(op="placeholder")[len(metadata.tokens) :]
+    pairs = zip(inputs, metadata.input_info, strict=False)
+    mutated = {x for x, info in pairs if info.mutates_data and not x.meta.get(_WRITTEN)}
+    output = forward.output_node()
+    outputs = nodes.leaves(output.args[0])
+    for position, saved in enumerate(outputs[metadata.num_forward :], metadata.num_forward):
+        if storage.root(saved) in mutated:
+            outputs[position] = _copy(saved)
+    output.update_arg(0, tuple(outputs))
+
+
+def _copy(node: Node) -> Node:
+    example, before = node.meta["val"], node.next
+    while before.op == "placeholder":
+        before = before.next
+    with example.fake_mode:
+        return nodes.insert(before, aten.clone.default, (node,), example.clone())
+
+
+def keep_history_of_views(module: GraphModule) -> None:
+    """When traced, a foreach op that updates a view leaves it the history that it had before."""
+    for part in (x for x in module.modules() if isinstance(x, GraphModule)):
+        updates = [node for node in part.graph.nodes if _updates_lists(node)]
+        for node in updates:
+            node.target, node.args = _through_copies, (_name(node), *node.args)
+        if updates:
+            part.recompile()
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def _updates_lists(node: Node) -> bool:
+    return bool(node.args) and _name(node).startswith("_foreach_") and _name(node).endswith("_")
+
+
+def _through_copies(name: str, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+    operands = (x for x in nodes.leaves((tensors, args)) if isinstance(x, Tensor))
+    records = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    stand_ins = [x.clone() if records and x._is_view() else x for x in tensors]
+    getattr(torch, name)(stand_ins, *args, **kwargs)
+    for x, stand_in in zip(tensors, stand_ins, strict=True):
+        if stand_in is not x:
+            x.copy_(stand_in)
+    return tensors
