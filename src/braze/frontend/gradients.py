@@ -51,7 +51,7 @@ def _copy(node: Node) -> Node:
 
 def keep_history_of_views(module: GraphModule) -> None:
     """When traced, a foreach op that updates a view leaves it the history that it had before."""
-    for part in (x for x in module.modules() if isinstance(x, GraphModule)):
+    for part in nodes.graph_modules(module):
         updates = [node for node in part.graph.nodes if _updates_lists(node)]
         for node in updates:
             node.target, node.args = _through_copies, (_name(node), *node.args)
