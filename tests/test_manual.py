@@ -57,8 +57,11 @@ def the_page_is_saved(names, cpu):
     assert "softmax" in Path("report.html").read_text()
 
 
-def the_product_is_right(names, cpu):
-    torch.testing.assert_close(names["y"], names["model"](names["x"]))
+def the_providers_product_runs(names, cpu):
+    model, x = names["model"], names["x"]
+    torch.testing.assert_close(names["y"], model(x))
+    report = braze.explain(model, x, options={"matmul_provider": names["provider"]})
+    assert "my_product" in str(report)
 
 
 def the_new_rules_give_eagers_answers(names, cpu):
@@ -88,7 +91,7 @@ AFTERWARDS = {
     "debugging.md": the_page_is_saved,
     "distributed.md": the_calls_have_the_stated_order,
     "extending.md": the_new_rules_give_eagers_answers,
-    "matmul.md": the_product_is_right,
+    "matmul.md": the_providers_product_runs,
 }
 
 
