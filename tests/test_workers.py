@@ -36,7 +36,12 @@ sys.modules["braze"].__path__ = [{package!r}]
 from braze.build import jobs, workers
 
 pool = workers.Workers(pathlib.Path({script!r}))
-request = {{"do": "print(os.getpid(), os.getppid(), file=sys.stderr, flush=True); time.sleep(600)"}}
+request = {{"do": '''
+import tempfile
+os.write(2, b"%d %d\\\\n" % (os.getpid(), os.getppid()))
+while True:  # busy in its temporary folder, which must go all the same
+    os.makedirs(os.path.join(tempfile.gettempdir(), "work"), exist_ok=True)
+'''}}
 started = [jobs.start(k, ".so", lambda: pool.ask(request)) for k in range(50)]
 try:
     started[0].result()

@@ -29,6 +29,7 @@ def serve(script: str, import_path: str, scratch: str) -> None:
         defined["prepare"]()
     gc.freeze()  # or a worker's first collection would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent may ignore it; workers must not
     control = socket.socket(fileno=0)
     while received := socket.recv_fds(control, 1, 1)[1]:
         with Connection(received[0]) as parent:
@@ -52,10 +53,19 @@ def work(parent: Connection, answer: Callable[[Any], bytes]) -> None:
             parent.send(traceback.format_exc())
 
 
+def end(scratch: str) -> None:
+    """The workers end first, or one could make the folder again."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.killpg(os.getpid(), signal.SIGTERM)
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # with SIGCHLD ignored, this raises once the last has ended
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 if __name__ == "__main__":
     try:
         serve(*sys.argv[1:])
     except BaseException:
         traceback.print_exc()
-    shutil.rmtree(sys.argv[-1], ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    end(sys.argv[-1])
