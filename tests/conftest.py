@@ -45,6 +45,8 @@ def private_cache(tmp_path_factory):
 def fresh_state():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    # In torch 2.11, threads that share a function with `dynamic=True` can leave this off.
+    torch._dynamo.config.assume_static_by_default = True
 
 
 @pytest.fixture(params=ENGINES)

@@ -8,8 +8,9 @@ import torch
 
 from braze.build.toolchain import Variant
 from braze.gpu.tiles import Tiles, element
-from braze.ir.expr import Dot, Expr, Load, Value
-from braze.ir.tile import Matrix, Multiply, Statement
+from braze.ir.expr import Apply, Dot, Expr, Load, Value, const
+from braze.ir.tile import Let, Matrix, Multiply, Statement
+from braze.ir.types import F32
 from braze.sizes import Size
 from braze.tile.text import Text
 
@@ -113,12 +114,12 @@ class Dots:
         for side, factor, body, spans in sides:
             with self._tiles.facing(spans, k):
                 # A factor that goes straight from memory to the matrix units never sees a register.
-                is_direct = bool(body) and _is_stored_as(factor, dot.dtype)
-                statements(body[:-1] if is_direct else body)
-                if is_direct:
-                    assert isinstance(factor, Load)
-                    tile = stored(factor)
+                direct = stored_factor(factor, dot.dtype)
+                if direct is not None and Let(direct) in body:
+                    statements([each for each in body if each not in (Let(direct), Let(factor))])
+                    tile = stored(direct)
                 else:
+                    statements(body)
                     tile, live = self._text.name(factor), self._tiles.mask({k.axis})
                     tile = tile if live is None else f"tl.where({live}, {tile}, 0.0)"
                     tile += f".to({element(dot.dtype)})"
@@ -146,9 +147,16 @@ def _corner(matrix: Matrix) -> str:
     return f"[{matrix.outer.axis}_at, {matrix.inner.axis}_at]"
 
 
-def _is_stored_as(factor: Expr, dtype: torch.dtype) -> bool:
-    """The two kinds of 8-bit float may meet in one product."""
-    if not isinstance(factor, Load) or factor.mask is not None:
-        return False
-    stored = factor.value.dtype
-    return stored is dtype or (stored.is_floating_point and stored.itemsize == dtype.itemsize == 1)
+def stored_factor(factor: Expr, dtype: torch.dtype) -> Load | None:
+    """The load that `factor` is, with zeros under its mask, if the matrix units can take that.
+
+    The two kinds of 8-bit float may meet in one product.
+    """
+    load, mask = factor, None
+    if isinstance(factor, Apply) and factor.op.name == "where" and factor.args[2] is const(0, F32):
+        mask, load, _ = factor.args
+    if not isinstance(load, Load) or load.mask is not mask:
+        return None
+    stored = load.value.dtype
+    is_fp8 = stored.is_floating_point and stored.itemsize == dtype.itemsize == 1
+    return load if stored is dtype or is_fp8 else None
