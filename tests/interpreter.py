@@ -85,9 +85,9 @@ class _Language(types.ModuleType):
         return _tensor(warps.reshape(data.shape).swapaxes(axis, -1), x.dtype)
 
     @staticmethod
-    def dot(a, b, total, **precision):
+    def dot(a, b, total=None, **precision):
         left, right = (_data(x.to(tl.float32)) for x in (a, b))
-        return _tensor(_data(total) + left @ right, tl.float32)
+        return _tensor(left @ right + (0 if total is None else _data(total)), tl.float32)
 
     @staticmethod
     def inline_asm_elementwise(asm, constraints, args, *_):

@@ -29,7 +29,7 @@ def written_out(q, k, v, score_mod, mask_mod):
     return (scores.softmax(-1) * any_seen).to(q.dtype) @ v, logs
 
 
-def check(engine, mods, calls, *, tolerances=CLOSE, fallbacks=(), **settings):
+def check(engine, mods, calls, *, tolerances=CLOSE, fallbacks=(), block=128, **settings):
     """`mods` makes the score and mask functions from the arguments after q, k and v."""
 
     def fn(q, k, v, blocks, *captured):
@@ -46,7 +46,9 @@ def check(engine, mods, calls, *, tolerances=CLOSE, fallbacks=(), **settings):
 
     def compiled_with_blocks(q, k, v, *captured):
         shape = (q.shape[0], None, q.shape[2], k.shape[2])
-        blocks = flex.create_block_mask(mods(*captured)[1], *shape, device=q.device)
+        blocks = flex.create_block_mask(
+            mods(*captured)[1], *shape, device=q.device, BLOCK_SIZE=block
+        )
         return compiled(q, k, v, blocks, *captured)
 
     graphs = []
@@ -99,6 +101,50 @@ def test_captured_tensors_get_gradients_and_rows_may_be_empty(native):
 def test_bfloat16(native):
     call = qkv(1, 2, 16, 16, dtype=torch.bfloat16, grad=True)
     check(native, capped_and_causal, [call], tolerances={"rtol": 2e-2, "atol": 3e-2})
+
+
+def sinks_and_window():
+    """Its blocks are not all neighbours, and some rows see nothing."""
+    return capped_and_causal()[0], lambda b, h, i, j: (i >= j + b) & ((j < 20) | (i - j < 100))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "block", "dtype"),
+    [((200, 192), 128, torch.float32), ((250, 250), (64, 32), torch.bfloat16)],
+)
+def test_a_gpu_keeps_the_scores_in_its_kernels_in_both_passes(gpu, lengths, block, dtype):
+    call = qkv(2, 2, *lengths, shared_heads=1, shared_batch=1, dtype=dtype, grad=True)
+    limits = CLOSE if dtype is torch.float32 else {"rtol": 2e-2, "atol": 6e-2}
+    report = check(gpu, sinks_and_window, [call], block=block, tolerances=limits)
+    assert not report.library_calls and report.peak_bytes < 2 * 2 * 200 * 192 * 4
+
+
+def test_a_gpu_reads_no_block_that_is_not_listed(gpu):
+    q, k, v = gpu.copies(qkv(1, 2, 64, 256))
+    blocks = flex.create_block_mask(lambda b, h, i, j: j < 100, None, None, 64, 256, q.device)
+    compiled = gpu.compile(flex.flex_attention)
+    clean = compiled(q, k, v, block_mask=blocks)
+    v[:, :, 128:] = torch.nan
+    assert torch.equal(compiled(q, k, v, block_mask=blocks), clean)
+
+
+def test_decoding_with_a_changing_length(gpu):
+    def mods():
+        return capped_and_causal()[0], lambda b, h, i, j: (j < 20) | (j > 300 + i)
+
+    calls = [qkv(1, 4, 2, n, shared_heads=2) for n in (700, 400, 7)]
+    assert not check(gpu, mods, calls).library_calls
+
+
+def test_no_block_mask_and_an_index_from_data(gpu):
+    def fn(q, k, v, table, ids):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[ids[j]])
+
+    def reference(q, k, v, table, ids):
+        return (q @ k.mT / 4 + table[ids]).softmax(-1) @ v
+
+    args = *qkv(1, 2, 70, 90, grad=True), randn(5), torch.randint(5, (90,))
+    gpu.agree(gpu.compile(fn), reference, args, **CLOSE)
 
 
 def test_a_function_that_is_not_pointwise_runs_in_torch_and_is_reported(cpu):

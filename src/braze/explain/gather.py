@@ -67,6 +67,9 @@ def report_on(step: Launch | Call, graph: Compiled, samples: Samples) -> KernelR
 
 
 def _described(schedule: Schedule) -> str:
+    if schedule.kernel.scores:
+        height, keys = schedule.spans[len(schedule.kernel.rows) - 2].tile, schedule.spans[-1].tile
+        return f"attention, {height}x{keys} scores at a time, warps {schedule.warps}"
     if schedule.chain is not None:
         return f"two products, {schedule.spans[-3].block} rows at a time"
     if (panel := schedule.panel) is not None:

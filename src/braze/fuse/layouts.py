@@ -10,7 +10,7 @@ from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
 from braze.ir.graph import Call, Join, Store
-from braze.ir.kernel import Kernel, Launch, Plan, traffic
+from braze.ir.kernel import Fused, Kernel, Launch, Plan, traffic
 from braze.sizes import Axis, Size
 
 Strides = dict[Value, tuple[Size, ...]]
@@ -27,11 +27,16 @@ def choose_layouts(plan: Plan) -> Plan:
         for store in step.kernel.stores if isinstance(step, Launch) else ():
             if store.over is not None and store.out in strides:
                 strides.setdefault(store.over, strides[store.out])
-    steps = tuple(
-        step if isinstance(step, Call) else step.running(_laid_out(step.kernel, strides))
-        for step in plan.steps
-    )
-    return replace(plan, steps=steps, strides=strides)
+    wanted = plan.interface.returned.union(*(step.reads for step in plan.steps))
+
+    def laid_out(step: Launch | Call) -> Launch | Call:
+        if isinstance(step, Fused):
+            kernel = step.kernel
+            kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s.out in wanted))
+            return Launch((_addressed(kernel, kernel.axes, strides),), step.origins)
+        return step if isinstance(step, Call) else step.running(_laid_out(step.kernel, strides))
+
+    return replace(plan, steps=tuple(map(laid_out, plan.steps)), strides=strides)
 
 
 def _laid_out(kernel: Kernel, strides: Strides) -> Kernel:
@@ -39,6 +44,12 @@ def _laid_out(kernel: Kernel, strides: Strides) -> Kernel:
         if store.over is not None:
             strides.setdefault(store.out, strides[store.over])
     order = _loop_order(kernel, strides)
+    rows = tuple(axis for axis in order if axis in kernel.rows)
+    folded = kernel.folded if kernel.scans else tuple(a for a in order if a in kernel.folded)
+    return coalesced(_addressed(Kernel(rows, folded, kernel.stores), order, strides))
+
+
+def _addressed(kernel: Kernel, order: Sequence[Axis], strides: Strides) -> Kernel:
     for store in kernel.stores:
         if store.out not in strides:
             strides[store.out] = _following(store, order)
@@ -52,9 +63,7 @@ def _laid_out(kernel: Kernel, strides: Strides) -> Kernel:
         replace(store, coords=(_offset(store.coords, strides[store.out]),))
         for store in kernel.stores
     )
-    rows = tuple(axis for axis in order if axis in kernel.rows)
-    folded = kernel.folded if kernel.scans else tuple(a for a in order if a in kernel.folded)
-    return coalesced(Kernel(rows, folded, stores).rewritten({}, address))
+    return replace(kernel, stores=stores).rewritten({}, address)
 
 
 def _offset(coords: Sequence[Size], strides: Sequence[Size]) -> Size:

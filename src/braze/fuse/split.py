@@ -51,7 +51,7 @@ def split_reductions(plan: Plan, targets: Targets) -> Plan:
     strides = dict(plan.strides)
     steps: list[Launch | Call] = []
     for step in plan.steps:
-        if isinstance(step, Call):
+        if isinstance(step, Call) or step.kernel.template is not None:
             steps.append(step)
             continue
         for kernel in _in_rounds(step.kernel, targets(step.kernel.device)):

@@ -14,6 +14,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
 from braze.ir.graph import Call, Graph, Patch, Port, Stage, Store, Window, coordinates
 from braze.ir.host import map_leaves
+from braze.ir.kernel import Fused
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
 
@@ -105,7 +106,7 @@ class _Finder:
 
 def _only_reads(step: Stage | Call, value: Value) -> bool:
     """Any call but a library's may keep its operand, or return a view of it."""
-    is_known = isinstance(step, Stage) or (step.native is not None and not step.aliases)
+    is_known = isinstance(step, Stage | Fused) or (step.native is not None and not step.aliases)
     return is_known and value not in step.overwrites
 
 
@@ -125,6 +126,8 @@ def _redirected(step: Stage | Call, homes: dict[Value, _Home]) -> Stage | Call:
 
     if isinstance(step, Stage):
         return replace(step, store=step.store.rewritten(Rewriter(visit=load)))
+    if isinstance(step, Fused):
+        return Fused.of(step.kernel.rewritten({}, load), step.origins)
     assert step.native is not None
     native = replace(step.native, arguments=map_leaves(port, step.native.arguments))
     return replace(step, operands=tuple(map(port, step.operands)), native=native)

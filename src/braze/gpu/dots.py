@@ -98,7 +98,8 @@ class Dots:
         return f"{self._name(found)}.store({_corner(found)}, {whole}{self._turn(found)})"
 
     def begin(self, dot: Dot) -> None:
-        shape = [span.tile for span in self._tiles.tiled]
+        rows = self._tiles.schedule.kernel.rows[-2:]
+        shape = [span.tile for span in self._tiles.schedule.spans if span.axis in rows]
         self._text.line(f"{self._text.name(dot)} = tl.zeros({shape}, tl.float32)")
 
     def multiply(

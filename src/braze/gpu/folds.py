@@ -84,7 +84,8 @@ class Folds:
         line(f"{name}_in = {self._term(fold)}")
         line(f"{name}_top = {applied(MAX.op, fold.type, [top, self._reduced(fold, f'{name}_in')])}")
         line(f"{name}_shift = tl.where(tl.abs({name}_top) == float('inf'), 0.0, {name}_top)")
-        line(f"{name} = {name} * {exp(top)} + {self._reduced(fold, exp(f'{name}_in'), SUM)}")
+        line(f"{name}_fade, {name}_terms = {exp(top)}, {exp(f'{name}_in')}")
+        line(f"{name} = {name} * {name}_fade + {self._reduced(fold, f'{name}_terms', SUM)}")
         line(f"{top} = {name}_top")
 
     def _squares(self, fold: Spread) -> None:
@@ -123,7 +124,7 @@ class Folds:
         """It saves registers across rows, and is free where a thread holds whole columns."""
         kernel, inner = self._tiles.schedule.kernel, self._tiles.schedule.spans[-1]
         if fold not in kernel.crossing:
-            return isinstance(fold, Spread)
+            return isinstance(fold, Spread) or bool(kernel.scores)
         return kernel.across_rows or inner.tile >= self._threads * PER_THREAD
 
     def _term(self, fold: Fold, adjustment: str = "") -> str:
@@ -136,7 +137,7 @@ class Folds:
         if live is None:
             return term
         span, name, identity = self._span(fold), f"{self._text.name(fold)}_term", _identity(fold)
-        if not span.loops:
+        if not span.loops or tiles.schedule.multiplies:
             return f"tl.where({live}, {term}, {full(identity)})"
         self._text.line(f"{name} = {term}")
         with tiles.at_edge(span):

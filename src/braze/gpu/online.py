@@ -1,11 +1,12 @@
-"""Saves a sweep over a long row: online softmax and Welford's variance, as two identities.
+"""Saves a sweep over a long row: online softmax and Welford's variance, as identities.
 
 For any `r` that is constant along the row, with `top` the maximum of `x` and `mean` its mean:
 
-    sum(exp(x - r))  =  sum(exp(x - top)) * exp(top - r)
-    sum((x - r)^2)   =  sum((x - mean)^2) + n * (mean - r)^2
+    sum(exp(x - r))      =  sum(exp(x - top)) * exp(top - r)
+    sum((x - r)^2)       =  sum((x - mean)^2) + n * (mean - r)^2
+    sum(exp(x - r) * y)  =  sum(exp(x - top) * y) * exp(top - r)
 
-The sums on the right are `Spread`s, which need no earlier sweep.
+The sums on the right are `Spread`s and a `Blend`, which need no earlier sweep.
 """
 
 from __future__ import annotations
@@ -16,10 +17,10 @@ from collections.abc import Container
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Expr, Reduce
+from braze.ir.expr import Apply, Dot, Expr, Reduce, Scores
 from braze.ir.kernel import Kernel
 from braze.ir.ops import MAX, SUM
-from braze.ir.tile import Spread
+from braze.ir.tile import Blend, Spread
 from braze.ir.walk import walk
 
 
@@ -32,6 +33,9 @@ def with_fewer_sweeps(kernel: Kernel) -> Kernel:
 
 def _online(whole: Container[Expr], total: Expr) -> Expr:
     """`whole` has the nodes that are used other than to divide."""
+    if isinstance(total, Dot):
+        found = None if isinstance(total, Scores) else _blended(total, total.factors[0])
+        return total if found is None else found
     if not (isinstance(total, Reduce) and total.monoid is SUM and total.type.is_float):
         return total
     term = total.arg
@@ -55,6 +59,29 @@ def _online(whole: Container[Expr], total: Expr) -> Expr:
     count = ex.index(sizes.product(axis.extent for axis in total.over), total.type)
     gap = spread.leader / count - r
     return ex.where(count > 0, ex.where(finite, spread, 0) + count * gap * gap, 0)
+
+
+def _blended(dot: Dot, weight: Expr) -> Expr | None:
+    """`dot` of `weight`, with what is constant along the row taken out of the sum."""
+    varying = [k for k, x in enumerate(weight.operands) if not x.axes.isdisjoint(dot.over)]
+    if not isinstance(weight, Apply) or len(varying) != 1:
+        return None
+    (position,), name, args = varying, weight.op.name, list(weight.args)
+    inner = args[position]
+    if name in ("exp", "quick_exp") and _is(inner, "sub"):
+        x, r = inner.operands
+        blend = Blend(dot.over, x, dot.factors[1], dot.dtype, dot.is_fast)
+        leads = r.axes.isdisjoint(dot.over) and blend.spread.leader in walk([r])
+        return blend * ex.apply("exp", blend.spread.leader - r) if leads else None
+    zero = ex.const(0, weight.type)
+    chooses = name == "where" and position > 0 and zero in args
+    is_rounding = ex.rounded(inner, dot.dtype) is weight if inner.type.is_float else False
+    if not (is_rounding or chooses or name == "mul" or (name, position) == ("div", 0)):
+        return None
+    if (found := _blended(dot, inner)) is None or is_rounding:
+        return found
+    args[position] = found
+    return ex.apply(name, *args)
 
 
 def _is(node: Expr, *names: str) -> bool:

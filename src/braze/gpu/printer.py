@@ -6,11 +6,26 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from braze.build.toolchain import ALIGNMENT, Variant
+from braze.gpu.attention import Attention
 from braze.gpu.dots import LOAD_SHIFTED, Dots
 from braze.gpu.folds import Folds
 from braze.gpu.tiles import TYPES, Tiles, applied, element, full
 from braze.hardware import Gpu
-from braze.ir.expr import Apply, Check, Const, Dot, Expr, Index, Load, Scalar, Test, Value
+from braze.ir.expr import (
+    UNMASKED,
+    Apply,
+    Check,
+    Const,
+    Dot,
+    Expr,
+    Index,
+    Load,
+    Scalar,
+    Scores,
+    Test,
+    Value,
+    const,
+)
 from braze.ir.graph import Store
 from braze.ir.ops import MAX, MIN, SUM
 from braze.ir.tile import (
@@ -18,12 +33,15 @@ from braze.ir.tile import (
     Accumulate,
     Advance,
     Begin,
+    Facing,
+    Feed,
     Finish,
     Let,
     Loop,
     Multiply,
     Statement,
     TileCode,
+    Tour,
 )
 from braze.ir.types import BOOL, FORMATS, LOADABLE
 from braze.tile.text import Text
@@ -89,6 +107,8 @@ class _Printer:
         self._tiles = Tiles(code.schedule, variant, self._text)
         self._folds = Folds(self._tiles, self._text, gpu.warp)
         self._dots = Dots(self._tiles, self._text, variant)
+        self._attention = Attention(self._tiles, self._text)
+        self._is_unmasked = False
         self._fenced = False
         self._reread: frozenset[Value] = frozenset()  # by any sweep so far
         self._loop: Loop | None = None
@@ -153,6 +173,18 @@ class _Printer:
                         self._tiles.enter(statement.span, start)
                         self._statements(statement.body)
                     self._loop, self._fenced = None, False
+                case Tour():
+                    self._is_unmasked = statement.visit.is_unmasked
+                    self._attention.tour(statement, self._statements)
+                case Facing(spans, inside):
+                    with self._tiles.facing(spans):
+                        self._statements(inside)
+                case Feed():
+                    self._attention.feed(statement, self._statements, self._stored)
+                case Let(Scores() as scores):
+                    self._attention.score(scores)
+                case Accumulate(Dot() as dot):
+                    self._attention.accumulate(dot)
                 case Let(node) if node not in tailed:
                     self._text.line(f"{self._use(node)} = {self._value(node)}")
                 case Store():
@@ -184,6 +216,8 @@ class _Printer:
             return f"({tiles.size(node.size)}).to({TYPES[node.type]})"
         if isinstance(node, Test):
             return f"{tiles.size(node.size)} {'==' if node.exact else '>='} 0"
+        if node is UNMASKED:
+            return full(const(self._is_unmasked, BOOL))  # Triton drops what that makes dead
         if isinstance(node, Scalar):
             return f"{node.symbol}.to(tl.int64)"
         assert isinstance(node, Check)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from braze import sizes
+from braze.gpu.attention import attention_schedule
 from braze.gpu.online import with_fewer_sweeps
 from braze.gpu.plane import Plane, likely_multiples, peeled
 from braze.gpu.products import product_schedule
@@ -28,6 +29,9 @@ from braze.tile.anonymise import Binding
 
 def schedules(binding: Binding, gpu: Gpu) -> Iterator[Schedule]:
     """The preferred one, and then others near it."""
+    if binding.kernel.scores:
+        yield attention_schedule(binding.kernel, gpu, likely_multiples(binding))
+        return
     if binding.kernel.template is not None:
         yield product_schedule(binding.kernel, gpu, likely_multiples(binding))
         return

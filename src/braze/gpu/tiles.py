@@ -1,7 +1,8 @@
 """The geometry of a Triton kernel: coordinates, shapes, masks and addresses of its tiles.
 
 Each axis with a tile is one dimension of the broadcast shape, but for the one that a matrix
-product folds: that stands in for N in one factor, and for M in the other.
+product folds: that stands in for N in one factor, and for M in the other. Attention's tiles lie
+along its scores, but for its factors and results.
 """
 
 from __future__ import annotations
@@ -45,7 +46,9 @@ class Tiles:
     def __init__(self, schedule: Schedule, variant: Variant, text: Text) -> None:
         self.schedule = schedule
         self.tiled = [span for span in schedule.spans if span.tile > 1]
-        if schedule.multiplies:
+        if schedule.kernel.scores:
+            self.tiled = [self.tiled[0], self.tiled[-1]]
+        elif schedule.multiplies:
             self.tiled.pop()
         self.index_type = I32 if variant.narrow else I64
         self.widening = "" if variant.narrow else ".to(tl.int64)"
@@ -96,12 +99,17 @@ class Tiles:
             self._spread(span)
 
     @contextmanager
-    def facing(self, spans: Sequence[Span], folded: Span) -> Iterator[None]:
-        """Within this, tiles lie along `spans`, one of which is a product's `folded` one."""
+    def facing(self, spans: Sequence[Span], folded: Span | None = None) -> Iterator[None]:
+        """Within this, tiles lie along `spans`."""
         outer, self.tiled = self.tiled, list(spans)
-        self._spread(folded)
+        for span, before in zip(spans, outer, strict=True):
+            if span is not before:
+                self._spread(span)
         yield
         self.tiled = outer
+        for span, within in zip(outer, spans, strict=True):
+            if span is not within and span in spans:
+                self._spread(span)
 
     def _spread(self, span: Span) -> None:
         axis, line = span.axis, self._text.line

@@ -228,6 +228,31 @@ class Dot(Reduce):
         vars(self).update(factors=(left, right), dtype=dtype, is_fast=is_fast)
 
 
+class Scores(Dot):
+    """A product within a GPU's kernel, with a value for each point of `plane`: a row axis and the
+    folded one. It is found a tile at a time, like a load."""
+
+    plane: tuple[Axis, ...]
+
+    def __init__(
+        self,
+        over: tuple[Axis, ...],
+        left: Expr,
+        right: Expr,
+        dtype: torch.dtype,
+        plane: tuple[Axis, ...],
+    ) -> None:
+        super().__init__(over, left, right, dtype, False)
+        vars(self).update(axes=self.axes.union(plane), plane=plane)
+
+
+class Unmasked(Expr):
+    """True in the tiles of a `Visit` that says so, and false in all others."""
+
+    def __init__(self) -> None:
+        self._derive(BOOL)
+
+
 class Scan(Fold):
     """The running total, with `over` in row-major order."""
 
@@ -278,6 +303,7 @@ def _to_single(number: float) -> float:
 
 
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+UNMASKED = Unmasked()
 
 
 def index(size: Size, type: Type = I64) -> Expr:

@@ -10,8 +10,8 @@ import torch
 
 from braze import sizes
 from braze.interning import derived
-from braze.ir.expr import Dot, Expr, Load, Reduce, Scan, Value, axes_of
-from braze.ir.graph import Call, Interface, Origin, Store
+from braze.ir.expr import Dot, Expr, Load, Reduce, Scan, Scores, Value, axes_of
+from braze.ir.graph import Call, Interface, Origin, Store, Window
 from braze.ir.partition import Gap, Partition
 from braze.ir.template import Template
 from braze.ir.walk import Rewriter, sizes_in, walk
@@ -30,6 +30,26 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Visit:
+    """`count` of a template's tiles along the folded axis. At `step` comes the one numbered `tile`.
+
+    Both are the same for all rows of a tile. If it `grows`, later rows are likely to visit more.
+    Tiles come in aligned blocks of `unit`, whose last may end beyond the axis.
+    """
+
+    step: Axis
+    count: Expr
+    tile: Expr
+    is_unmasked: bool
+    grows: bool
+    unit: int
+
+    def rewritten(self, rewrite: Rewriter) -> Visit:
+        (step,) = rewrite.axes([self.step])
+        return replace(self, step=step, count=rewrite(self.count), tile=rewrite(self.tile))
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Independent `rows`, and the `folded` axes that every reduction or scan in it runs along.
 
@@ -40,6 +60,7 @@ class Kernel:
     the offset in elements.
 
     A matrix product has a `template`. Its last two rows are M and N, even if their extent is 1.
+    With `visits`, its folds cover only those tiles.
     """
 
     rows: tuple[Axis, ...]
@@ -47,6 +68,7 @@ class Kernel:
     stores: tuple[Store, ...]
     split: Split | None = None
     template: Template | None = None
+    visits: tuple[Visit, ...] = ()
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -58,7 +80,8 @@ class Kernel:
 
     @derived
     def nodes(self) -> list[Expr]:
-        return walk(root for store in self.stores for root in store.roots)
+        roots = [root for visit in self.visits for root in (visit.count, visit.tile)]
+        return walk([*roots, *(root for store in self.stores for root in store.roots)])
 
     @derived
     def loads(self) -> list[Load]:
@@ -68,6 +91,10 @@ class Kernel:
     def dots(self) -> list[Dot]:
         """In a chain of two, the first runs along an axis of its own, and feeds the second."""
         return [node for node in self.nodes if isinstance(node, Dot)]
+
+    @derived
+    def scores(self) -> list[Scores]:
+        return [node for node in self.dots if isinstance(node, Scores)]
 
     @derived
     def indices(self) -> list[Size]:
@@ -86,9 +113,8 @@ class Kernel:
         """For each node, how many sweeps of the folded axes must end before it is known."""
         depth: dict[Expr, int] = {}
         for node in self.nodes:
-            depth[node] = isinstance(node, Reduce) + max(
-                map(depth.__getitem__, node.operands), default=0
-            )
+            sweeps = isinstance(node, Reduce) and not isinstance(node, Scores)
+            depth[node] = sweeps + max(map(depth.__getitem__, node.operands), default=0)
         return depth
 
     @property
@@ -122,9 +148,9 @@ class Kernel:
             (axis,), (part,) = rewrite.axes([split.axis]), rewrite.axes([split.part])
             split = Split(axis, part, rewrite.size(split.chunk))
         stores = tuple(store.rewritten(rewrite) for store in self.stores)
-        return Kernel(
-            rewrite.axes(self.rows), rewrite.axes(self.folded), stores, split, self.template
-        )
+        visits = tuple(visit.rewritten(rewrite) for visit in self.visits)
+        rows, folded = rewrite.axes(self.rows), rewrite.axes(self.folded)
+        return Kernel(rows, folded, stores, split, self.template, visits)
 
     def flattened(self, axes: Sequence[Axis]) -> Kernel:
         """With `axes` replaced by one axis that runs over them in row-major order."""
@@ -245,6 +271,20 @@ class Launch:
 
     def running(self, kernel: Kernel) -> Launch:
         return replace(self, kernels=(kernel,))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fused(Call):
+    """A kernel that a lowering wrote whole. It is a call until layouts make it a launch."""
+
+    kernel: Kernel
+
+    @staticmethod
+    def of(kernel: Kernel, origins: tuple[Origin, ...]) -> Fused:
+        reads = dict.fromkeys(node.value for node in kernel.loads)
+        operands = tuple(Window(value, (), ()) for value in reads)
+        given = tuple(Window(store.out, (), ()) for store in kernel.stores)
+        return Fused(None, operands, (), origins, given=given, kernel=kernel)
 
 
 @dataclass(frozen=True, eq=False)

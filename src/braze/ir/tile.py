@@ -13,8 +13,8 @@ from typing import TypeAlias
 from braze import sizes
 from braze.ir.expr import Dot, Expr, Fold, Reduce, Scan, Value
 from braze.ir.graph import Store
-from braze.ir.kernel import Kernel
-from braze.ir.ops import Fault
+from braze.ir.kernel import Kernel, Visit
+from braze.ir.ops import MAX, Fault
 from braze.sizes import Axis, Size, Symbol
 
 PROGRAM = Symbol("program", 0, math.inf, 0)
@@ -29,6 +29,8 @@ class Span:
 
     With a `share`, a program covers only so many positions, and a CPU's thread joins its adjacent
     programs into blocks. That suits any number of threads.
+
+    If it `overshoots`, a whole tile may lie beyond the axis.
     """
 
     axis: Axis
@@ -37,6 +39,7 @@ class Span:
     group: int = 1
     origin: Size = 0
     share: int = 0
+    overshoots: bool = False
 
     @property
     def skew(self) -> Size:
@@ -63,7 +66,7 @@ class Span:
     @property
     def is_ragged(self) -> bool:
         """Whether a tile can reach past the end of its block."""
-        return not self.steps_evenly(self.tile)
+        return self.overshoots or not self.steps_evenly(self.tile)
 
     def steps_evenly(self, step: int) -> bool:
         ends = [self.axis.extent] if self.is_whole else [self.axis.extent, self.block]
@@ -148,6 +151,8 @@ class Schedule:
 
         Adjacent programs take adjacent memory, and across rows that lies within one chunk.
         """
+        if self.kernel.scores:
+            return self._longest_first()
         if self.kernel.template is not None:
             return self._banded_blocks()
         split = self.kernel.split
@@ -155,6 +160,18 @@ class Schedule:
         spans = sorted(self.spans, key=lambda span: span.axis is not outermost)
         numbers = sizes.unflatten(PROGRAM, [span.count for span in spans])
         return {span.axis: number for span, number in zip(spans, numbers, strict=True)}
+
+    def _longest_first(self) -> dict[Axis, Size]:
+        """Within a band of the batch, the rows that visit the most tiles start first."""
+        batch, m = self.spans[: len(self.kernel.rows) - 2], self.spans[len(self.kernel.rows) - 2]
+        extents = [span.count for span in batch]
+        bands = sizes.floordiv(sizes.product(extents), self.band)
+        band, row, within = sizes.unflatten(PROGRAM, [bands, m.count, self.band])
+        numbers = sizes.unflatten(band * self.band + within, extents)
+        blocks: dict[Axis, Size] = dict.fromkeys((span.axis for span in self.spans), 0)
+        blocks.update(zip((span.axis for span in batch), numbers, strict=True))
+        grows = any(visit.grows for visit in self.kernel.visits)
+        return blocks | {m.axis: m.count - 1 - row if grows else row}
 
     def _banded_blocks(self) -> dict[Axis, Size]:
         *batch, m, n, k = self.spans
@@ -187,6 +204,14 @@ class Spread(Reduce):
     @property
     def leader(self) -> Reduce:
         return Reduce(self.monoid, self.over, self.arg)
+
+
+class Blend(Dot):
+    """The sum of `exp(x - leader) * y` for its factors, corrected along with `spread`."""
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(MAX, self.over, self.factors[0])
 
 
 @dataclass(frozen=True)
@@ -259,6 +284,35 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Feed:
+    """Hand a tile of one of `dot`'s factors to the matrix units. `body` computes what it needs."""
+
+    dot: Dot
+    side: int
+    spans: tuple[Span, Span]  # that the tile lies along
+    body: tuple[Statement, ...]
+    twin: Dot | None = None  # that has just been fed the same tile
+
+
+@dataclass(frozen=True)
+class Facing:
+    """In `body`, tiles lie along `spans`."""
+
+    spans: tuple[Span, Span]
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Tour:
+    """A loop over the tiles of `visit`. Each step finds the `following` one's number."""
+
+    span: Span
+    visit: Visit  # with `tile` for the first step
+    following: Expr
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
 class Loop:
     """A sweep that `returns` over a row may run backwards, to start with what is still cached."""
 
@@ -278,7 +332,7 @@ class Phase:
 
 Statement: TypeAlias = (
     Let | Begin | Accumulate | Multiply | Finish | Advance | Keep | Recall | Prefetch | Store | Loop
-) | Phase
+) | (Phase | Feed | Facing | Tour)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Check, Dot, Expr, Fold, Index, Load, Reduce, Scan, Test
+from braze.ir.expr import Apply, Check, Dot, Expr, Fold, Index, Load, Reduce, Scan, Scores, Test
 from braze.ir.ops import CHEAP
 from braze.ir.types import FORMATS
 from braze.sizes import Axis, Leaf, Size
@@ -101,6 +101,8 @@ class Rewriter:
             return ex.check(done[node.arg], done[node.bad], node.fault)
         if isinstance(node, Dot):
             left, right = (done[factor] for factor in node.factors)
+            if isinstance(node, Scores):
+                return Scores(self.axes(node.over), left, right, node.dtype, self.axes(node.plane))
             return Dot(self.axes(node.over), left, right, node.dtype, node.is_fast)
         if isinstance(node, Fold):
             kind = Reduce if isinstance(node, Reduce) else Scan

@@ -18,6 +18,7 @@ from braze.lower import (
     factories,
     flex,
     foreach,
+    gpu_attention,
     indexing,
     losses,
     movement,
@@ -56,7 +57,7 @@ FAMILIES = (
 RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
 FORMS = {
     op: form
-    for family in (associative, control, flex, mutation, numbers, views)
+    for family in (associative, control, flex, gpu_attention, mutation, numbers, views)
     for op, form in family.FORMS.items()
 }
 

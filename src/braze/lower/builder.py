@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -30,6 +30,7 @@ Scalar: TypeAlias = float | Size | Number
 """A Python number, which may be known only at run time."""
 
 UNROLLED = 8  # reductions of at most this many elements become pointwise code
+RECENT = 32  # steps that a search for a copy looks at
 
 
 class Unsupported(Exception):
@@ -150,6 +151,7 @@ Rule: TypeAlias = Callable[..., Result | Sequence[Result]]
 shape and dtype of the result that it stands for."""
 
 R = TypeVar("R", bound=Rule)
+T = TypeVar("T")
 
 
 class Rules(dict[Any, Rule]):
@@ -179,6 +181,7 @@ class Builder:
         self.seeds: dict[torch.device, tuple[View, Iterator[int]]] = {}  # with unused key numbers
         self._names = itertools.count()
         self._copies: dict[tuple[View, Coords], Window] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def nested(self) -> Builder:
         """An empty builder for a subgraph of the node being lowered."""
@@ -199,6 +202,13 @@ class Builder:
     @property
     def on_gpu(self) -> bool:
         return isinstance(self.target, Gpu)
+
+    def once(self, make: Callable[..., T], *operands: Hashable) -> T:
+        """`make(self, *operands)`, whose steps are added only the first time."""
+        if (key := (make, *operands)) not in self._made:
+            self._made[key] = make(self, *operands)
+        made: T = self._made[key]
+        return made
 
     def serial(self) -> int:
         return next(self._names)
@@ -277,6 +287,23 @@ class Builder:
         return self.add(
             Store(out, only_axes(coords), tuple(place), body, guard, combine, base.whole)
         )
+
+    def uncopied(self, view: View) -> View:
+        """`view`, read from what the last few steps copied it from."""
+        for step in self.steps[: -RECENT - 1 : -1]:
+            if step.overwrites or not isinstance(load := view.element, Load):
+                break
+            if isinstance(step, Stage) and step.store.out is load.value and step.is_dense:
+                source = step.store.body
+                if (
+                    not isinstance(source, Load)
+                    or load.operands
+                    or source.value.dtype is not view.dtype
+                ):
+                    break
+                copied = View(load.value.shape, view.dtype, source)
+                view = replace(view, element=copied.at(load.coords, ex.TRUE))
+        return view
 
     def laid_out(self, view: View, order: Sequence[int]) -> View:
         """A copy that really is in memory, packed with its dimensions in `order`."""

@@ -1,6 +1,7 @@
-"""`flex_attention` as products, with the user's score and mask functions fused between them.
+"""`flex_attention`, with the user's score and mask functions inlined.
 
-Every score is computed, and as in eager only the mask's function decides what is seen.
+A GPU's kernels visit only the blocks that the `BlockMask` lists. Where those kernels cannot serve,
+every score is stored between products, and as in eager only the mask's function decides.
 """
 
 from __future__ import annotations
@@ -13,19 +14,25 @@ import torch
 from torch.fx import GraphModule, Node
 
 from braze.frontend import nodes
+from braze.hardware import Gpu
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.graph import Window
 from braze.ir.ops import SUM
+from braze.ir.template import SMALLEST_MATRIX_TILE
 from braze.ir.types import I32, type_of
+from braze.lower.attention_tiles import has_attention
 from braze.lower.builder import Coords, Formula, Like, Unsupported, View, checked, lazy
 from braze.lower.formulas import Open, opened
+from braze.lower.fused_attention import Attention
 from braze.lower.graph import Form, Lowering
-from braze.lower.heads import Heads, is_masked, softmax
+from braze.lower.heads import Heads, is_masked, softmax, summed_heads
 from braze.lower.indexing import BAD_INDEX
 from braze.lower.scatter import accumulated
+from braze.lower.sparsity import Listed
 
 LN2 = math.log(2)
+NO_BLOCKS = 1 << 30
 SCATTER = "flex_lib.zeros_and_scatter.default"  # how a captured tensor's gradient is traced
 
 
@@ -36,7 +43,7 @@ class _Scattered(NamedTuple):
     amount: Any
 
 
-class _Attention:
+class _Flex:
     """What both passes share. Scores have the shape [batch, head, query, key]."""
 
     def __init__(
@@ -44,10 +51,11 @@ class _Attention:
         lowering: Lowering,
         qkv: Sequence[Window],
         scale: Any,
-        mask: GraphModule,
-        captured: Any,
+        blocks: Sequence[Any],
+        score: GraphModule,
+        captured: tuple[Sequence[Any], Sequence[Any]],
     ) -> None:
-        self._lowering, self._b = lowering, lowering.b
+        self._lowering, self._b, self._blocks = lowering, lowering.b, blocks
         self.q, self.k, self.v = map(lowering.layouts.readable, qkv)
         if any(0 in x.shape for x in qkv) or not isinstance(scale, float | int):
             raise Unsupported("an operand is empty, or the scale is not fixed")
@@ -55,31 +63,56 @@ class _Attention:
         self.dtype, self.scale, self._device = self.q.dtype, scale, qkv[0].value.device
         self.wide = torch.promote_types(self.dtype, torch.float32)
         self.shape = (*self.q.shape[:3], self.k.shape[2])
-        (self._mask,) = nodes.leaves(self.function(mask, [torch.int32] * 4, captured))
-        self._products = self.product(self.q, self.k, self.wide, flip_right=True)
+        places = [torch.int32] * 4
+        (self._score,) = nodes.leaves(self.function(score, [self.dtype, *places], captured[0]))
+        (self._mask,) = nodes.leaves(self.function(blocks[-1], places, captured[1]))
 
     def function(self, module: GraphModule, dtypes: Sequence[torch.dtype], captured: Any) -> Any:
         holes = [Like((), (), dtype, self._device) for dtype in dtypes]
         return opened(self._lowering, module, holes, captured, {SCATTER: _scatter})
 
-    def apply(self, function: Open, i: Coords, *extra: Expr) -> Expr:
-        """A function of the score and the four coordinates."""
-        operands = (self._products.at(i) * self.scale, *(ex.index(c, I32) for c in i), *extra)
+    def apply(self, function: Open, product: Expr, i: Coords, *extra: Expr) -> Expr:
+        """A function of the scaled product and the four coordinates."""
+        operands = (product, *(ex.index(c, I32) for c in i), *extra)
         return function.at((), list(map(_constant, operands)))
 
     def is_seen(self, i: Coords) -> Expr:
         seen: Expr = self._mask.at((), [_constant(ex.index(c, I32)) for c in i])
         return seen
 
-    def scores(self, module: GraphModule, captured: Any) -> View:
-        dtypes = [self.dtype, *[torch.int32] * 4]
-        (modified,) = nodes.leaves(self.function(module, dtypes, captured))
+    def stored_scores(self) -> tuple[View, View]:
+        """The scaled products, and what the user's functions make of them."""
+        raw = self.product(self.q, self.k, self.wide, flip_right=True)
+        products = lazy(self.shape, lambda i: raw.at(i) * self.scale)
 
         def score(i: Coords) -> Expr:
-            value = ex.cast(self.apply(modified, i), type_of(self.wide))
-            return ex.where(self.is_seen(i), value, -math.inf)
+            return ex.where(self.is_seen(i), self._modified(products.at(i), i), -math.inf)
 
-        return self._b.compute(self.shape, score, self.wide)
+        return products, self._b.compute(self.shape, score, self.wide)
+
+    def fused(self) -> Attention | None:
+        target, qkv = self._b.target, (self.q, self.k, self.v)
+        widths = [x.shape[3] for x in qkv]
+        if not isinstance(target, Gpu) or not has_attention(target, self.dtype, *widths):
+            return None
+
+        def score(product: Expr, i: Coords) -> Expr:
+            return ex.where(ex.UNMASKED | self.is_seen(i), self._modified(product, i), -math.inf)
+
+        return Attention.of(self._b, qkv, self.scale, score, self._listed())
+
+    def _modified(self, product: Expr, i: Coords) -> Expr:
+        return ex.cast(self.apply(self._score, product, i), type_of(self.wide))
+
+    def _listed(self) -> Listed | None:
+        """With no `BlockMask`, torch passes one huge block."""
+        block = tuple(self._blocks[-3:-1])
+        if not all(
+            isinstance(n, int) and n < NO_BLOCKS and n % SMALLEST_MATRIX_TILE == 0 for n in block
+        ):
+            return None
+        tables = [x and self._lowering.layouts.readable(x) for x in self._blocks[2:10]]
+        return Listed(tables, block, self.shape[2:])
 
 
 def _constant(element: Expr) -> Formula:
@@ -99,14 +132,17 @@ def forward(
     score_captured: Sequence[Any] = (),
     mask_captured: Sequence[Any] = (),
 ) -> Any:
-    b, a = lowering.b, _Attention(lowering, (q, k, v), scale, blocks[-1], mask_captured)
-    weights, top, total = softmax(b, a.scores(score, score_captured), a.dtype)
+    a = _Flex(lowering, (q, k, v), scale, blocks, score, (score_captured, mask_captured))
+    likes = list(map(lowering.layouts.like, node.meta["val"]))
+    if (fused := a.fused()) is not None:
+        return list(map(lowering.layouts.claimed, fused.forward(LN2), likes))
+    weights, top, total = softmax(lowering.b, a.stored_scores()[1], a.dtype)
     results = (
         a.product(weights, a.v, a.dtype).at,
         lambda i: (top.at((*i, 0)) + apply("log", total.at((*i, 0)))) / LN2,
         lambda i: top.at((*i, 0)) / LN2,
     )
-    return list(map(lowering.layouts.stored, results, map(lowering.layouts.like, node.meta["val"])))
+    return list(map(lowering.layouts.stored, results, likes))
 
 
 def backward(
@@ -129,32 +165,45 @@ def backward(
 ) -> Any:
     if joint is None or not _only_returns_scatters(joint):
         raise Unsupported("the gradient of a captured tensor is not one plain scatter")
-    b, a = lowering.b, _Attention(lowering, (q, k, v), scale, blocks[-1], mask_captured)
-    type, scores = type_of(a.wide), a.scores(score, score_captured)
-    result, logs = lowering.layouts.readable(out), lowering.layouts.readable(log_total)
+    b, layouts = lowering.b, lowering.layouts
+    a = _Flex(lowering, (q, k, v), scale, blocks, score, (score_captured, mask_captured))
+    type, result, logs = type_of(a.wide), layouts.readable(out), layouts.readable(log_total)
     zero = lazy(result.shape, lambda i: ex.const(0, type))
-    grad = zero if out_grad is None else lowering.layouts.readable(out_grad)
-    log_grad = None if log_total_grad is None else lowering.layouts.readable(log_total_grad)
+    grad = zero if out_grad is None else layouts.readable(out_grad)
+    mean = b.reduce(SUM, result.shape, [3], lambda i: result.at(i) * grad.at(i))
+    if log_total_grad is not None:
+        own, log_grad = mean, layouts.readable(log_total_grad)
+        mean = b.compute(own.shape, lambda i: own.at(i) - ex.cast(log_grad.at(i[:3]), type) / LN2)
+    chained, *rest = a.function(joint, [a.dtype, *[torch.int32] * 4, a.dtype], score_captured)
+    *examples, captured = node.meta["val"]
+    likes = list(map(layouts.like, examples))
+
+    def natural_log(i: Coords) -> Expr:
+        return ex.cast(logs.at(i[:3]), type) * LN2
+
+    def summed(x: View, like: Like) -> Window:
+        return layouts.claimed(summed_heads(b, x, like.shape), like)
+
+    if all(x is None for x in captured) and (fused := a.fused()) is not None:
+
+        def slope(product: Expr, i: Coords, incoming: Expr) -> Expr:
+            return ex.where(ex.UNMASKED | a.is_seen(i), a.apply(chained, product, i, incoming), 0)
+
+        dtype = a.dtype if likes[1].shape[:2] == a.shape[:2] else torch.float32
+        found = fused.backward(grad, natural_log, mean, slope, dtype)
+        return [*map(summed, found, likes), list(captured)]
+
+    products, scores = a.stored_scores()
 
     def weight(i: Coords) -> Expr:
-        shift = ex.cast(logs.at(i[:3]), type) * LN2
-        return ex.where(is_masked(shift), 0, apply("exp", scores.at(i) - shift))
+        return ex.where(is_masked(natural_log(i)), 0, apply("exp", scores.at(i) - natural_log(i)))
 
     weights = b.compute(a.shape, weight, a.wide)
-    weight_grads = a.product(grad, a.v, a.wide, flip_right=True)
-    mean = b.reduce(SUM, result.shape, [3], lambda i: result.at(i) * grad.at(i))
-
-    def modified_grad(i: Coords) -> Expr:
-        centred = weight_grads.at(i) - mean.at(i)
-        if log_grad is not None:
-            centred += ex.cast(log_grad.at(i[:3]), type) / LN2
-        return weights.at(i) * centred
-
-    incoming = b.compute(a.shape, modified_grad, a.wide)
-    chained, *rest = a.function(joint, [a.dtype, *[torch.int32] * 4, a.dtype], score_captured)
+    pulls = a.product(grad, a.v, a.wide, flip_right=True)
+    incoming = b.compute(a.shape, lambda i: weights.at(i) * (pulls.at(i) - mean.at(i)), a.wide)
 
     def at(function: Open, i: Coords) -> Expr:
-        return a.apply(function, i, incoming.at(i))
+        return a.apply(function, products.at(i), i, incoming.at(i))
 
     score_grads = b.compute(
         a.shape, lambda i: ex.where(a.is_seen(i), at(chained, i) * a.scale, 0), a.dtype
@@ -164,13 +213,6 @@ def backward(
         a.product(score_grads, a.q, a.dtype, flip_left=True),
         a.product(weights, grad, a.dtype, flip_left=True),
     )
-
-    def summed(x: View, example: torch.Tensor) -> Window:
-        like = lowering.layouts.like(example)
-        shared = like.shape[0] != x.shape[0]  # keys and values that serve the whole batch
-        return lowering.layouts.stored(
-            (b.reduce(SUM, x.shape, [0], x.at) if shared else x).at, like
-        )
 
     def captured_grad(share: Any, example: torch.Tensor | None) -> Window | None:
         if share is None or example is None:
@@ -194,8 +236,7 @@ def backward(
             accumulated(b, start, a.shape, update, repeatable=False).at, like
         )
 
-    *examples, captured = node.meta["val"]
-    return [*map(summed, grads, examples), list(map(captured_grad, rest[4:], captured))]
+    return [*map(summed, grads, likes), list(map(captured_grad, rest[4:], captured))]
 
 
 def _only_returns_scatters(joint: GraphModule) -> bool:

@@ -249,7 +249,7 @@ class Lowering:
         if node.meta.get(nodes.UNFILLED) and is_strided(node.meta["val"]):
             return self.layouts.allocate(self.layouts.like(node.meta["val"]))
         if form is not None:
-            if nodes.is_builtin(node.target):
+            if nodes.is_builtin(node.target) and node.target not in LIBRARY:
                 require_lowerable(node, LOADABLE if node.target in VIEWS else FORMATS)
             args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
             return form(self, node, *args, **kwargs)

@@ -11,7 +11,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.graph import Window
 from braze.ir.ops import MAX, SUM
-from braze.lower.builder import Builder, Coords, Unsupported, View
+from braze.lower.builder import Builder, Coords, Shape, Unsupported, View
 from braze.lower.calls import add_call, new_window
 
 aten = torch.ops.aten
@@ -74,6 +74,16 @@ def softmax(b: Builder, scores: View, dtype: torch.dtype) -> tuple[View, View, V
         return ex.where(is_masked(top.at(i)), 0, weight(i) * (1 / total.at(i)))
 
     return b.compute(scores.shape, normalised, dtype), top, total
+
+
+def summed_heads(b: Builder, x: View, shape: Shape) -> View:
+    """The gradient of a tensor of `shape` that several heads share, or the whole batch does."""
+    if x.shape == tuple(shape):
+        return x
+    copies, group = (sizes.floordiv(x.shape[dim], shape[dim]) for dim in (0, 1))
+    return b.fold(
+        SUM, shape, (copies, group), lambda i, r: x.at((i[0] + r[0], i[1] * group + r[1], *i[2:]))
+    )
 
 
 def is_masked(top: Expr) -> Expr:

@@ -119,6 +119,14 @@ class TracedLayouts:
         assert value is not None
         return self.computed(value, like)
 
+    def claimed(self, view: View, like: Like) -> Window:
+        """`view` as a traced result. A new value that it is all of takes that layout."""
+        value = view.whole
+        if value is None or (value.shape, value.dtype) != (like.shape, like.dtype):
+            return self.stored(view.at, like)
+        self._b.strides.setdefault(value, like.packed().strides)
+        return self.computed(value, like)
+
     def copy(self, x: Window, like: Like) -> Window:
         return self.allocate(like) if 0 in x.shape else self.stored(self.readable(x).at, like)
 

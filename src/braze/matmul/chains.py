@@ -1,26 +1,28 @@
 """Joins a product, a kernel along the rows of its result, and a second product of those rows.
 
 That is attention, whatever its scale, mask or score function. As one kernel it takes a block of
-rows at a time, so the scores are never stored whole. Only a CPU has a schedule for it.
+rows at a time, so the scores are never stored whole.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from braze import sizes
-from braze.hardware import Targets
+from braze.hardware import Gpu, Targets
 from braze.hardware.blas import has_own_products
 from braze.ir import expr as ex
-from braze.ir.expr import Dot, Expr, Load, Value, axes_of
+from braze.ir.expr import Apply, Const, Dot, Expr, Load, Scores, Value, axes_of
 from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.template import Template
 from braze.ir.walk import Rewriter
 from braze.lower.attention import ATTENTION, FEWEST_KEYS, MOST_STORED, WIDEST_HEAD
+from braze.lower.attention_tiles import attention_tile, has_attention
 from braze.matmul.cpu import DEPTH
 from braze.matmul.regions import (
     Epilogue,
@@ -36,28 +38,43 @@ from braze.options import Options
 from braze.sizes import Axis, Leaf, Size
 
 FARTHEST = 32  # steps, from the first of a chain to its last
-TEMPLATE = Template(256, WIDEST_HEAD, DEPTH)
+TEMPLATE = Template(256, WIDEST_HEAD, DEPTH)  # of a CPU
+LONGEST_IDLE = 512  # keys, that a few programs may sweep while most of a GPU waits
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class _Factors(NamedTuple):
+    """How a device multiplies. The scores are `scale` times the products of `q` and `k`."""
+
+    q: Expr
+    k: Expr
+    v: Expr
+    scale: float
+    dtype: torch.dtype
+    template: Template
 
 
 def join_chains(plan: Plan, targets: Targets, options: Options) -> Plan:
     """A chain takes the place of its last step. Linear in the number of steps."""
     calls = [(k, step) for k, step in enumerate(plan.steps) if isinstance(step, Call)]
-    products = {
-        k: region
-        for k, call in calls
-        if call.given and has_own_products(targets(call.writes[0].device), options)
-        if (region := product_of(k, call, targets))
-        and region.window("a").value.dtype is torch.float32
-    }
+    found = (product_of(k, call, targets) for k, call in calls)
+    products = {r.position: r for r in found if r and _may_join(r, targets, options)}
     if len(products) < 2:
         return plan
-    finder, replaced = _Finder(plan, products), dict[int, list[Launch]]()
+    finder, replaced = _Finder(plan, products, targets), dict[int, list[Launch]]()
     for second in products.values():
-        if (found := finder.chain(second)) is not None and replaced.keys().isdisjoint(found[0]):
-            members, launch = found
+        if (chain := finder.chain(second)) is not None and replaced.keys().isdisjoint(chain[0]):
+            members, launch = chain
             replaced |= {k: [launch] * (k == max(members)) for k in members}
     steps = (step for k, old in enumerate(plan.steps) for step in replaced.get(k, [old]))
     return replace(plan, steps=tuple(steps))
+
+
+def _may_join(region: Region, targets: Targets, options: Options) -> bool:
+    a = region.window("a").value
+    if isinstance(target := targets(a.device), Gpu):
+        return options.matmul_provider is None and has_attention(target, a.dtype)
+    return has_own_products(target, options) and a.dtype is torch.float32
 
 
 def stores_scores(plan: Plan) -> bool:
@@ -71,8 +88,9 @@ def stores_scores(plan: Plan) -> bool:
 
 
 class _Finder:
-    def __init__(self, plan: Plan, products: dict[int, Region]) -> None:
+    def __init__(self, plan: Plan, products: dict[int, Region], targets: Targets) -> None:
         self._plan = plan
+        self._targets = targets
         self._products = products
         self._writers = {value: k for k, step in enumerate(plan.steps) for value in step.writes}
         self._readers: dict[Value, list[int]] = defaultdict(list)
@@ -94,20 +112,25 @@ class _Finder:
         if not self._can_wait(members):
             return None
         q, k, v = (self._factor(*x, members) for x in ((first, "a"), (first, "b"), (second, "b")))
-        if (rows := _over_the_scores(middle.kernel, first, second, (q, k))) is None:
+        second = self._with_epilogue(second, members)
+        target = self._targets(weights.device)
+        if isinstance(target, Gpu):
+            found = _on_the_units(target, first, second, (q, k, v))
+        else:
+            found = _Factors(q, k, v, 1.0, torch.float32, TEMPLATE)
+        if found is None or (rows := _over_the_scores(middle.kernel, first, second, found)) is None:
             return None
         (own,) = (store for store in rows if store.out is weights)
         if own.coords != (second.offset("a"),) or second.k not in own.axes:
             return None
-        second = self._with_epilogue(second, members)
-        total = Dot((second.k,), own.body, v, torch.float32, False)
+        total = Dot((second.k,), own.body, found.v, found.dtype, False)
         is_inside = self._feeds_only(weights) and second.call.reads.count(weights) == 1
         stores = [store for store in rows if store is not own or not is_inside]
         stores += stores_of(second, scaled(second, total), with_epilogue=True)
         if not {store.out for store in stores}.isdisjoint(_loaded(stores)):
             return None
         origins = dict.fromkeys(o for k in sorted(members) for o in self._plan.steps[k].origins)
-        kernel = Kernel(second.rows, (second.k,), tuple(stores), template=TEMPLATE)
+        kernel = Kernel(second.rows, (second.k,), tuple(stores), template=found.template)
         return members, Launch((kernel,), tuple(origins))
 
     def _feeds_only(self, value: Value) -> bool:
@@ -132,7 +155,8 @@ class _Finder:
         step = self._plan.steps[position := self._writers.get(value, region.position)]
         if isinstance(step, Launch) and is_pointwise(step) and self._feeds_only(value):
             prologue = as_prologue(position, step, region, name)
-            if prologue and prologue.is_copy and self._can_wait([*members, position]):
+            is_read = prologue and (prologue.is_copy or _widened(prologue.element) is not None)
+            if prologue and is_read and self._can_wait([*members, position]):
                 members.append(position)
                 return prologue.element
         return region.element(name)
@@ -156,6 +180,43 @@ class _Finder:
         return is_apart and self._can_wait([*members, epilogue.position])
 
 
+def _on_the_units(
+    gpu: Gpu, first: Region, second: Region, factors: tuple[Expr, Expr, Expr]
+) -> _Factors | None:
+    """A GPU's matrix units take 16-bit floats, which torch's math path has widened and scaled.
+
+    They round the weights too, so the result must be no wider.
+    """
+    q, k, v = map(_widened, factors)
+    if q is None or k is None or v is None or v[1] != 1:
+        return None
+    dtype, (*batch, m, d), n = q[0].value.dtype, second.rows, second.k
+    if any(x.dtype is not dtype for x in (k[0].value, v[0].value, *second.results)):
+        return None
+    if not has_attention(gpu, dtype, first.k.extent, d.extent):
+        return None
+    count = sizes.product(axis.extent for axis in batch)
+    width = sizes.maximum(first.k.extent, d.extent)
+    tile = attention_tile(gpu, dtype, (count, m.extent, n.extent, width))
+    programs = sizes.hint(count * sizes.ceildiv(m.extent, tile.m))
+    if 2 * programs < gpu.cores and sizes.hint(n.extent) > LONGEST_IDLE:
+        return None
+    return _Factors(q[0], k[0], v[0], q[1] * k[1], dtype, tile)
+
+
+def _widened(element: Expr) -> tuple[Load, float] | None:
+    """The 16-bit load and the constant that `element` is the product of."""
+    factor = 1.0
+    if isinstance(element, Apply) and element.op.name == "mul":
+        element, by = element.args
+        if not isinstance(by, Const):
+            return None
+        factor = by.number
+    if isinstance(element, Load) and not element.operands and element.value.dtype in HALVES:
+        return element, factor
+    return None
+
+
 def _loaded(stores: list[Store]) -> set[Value]:
     return {load.value for load in Kernel((), (), tuple(stores)).loads}
 
@@ -177,7 +238,7 @@ def _are_thin(first: Region, second: Region) -> bool:
 
 
 def _over_the_scores(
-    kernel: Kernel, first: Region, second: Region, factors: tuple[Expr, Expr]
+    kernel: Kernel, first: Region, second: Region, factors: _Factors
 ) -> list[Store] | None:
     """The stores of `kernel` over the axes of `second`, with the first product for its load."""
     scores, n = first.window("out"), second.k
@@ -193,7 +254,10 @@ def _over_the_scores(
         return None
     if any(n in axes_of(mapping[axis]) for axis in kernel.rows):
         return None
-    product = Rewriter(renamed)(scaled(first, Dot((first.k,), *factors, torch.float32, False)))
+    total = Dot((first.k,), factors.q, factors.k, factors.dtype, False)
+    if not first.on_cpu:
+        total = Scores(total.over, *total.factors, total.dtype, first.rows[-2:])
+    product = Rewriter(renamed)(scaled(first, total * factors.scale))
 
     def visit(node: Expr) -> Expr:
         is_score = isinstance(node, Load) and node.value is scores.value

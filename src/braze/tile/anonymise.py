@@ -42,7 +42,8 @@ def anonymise(kernel: Kernel, home: Callable[[Value], Value]) -> Binding:
     }
 
     axes = (*kernel.axes, *([kernel.split.part] if kernel.split else []))
-    axes += tuple(axis for dot in kernel.dots for axis in dot.over if axis not in axes)
+    inner = (axis for dot in kernel.dots for axis in dot.over)
+    axes = tuple(dict.fromkeys((*axes, *inner, *(visit.step for visit in kernel.visits))))
     used = [*(axis.extent for axis in axes), *kernel.indices]
     used += [leaf.extent for index in kernel.indices for leaf in ex.lookups_in(index)]
     used += [kernel.split.chunk] if kernel.split else []

@@ -11,16 +11,20 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from braze import sizes
-from braze.ir.expr import Check, Dot, Expr, Load, Reduce, Scan, Value, lookups_in
+from braze.ir.expr import UNMASKED, Check, Dot, Expr, Load, Reduce, Scan, Scores, Value, lookups_in
 from braze.ir.graph import Store
-from braze.ir.kernel import step_along
+from braze.ir.kernel import Visit, step_along
 from braze.ir.ops import NO_SCRATCH, TRANSCENDENTAL
 from braze.ir.tile import (
     Accumulate,
     Advance,
     Begin,
+    Blend,
+    Facing,
+    Feed,
     Finish,
     Keep,
     Let,
@@ -34,9 +38,10 @@ from braze.ir.tile import (
     Spread,
     Statement,
     TileCode,
+    Tour,
 )
 from braze.ir.types import DTYPES
-from braze.ir.walk import cost, walk
+from braze.ir.walk import Rewriter, cost, walk
 from braze.sizes import Axis
 from braze.tile.anonymise import Binding
 
@@ -56,7 +61,7 @@ def tile(name: str, binding: Binding, schedule: Schedule) -> TileCode:
         tuple(binding.symbols),
         tuple(binding.scalars),
         tuple(dict.fromkeys(faults)),
-        _Tiler(schedule).run(),
+        (_AttentionTiler if schedule.kernel.scores else _Tiler)(schedule).run(),
         binding.packed,
     )
 
@@ -110,8 +115,8 @@ class _Tiler:
     def _sweeps(self, wide: list[Store]) -> list[tuple[list[Reduce], list[Store]]]:
         """Stores wait for the last sweep, since one may overwrite what an earlier one reads."""
         kernel = self._kernel
-        led = {node.leader for node in kernel.nodes if isinstance(node, Spread)}
-        folds = [node for node in kernel.nodes if isinstance(node, Reduce) and node not in led]
+        others = {*kernel.scores, *(n.leader for n in kernel.nodes if isinstance(n, Spread))}
+        folds = [node for node in kernel.nodes if isinstance(node, Reduce) and node not in others]
         waits = [kernel.passes[root] + 1 for store in wide for root in store.roots]
         count = max([*waits, *(kernel.passes[node] for node in folds)], default=0)
         return [
@@ -158,7 +163,7 @@ class _Tiler:
         with self._loops(spans, returns, again):
             self._bodies[-1].extend(ahead)
             for dot in (fold for fold in folds if isinstance(fold, Dot)):
-                factors = tuple(self._apart(factor, dot.over) for factor in dot.factors)
+                factors = tuple(self._apart([factor], dot.over) for factor in dot.factors)
                 self._bodies[-1].append(Multiply(dot, factors))
             folds = [fold for fold in folds if not isinstance(fold, Dot)]
             self._compute(_roots(folds, stores), outside)
@@ -169,12 +174,12 @@ class _Tiler:
         self._bodies[-1].extend(map(Finish, own))
         self._depth.update(dict.fromkeys(done, outside))
 
-    def _apart(self, node: Expr, axes: Sequence[Axis]) -> tuple[Statement, ...]:
-        """The statements for what varies along `axes` in `node`. They leave nothing in scope."""
+    def _apart(self, roots: Sequence[Expr], axes: Sequence[Axis]) -> tuple[Statement, ...]:
+        """The statements for what varies along `axes` in `roots`. They leave nothing in scope."""
         outer, depth = dict(self._axis_depth), len(self._bodies)
         self._axis_depth |= dict.fromkeys(axes, depth)
         self._bodies.append([])
-        self._compute([node], depth)
+        self._compute(roots, depth)
         self._axis_depth = outer
         self._depth = {known: at for known, at in self._depth.items() if at < depth}
         return tuple(self._bodies.pop())
@@ -198,6 +203,7 @@ class _Tiler:
             else:
                 depths = [self._axis_depth.get(axis, 0) for axis in node.axes]
                 depths += [self._depth[operand] for operand in node.operands]
+                depths += [len(self._bodies) - 1] * (node is UNMASKED)
                 self._add(Let(node), node, max(depths, default=0))
 
     def _keep_for(self, later: Sequence[Expr], outside: int) -> None:
@@ -253,6 +259,69 @@ class _Tiler:
             body = self._bodies.pop()
             self._bodies[-1].append(Loop(span, tuple(body), returns, again))
         self._depth = {n: depth for n, depth in self._depth.items() if depth < len(self._bodies)}
+
+
+class _AttentionTiler(_Tiler):
+    """A kernel along rows of scores. Only what varies along the last row axis faces another way."""
+
+    def run(self) -> tuple[Statement, ...]:
+        kernel, span = self._kernel, {each.axis: each for each in self._schedule.spans}
+        m, d, n = (span[axis] for axis in kernel.axes[-3:])
+        for scores in kernel.scores:
+            self._feed(scores, 0, m, span[scores.over[0]])
+        for folds, wide in self._sweeps(list(filter(kernel.is_wide, kernel.stores))):
+            dots = [fold for fold in folds if isinstance(fold, Dot)]
+            spreads = (dot.spread for dot in dots if isinstance(dot, Blend))
+            folds = list(dict.fromkeys([*spreads, *(f for f in folds if f not in dots), *dots]))
+            roots = [f.factors[0] if isinstance(f, Dot) else f.arg for f in folds]
+            roots += _roots((), wide)
+            self._bodies[0].extend(map(Begin, folds))
+            for visit in kernel.visits or [None]:
+                with self._loops([n]) if visit is None else self._tour(n, m, visit):
+                    needed = [x for x in walk(roots, self._depth) if isinstance(x, Scores)]
+                    fed: dict[object, Dot] = {}
+                    for dot in (*needed, *dots):
+                        across = d if dot in dots else span[dot.over[0]]
+                        same = Rewriter({across.axis: Axis(-1, across.axis.extent)})(dot.factors[1])
+                        twin = fed.setdefault((same, across.axis.extent), dot)
+                        if twin is dot:
+                            self._feed(dot, 1, n, across)
+                        else:
+                            self._bodies[-1].append(Feed(dot, 1, (n, across), (), twin))
+                    for scores in needed:
+                        self._add(Let(scores), scores, len(self._bodies) - 1)
+                    self._compute(roots, 0)
+                    self._bodies[-1].extend((*map(Accumulate, folds), *wide))
+            self._bodies[0].extend(map(Finish, folds))
+            leaders = (fold.leader for fold in folds if isinstance(fold, Spread))
+            self._depth.update(dict.fromkeys((*folds, *leaders), 0))
+        self._store([s for s in kernel.stores if not {n.axis, d.axis} & {*s.axes}])
+        results = [store for store in kernel.stores if d.axis in store.axes]
+        before = self._apart(_roots((), results), [d.axis])
+        return (*self._bodies[0], Facing((m, d), (*before, *results)))
+
+    def _feed(self, dot: Dot, side: int, down: Span, across: Span) -> None:
+        """What varies only along the folded axis lies the other way here, so none is shared."""
+        m, n = self._kernel.rows[-2], self._kernel.folded[0]
+        self._depth = {x: at for x, at in self._depth.items() if m in x.axes or n not in x.axes}
+        body = self._apart([dot.factors[side]], [n, across.axis])
+        self._bodies[-1].append(Feed(dot, side, (down, across), body))
+
+    @contextlib.contextmanager
+    def _tour(self, span: Span, rows: Span, visit: Visit) -> Iterator[None]:
+        """A tile's number is found a step early, so that its loads need not wait for it."""
+        step, top = visit.step, self._schedule.blocks[rows.axis] * rows.tile
+        visit = visit.rewritten(Rewriter({rows.axis: top}))
+        following = Rewriter({step: sizes.minimum(step + 1, step.extent - 1)})(visit.tile)
+        visit = replace(visit, tile=Rewriter({step: 0})(visit.tile))
+        self._compute([visit.count, visit.tile], 0)
+        self._axis_depth |= dict.fromkeys((span.axis, step), 1)
+        self._bodies.append([])
+        yield
+        self._compute([following], 0)
+        body = tuple(self._bodies.pop())
+        self._bodies[0].append(Tour(span, visit, following, body))
+        self._depth = {node: depth for node, depth in self._depth.items() if depth == 0}
 
 
 def _costliest(sweeps: Sequence[tuple[list[Reduce], list[Store]]]) -> int:

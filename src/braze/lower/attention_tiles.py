@@ -1,0 +1,58 @@
+"""The tile of a GPU's attention kernel. The rules come from timings on Hopper."""
+
+from __future__ import annotations
+
+import torch
+
+from braze import sizes
+from braze.hardware import Gpu
+from braze.ir.template import SMALLEST_MATRIX_TILE, Template
+from braze.sizes import Size
+
+OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
+WIDEST_HEAD = 256
+FEW_ROWS = 64  # that one program takes all of
+MOST_PARTS = 32
+
+
+def has_attention(gpu: Gpu, dtype: torch.dtype, *widths: Size) -> bool:
+    is_recent = not isinstance(gpu.arch, int) or gpu.arch >= OLDEST_ARCH
+    fit = all(sizes.bounds(width)[1] <= WIDEST_HEAD for width in widths)
+    return is_recent and fit and dtype in (torch.float16, torch.bfloat16, torch.float32)
+
+
+def attention_tile(
+    gpu: Gpu,
+    dtype: torch.dtype,
+    shape: tuple[Size, Size, Size, Size],
+    products: int = 2,
+    granule: int = 1 << 30,
+) -> Template:
+    """`shape` is the batch, the rows, the swept axis and the widest head."""
+    batch, rows, length = map(sizes.hint, shape[:3])
+    most_rows, longest, width = (_fitted(sizes.bounds(size)[1]) for size in shape[1:])
+    row_bytes = width * dtype.itemsize
+    m = k = 64 if row_bytes <= 256 and dtype.itemsize == 2 else 32
+    if most_rows <= FEW_ROWS:
+        m, k = most_rows, 2 * k if row_bytes <= 128 else k
+    elif m == 64 and products == 2 and batch * -(-rows // 128) >= 2 * gpu.cores:
+        m = 128
+    elif 2 * batch * -(-rows // m) <= gpu.cores and length <= 4 * k:
+        m, k = 16, 2 * k if row_bytes <= 128 else k
+    m, k = min(m, granule), min(k, longest, granule)
+    while k > SMALLEST_MATRIX_TILE and (products * m + 4 * k) * row_bytes > gpu.shared_bytes:
+        k //= 2
+    return Template(m, width, k, warps=8 if m * width > 128 * 64 else 4, stages=3)
+
+
+def key_parts(gpu: Gpu, tile: Template, batch: Size, rows: Size, keys: Size) -> int:
+    """How many programs share the keys of one row. A symbolic number of keys is taken to grow."""
+    if sizes.bounds(rows)[1] > FEW_ROWS:
+        return 1
+    programs = sizes.hint(batch * sizes.ceildiv(rows, tile.m))
+    most = min(sizes.bounds(keys)[1] / (2 * tile.k), MOST_PARTS)
+    return max(1, int(min(2 * gpu.cores / max(programs, 1), most)))
+
+
+def _fitted(extent: float) -> int:
+    return max(sizes.power_of_two(int(min(extent, 1 << 30))), SMALLEST_MATRIX_TILE)

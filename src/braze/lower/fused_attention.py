@@ -1,0 +1,242 @@
+"""Attention on a GPU, as kernels that hold a tile of scores at a time.
+
+Each is written as its plain formula. `gpu/online.py` makes the forward pass a single sweep.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from braze import sizes
+from braze.hardware import Gpu
+from braze.ir import expr as ex
+from braze.ir.expr import Dot, Expr, Reduce, Scores, apply, where
+from braze.ir.graph import Store
+from braze.ir.kernel import Fused, Kernel, Visit
+from braze.ir.ops import MAX, SUM
+from braze.ir.template import Template
+from braze.ir.types import I32
+from braze.lower.attention_tiles import FEW_ROWS, attention_tile, key_parts
+from braze.lower.builder import Builder, Coords, View, lazy
+from braze.lower.heads import is_masked
+from braze.lower.sparsity import Run, Sparsity, dealt
+from braze.sizes import Axis, Size
+
+Output = tuple[Sequence[Size], Coords, Expr, torch.dtype]
+"""The shape of a result, a place in it, the element there, and its dtype."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Tensors have the shape [batch, head, row, column], with all the queries' batch and heads."""
+
+    b: Builder
+    q: View
+    k: View
+    v: View
+    scale: float
+    score: Callable[[Expr, Coords], Expr]  # of a scaled product, at a batch, head, query and key
+    sparsity: Sparsity | None
+
+    @staticmethod
+    def of(
+        b: Builder,
+        qkv: Sequence[View],
+        scale: float,
+        score: Callable[[Expr, Coords], Expr],
+        sparsity: Sparsity | None,
+    ) -> Attention:
+        """Keys and values may have fewer heads, and a batch of one."""
+        q, k, v = map(b.uncopied, qkv)
+
+        def repeated(x: View) -> View:
+            group = sizes.floordiv(q.shape[1], x.shape[1])
+            shape = (*q.shape[:2], *x.shape[2:])
+            every = lazy(shape, lambda i: x.at((i[0], sizes.floordiv(i[1], group), *i[2:])))
+            return replace(every, dtype=x.dtype)
+
+        return Attention(b, q, repeated(k), repeated(v), scale, score, sparsity)
+
+    def forward(self, unit: float = 1.0) -> tuple[View, View, View]:
+        """The result, and in `unit`s each row's log-sum-exp and largest score."""
+        (batch, heads, queries, _), (keys, width) = self.q.shape, self.v.shape[2:]
+        group = self._group()
+        shape = (batch, sizes.floordiv(heads, group), queries * group, width, keys)
+        b, h, m, d, n = (Axis(number, extent) for number, extent in enumerate(shape))
+        tile = self._tile(b.extent * h.extent, m, n, products=2)
+        part = Axis(5, key_parts(self._gpu, tile, b.extent * h.extent, m.extent, keys))
+        member, query = sizes.unflatten(m, (group, queries))
+        row, key = (b, h * group + member, query), (b, h * group, n)
+
+        products = self._products(self.q, row, self.k, key, (m, n), 6, self.scale)
+        score = self.score(products, (*row, n))
+        top = Reduce(MAX, (n,), score)
+        weight = _exp(score, top)
+        total = Reduce(SUM, (n,), weight)
+        blend = Dot((n,), weight, self.v.at((*key, d)), self.q.dtype, False)
+        runs = self._runs((b, h * group, query if group == 1 else 0), tile, by_keys=False)
+        rows, out = (batch, heads, queries), (batch, heads, queries, width)
+        if part.extent == 1:
+            result, logs = _normalised(blend, top, total)
+            outputs = [
+                (out, (*row, d), result, self.q.dtype),
+                *((rows, row, x / unit, torch.float32) for x in (logs, top)),
+            ]
+            whole, log_totals, tops = self._launch((b, h, m, d), n, tile, runs, outputs, True)
+            return whole, log_totals, tops
+
+        count = ex.index(sizes.ceildiv(keys, tile.k), I32)
+        runs = dealt(runs or [Run(count, lambda step: ex.index(step, I32), False)], part)
+        outputs = [
+            ((*rows, part.extent, width), (*row, part, d), blend, torch.float32),
+            *(((*rows, part.extent, 1), (*row, part, 0), x, torch.float32) for x in (top, total)),
+        ]
+        return self._joined(self._launch((b, h, part, m, d), n, tile, runs, outputs, False), unit)
+
+    def backward(
+        self,
+        grad: View,
+        log_total: Callable[[Coords], Expr],
+        mean: View,
+        chained: Callable[[Expr, Coords, Expr], Expr],
+        dtype: torch.dtype,
+    ) -> list[View]:
+        """For each head, the gradients of the queries and, in `dtype`, of the keys and values.
+
+        `mean` is what a row's gradients of the weights count from, and `chained` gives a scaled
+        product's gradient from that of its score.
+        """
+        grad = self.b.uncopied(grad)
+        shifts = self.b.compute(self.q.shape[:3], lambda i: _shift(log_total(i)))
+        b, h = Axis(0, self.q.shape[0]), Axis(1, self.q.shape[1])
+        m, n = Axis(2, self.q.shape[2]), Axis(3, self.k.shape[2])
+        query, key, at = (b, h, m), (b, h, n), (b, h, m, n)
+
+        def kernel(rows: Axis, swept: Axis, *wanted: tuple[View, bool]) -> list[View]:
+            """Each result is that view times the gradients of the products, or else the weights."""
+            sides = [(self.q, query, self.k, key), (grad, query, self.v, key)]
+            sides = [(*side[2:], *side[:2]) for side in sides] if rows is n else sides
+            products = self._products(*sides[0], (rows, swept), 5, self.scale)
+            pull = self._products(*sides[1], (rows, swept), 6, 1.0)
+            weight = apply("quick_exp", self.score(products, at) - shifts.at(query))
+            slope = chained(products, at, weight * (pull - mean.at((*query, 0))))
+            d = Axis(4, wanted[0][0].shape[3])
+            outputs: list[Output] = []
+            for x, is_sloped in wanted:
+                left, factor = (slope, self.scale) if is_sloped else (weight, 1)
+                total = Dot((swept,), left, x.at((b, h, swept, d)), self.q.dtype, False) * factor
+                shape = [axis.extent for axis in (b, h, rows, d)]
+                outputs.append((shape, (b, h, rows, d), total, dtype if rows is n else x.dtype))
+            tile = self._tile(b.extent * h.extent, rows, swept, products=2 + len(wanted))
+            runs = self._runs((b, h, rows), tile, by_keys=rows is n)
+            return self._launch((b, h, rows, d), swept, tile, runs, outputs, rows is m)
+
+        found = kernel(m, n, (self.k, True))
+        if self.q.shape[3] == grad.shape[3]:
+            return found + kernel(n, m, (self.q, True), (grad, False))
+        return found + kernel(n, m, (self.q, True)) + kernel(n, m, (grad, False))
+
+    @property
+    def _gpu(self) -> Gpu:
+        assert isinstance(self.b.target, Gpu)
+        return self.b.target
+
+    @property
+    def _granule(self) -> int:
+        return self.sparsity.granule if self.sparsity else 1 << 30
+
+    def _group(self) -> int:
+        """How many heads with the same keys and values have few enough queries for one tile."""
+        heads, queries = self.q.shape[1:3]
+        is_apart = self.sparsity is not None and self.sparsity.differs_by_head
+        if is_apart or not (isinstance(heads, int) and isinstance(queries, int)):
+            return 1
+        for group in range(min(heads, min(FEW_ROWS, self._granule) // queries), 1, -1):
+            b, member = Axis(0, self.q.shape[0]), Axis(4, group)
+            head = Axis(1, heads // group) * group + member
+            at = [(b, head, Axis(2, x.shape[2]), Axis(3, x.shape[3])) for x in (self.k, self.v)]
+            if heads % group == 0 and member not in self.k.at(at[0]).axes | self.v.at(at[1]).axes:
+                return group
+        return 1
+
+    def _tile(self, batch: Size, rows: Axis, swept: Axis, products: int) -> Template:
+        width = sizes.maximum(self.q.shape[3], self.v.shape[3])
+        shape = (batch, rows.extent, swept.extent, width)
+        return attention_tile(self._gpu, self.q.dtype, shape, products, self._granule)
+
+    def _products(
+        self,
+        x: View,
+        i: Coords,
+        y: View,
+        j: Coords,
+        plane: tuple[Axis, Axis],
+        number: int,
+        scale: float,
+    ) -> Expr:
+        """Where that is exact, `x` is scaled once in place of every product."""
+        c, dtype = Axis(number, x.shape[3]), self.q.dtype
+        early = (
+            scale if dtype is torch.bfloat16 and math.frexp(scale)[0] == 0.5 and scale < 1 else 1
+        )
+        return Scores((c,), x.at((*i, c)) * early, y.at((*j, c)), dtype, plane) * (scale / early)
+
+    def _runs(self, place: Coords, tile: Template, by_keys: bool) -> Sequence[Run]:
+        return self.sparsity.runs(place, tile, by_keys) if self.sparsity else ()
+
+    def _launch(
+        self,
+        rows: tuple[Axis, ...],
+        swept: Axis,
+        tile: Template,
+        runs: Sequence[Run],
+        outputs: Sequence[Output],
+        grows: bool,
+    ) -> list[View]:
+        unit = max((run.unit for run in runs), default=1)
+        step = Axis(8, sizes.ceildiv(swept.extent, unit * tile.k) * unit)
+        visits = tuple(Visit(step, r.count, r.tile(step), r.is_unmasked, grows, unit) for r in runs)
+        stores = tuple(
+            Store(self.b.value(shape, dtype), rows if rows[-1] in at else rows[:-1], at, body)
+            for shape, at, body, dtype in outputs
+        )
+        kernel = Kernel(rows, (swept,), stores, template=tile, visits=visits)
+        self.b.steps.append(Fused.of(kernel, (self.b.origin,)))
+        return [View.of(store.out) for store in stores]
+
+    def _joined(self, parts: Sequence[View], unit: float) -> tuple[View, View, View]:
+        """From the parts of the keys, which lie along the last dimension but one."""
+        blends, tops, totals = parts
+        b, shape = self.b, (*blends.shape[:3], blends.shape[4])
+
+        def over_parts(x: View, i: Coords) -> Expr:
+            part = Axis(4, blends.shape[3])
+            top = Reduce(MAX, (part,), tops.at((*i[:3], part, 0)))
+            at = (*i[:3], part, i[3])
+            return top if x is tops else Reduce(SUM, (part,), x.at(at) * _exp(tops.at(at), top))
+
+        def finished(i: Coords) -> tuple[Expr, Expr]:
+            return _normalised(*(over_parts(x, i) for x in (blends, tops, totals)))
+
+        return (
+            b.compute(shape, lambda i: finished(i)[0], self.q.dtype),
+            b.compute(shape[:3], lambda i: finished((*i, 0))[1] / unit),
+            b.compute(shape[:3], lambda i: over_parts(tops, (*i, 0)) / unit),
+        )
+
+
+def _exp(score: Expr, top: Expr) -> Expr:
+    return apply("quick_exp", score - _shift(top))
+
+
+def _shift(top: Expr) -> Expr:
+    return where(is_masked(top), 0, top)
+
+
+def _normalised(blend: Expr, top: Expr, total: Expr) -> tuple[Expr, Expr]:
+    """The result and the log-sum-exp. A row that is masked whole gives 0."""
+    return blend * where(is_masked(top), 0, 1 / total), top + apply("log", total)

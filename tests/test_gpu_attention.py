@@ -1,0 +1,188 @@
+"""A GPU's attention kernels: for torch's own op, and for attention that is written out."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import observe, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from braze.explain.report import Report
+
+aten = torch.ops.aten
+BF16 = torch.bfloat16
+
+
+def heads(batch, count, length, width=32, dtype=BF16, grad=False):
+    """Laid out as a projection leaves them."""
+    return randn(batch, length, count, width, dtype=dtype).transpose(1, 2).requires_grad_(grad)
+
+
+def library(op, q, k, v, bias=None, is_causal=False):
+    """What `scaled_dot_product_attention` calls on a GPU. Tracing it needs none."""
+    if op == "flash":
+        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal)[0]
+    bias = None if bias is None else bias.expand(*q.shape[:3], k.shape[2])
+    call = getattr(aten, f"_scaled_dot_product_{op}_attention")
+    return call(q, k, v, bias, q.requires_grad, 0.0, is_causal)[0]
+
+
+def exact(op, q, k, v, bias=None, is_causal=False):
+    bias = None if bias is None else bias.double()
+    wide = [x.double() for x in (q, k, v)]
+    with sdpa_kernel(SDPBackend.MATH):
+        found = F.scaled_dot_product_attention(*wide, bias, is_causal=is_causal, enable_gqa=True)
+    return found.to(q.dtype)
+
+
+def check(engine, fn, *calls, **settings):
+    """`fn` takes the attention to use. Weights are rounded, so a result is off by its last place."""
+    graphs = []
+    compiled = engine.compile(lambda *args: fn(library, *args), graphs, **settings)
+    for call in calls:
+        with torch.set_grad_enabled(call[0].requires_grad):
+            got = observe(compiled, engine.copies(call))
+            want = observe(lambda *args: fn(exact, *args), engine.copies(call))
+        torch.testing.assert_close(got, want, rtol=2**-6, atol=2**-6)
+    report = Report.of(graphs)
+    assert not report.library_calls and not report.fallbacks, str(report)
+    return report
+
+
+def fused(report):
+    return [kernel for kernel in report.kernels if kernel.schedule.startswith("attention")]
+
+
+def additive(seen, hidden=-math.inf):
+    return torch.zeros(seen.shape, dtype=BF16).masked_fill(~seen, hidden)
+
+
+@pytest.mark.parametrize("op", ["cudnn", "efficient", "flash"])
+def test_short_sequences_are_one_kernel(gpu, op):
+    def fn(attend, q, k, v):
+        return attend(op, q, k, v, is_causal=True)
+
+    assert len(check(gpu, fn, [heads(2, 2, 150, 24) for _ in "qkv"]).kernels) == 1
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_row_that_is_masked_whole_gives_zeros(gpu, dtype):
+    seen = torch.rand(2, 1, 20, 40) < 0.7
+    seen[0, 0, 3] = False
+    qkv = [heads(2, 3, n, width, dtype) for n, width in ((20, 16), (40, 16), (40, 72))]
+    check(gpu, lambda attend, *x: attend("efficient", *x), [*qkv, additive(seen).to(dtype)])
+
+
+@pytest.mark.parametrize(("queries", "keys", "count"), [(1, 1, 1), (1, 1, 4), (3, 9, 4)])
+def test_the_fewest_queries_and_keys(gpu, queries, keys, count):
+    qkv = heads(2, count, queries), heads(2, 1, keys), heads(2, 1, keys)
+    check(gpu, lambda attend, *x: attend("flash", *x), qkv)
+
+
+def test_decoding_splits_the_keys_and_reads_a_shared_cache_in_place(gpu):
+    def step(attend, q, k, v, keys, values, position):
+        keys.index_copy_(2, position, k)
+        values.index_copy_(2, position, v)
+        seen = torch.arange(keys.shape[2], device=q.device) <= position
+        bias = torch.where(seen, 0, -math.inf).to(q.dtype)
+        shared = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (keys, values))
+        return attend("efficient", q, *shared, bias)
+
+    tensors = heads(1, 6, 1), heads(1, 2, 1), heads(1, 2, 1), heads(1, 2, 700), heads(1, 2, 700)
+    report = check(gpu, step, *([*tensors, torch.tensor([n])] for n in (0, 300, 699)))
+    assert len(fused(report)) == 1 and fused(report)[0] is not report.kernels[-1]
+    assert sum(each.bytes for each in report.kernels) < 1.2 * 2 * tensors[-1].nbytes
+
+
+def test_a_growing_cache_needs_one_compile(gpu):
+    calls = [(heads(1, 4, 1), heads(1, 2, n), heads(1, 2, n)) for n in (5, 130, 600)]
+
+    def fn(attend, q, k, v):
+        for x in (q, k, v):
+            torch._dynamo.mark_static(x, 1)
+            torch._dynamo.mark_static(x, 3)
+        return attend("flash", q, k, v)
+
+    assert len(fused(check(gpu, fn, *calls, dynamic=True))) == 1
+
+
+def banded(queries, keys):
+    """Tiles that are hidden, partly seen and wholly seen, and rows that see nothing."""
+    distance = torch.arange(queries)[:, None] - torch.arange(keys)
+    seen = torch.stack([distance >= 0, (distance >= 30) & (distance < 230)])[:, None]
+    seen[0, 0, 200:, 70] = False
+    return seen
+
+
+@pytest.mark.parametrize(("op", "hidden"), [("cudnn", -65504), ("efficient", -math.inf)])
+def test_a_long_mask_skips_tiles_in_both_passes(gpu, op, hidden):
+    qkv = [heads(2, 2, n, 16, grad=True) for n in (300, 330, 330)]
+    report = check(
+        gpu, lambda attend, *x: attend(op, *x), [*qkv, additive(banded(300, 330), hidden)]
+    )
+    assert len(fused(report)) == 3
+
+
+def test_hidden_tiles_are_not_read(gpu):
+    q, k, v = (heads(1, 1, 384, 16) for _ in "qkv")
+    bias = additive(torch.arange(384) < 100)
+    attend = gpu.compile(lambda *args: library("efficient", *args))
+    clean = attend(*gpu.copies((q, k, v, bias)))
+    v[:, :, 256:] = math.nan
+    assert torch.equal(attend(*gpu.copies((q, k, v, bias))), clean)
+
+
+def test_a_mask_is_searched_once_for_all_layers(gpu):
+    def layers(count):
+        def fn(attend, x, bias):
+            for _ in range(count):
+                x = attend("cudnn", x, x, x, bias)
+            return x
+
+        return len(check(gpu, fn, [heads(2, 1, 272, 16), additive(banded(272, 272))]).kernels)
+
+    assert layers(2) == layers(1) + 1
+
+
+def by_hand(q, k, v, mask):
+    scores = torch.tanh(q @ k.mT / math.sqrt(q.shape[-1]) / 5) * 5
+    weights = scores.masked_fill(mask, -math.inf).softmax(-1, dtype=torch.float32).to(q.dtype)
+    return (weights @ v).transpose(1, 2).flatten(2)
+
+
+def math_path(q, k, v, mask):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, ~mask)
+
+
+def squared(q, k, v, mask):
+    """No softmax, so it takes two sweeps."""
+    weights = (q @ k.mT).masked_fill(mask, 0) ** 2
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+@pytest.mark.parametrize("keys", [48, 200])
+@pytest.mark.parametrize("fn", [by_hand, math_path, squared])
+def test_attention_that_is_written_out_is_one_kernel(gpu, fn, keys):
+    mask = torch.rand(2, 1, 40, keys) < 0.3
+    mask[0, 0, 1] = True  # which is NaN by hand, and zero in torch's own attention
+    args = heads(2, 3, 40), heads(2, 3, keys), heads(2, 3, keys, 24), mask
+    report = gpu.matches_eager(fn, *args, rtol=2**-6, atol=2**-6)
+    assert len(fused(report)) == len(report.kernels) == 1 and not report.library_calls
+
+
+def test_weights_that_are_wanted_too_are_stored(gpu):
+    def fn(q, k, v):
+        weights = (q @ k.t()).softmax(-1)
+        return (weights @ v).relu(), weights
+
+    args = [randn(*shape, dtype=BF16) / 2 for shape in ((70, 16), (150, 16), (150, 8))]
+    assert fused(gpu.matches_eager(fn, *args, rtol=2**-6, atol=2**-7))
+
+
+def test_a_float32_result_is_not_computed_from_rounded_weights(gpu):
+    def fn(q, k, v):
+        return (q.float() @ k.float().mT).softmax(-1) @ v.float()
+
+    assert not fused(gpu.matches_eager(fn, *(heads(1, 2, 32) for _ in "qkv"), rtol=1e-4, atol=1e-5))
