@@ -132,7 +132,7 @@ def test_decoding_with_a_changing_length(gpu):
     def mods():
         return capped_and_causal()[0], lambda b, h, i, j: (j < 20) | (j > 300 + i)
 
-    calls = [qkv(1, 4, 2, n, shared_heads=2) for n in (700, 400, 7)]
+    calls = [qkv(1, 4, 2, n, shared_heads=1) for n in (700, 400, 7)]
     assert not check(gpu, mods, calls).library_calls
 
 

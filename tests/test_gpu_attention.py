@@ -89,14 +89,14 @@ def test_decoding_splits_the_keys_and_reads_a_shared_cache_in_place(gpu):
         shared = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (keys, values))
         return attend("efficient", q, *shared, bias)
 
-    tensors = heads(1, 6, 1), heads(1, 2, 1), heads(1, 2, 1), heads(1, 2, 700), heads(1, 2, 700)
+    tensors = heads(1, 3, 1), heads(1, 1, 1), heads(1, 1, 1), heads(1, 1, 700), heads(1, 1, 700)
     report = check(gpu, step, *([*tensors, torch.tensor([n])] for n in (0, 300, 699)))
     assert len(fused(report)) == 1 and fused(report)[0] is not report.kernels[-1]
     assert sum(each.bytes for each in report.kernels) < 1.2 * 2 * tensors[-1].nbytes
 
 
 def test_a_growing_cache_needs_one_compile(gpu):
-    calls = [(heads(1, 4, 1), heads(1, 2, n), heads(1, 2, n)) for n in (5, 130, 600)]
+    calls = [(heads(1, 4, 1), heads(1, 1, n), heads(1, 1, n)) for n in (5, 130, 600)]
 
     def fn(attend, q, k, v):
         for x in (q, k, v):

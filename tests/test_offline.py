@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Engine, randn, sample
+from torch.nn.attention import flex_attention as flex
 
 from braze import Report, hardware
 from braze.backend import Backend
@@ -82,6 +83,17 @@ def test_a_kernel_that_trips_an_optimisation_compiles(capfd):
 @pytest.mark.gpu
 def test_a_kernel_that_trips_an_optimisation_is_right():
     Engine("cuda").matches_eager(many_row_totals, *row_operands(), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("gpu", [hardware.H100, hardware.MI300X], ids=["sm_90", "gfx942"])
+def test_attention_compiles_with_split_keys_in_listed_blocks(gpu):
+    """After its first step each program has one tile left, which tripped Triton 3.6."""
+    blocks = flex.create_block_mask(
+        lambda b, h, i, j: j < 300, None, None, 8, 512, "cpu", (128, 256)
+    )
+    q, k, v = (randn(1, 2, n, 32, dtype=BF16) for n in (8, 512, 512))
+    kernels = build(gpu, "cubin", lambda *x: flex.flex_attention(*x, block_mask=blocks), q, k, v)
+    assert len(kernels) == 2
 
 
 def widths(ptx):

@@ -68,11 +68,17 @@ class Attention:
     def tour(self, tour: Tour, statements: Speller) -> None:
         line, name, span = self._text.line, self._text.name, tour.span
         index = f".to({TYPES[self._tiles.index_type]})"
-        line(f"{span.axis}_next = {name(tour.visit.tile)}")
-        with self._text.block(f"for {tour.visit.step} in range({name(tour.visit.count)}{index}):"):
-            self._tiles.enter(span, f"{span.axis}_next{index} * {span.tile}")
+        step, first, following = tour.visit.step, name(tour.visit.tile), name(tour.following)
+        number = f"{span.axis}_next"
+        if moves := step in tour.following.axes:
+            line(f"{number} = {first}")
+        else:  # Triton 3.6 cannot pipeline a loop that hands on what it did not compute
+            number = f"tl.where({step} == 0, {first}, {following})"
+        with self._text.block(f"for {step} in range({name(tour.visit.count)}{index}):"):
+            self._tiles.enter(span, f"{number}{index} * {span.tile}")
             statements(tour.body)
-            line(f"{span.axis}_next = {name(tour.following)}")
+            if moves:
+                line(f"{number} = {following}")
 
     def feed(self, feed: Feed, statements: Speller, stored: Callable[[Load], str]) -> None:
         dot, factor = feed.dot, feed.dot.factors[feed.side]

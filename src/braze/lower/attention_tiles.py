@@ -12,6 +12,7 @@ from braze.sizes import Size
 OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
 WIDEST_HEAD = 256
 FEW_ROWS = 64  # that one program takes all of
+UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
 
 
@@ -33,12 +34,11 @@ def attention_tile(
     most_rows, longest, width = (_fitted(sizes.bounds(size)[1]) for size in shape[1:])
     row_bytes = width * dtype.itemsize
     m = k = 64 if row_bytes <= 256 and dtype.itemsize == 2 else 32
-    if most_rows <= FEW_ROWS:
-        m, k = most_rows, 2 * k if row_bytes <= 128 else k
-    elif m == 64 and products == 2 and batch * -(-rows // 128) >= 2 * gpu.cores:
+    programs = batch * -(-rows // m)
+    if most_rows <= FEW_ROWS or (2 * programs <= gpu.cores and length <= 4 * k):
+        m, k = most_rows if most_rows <= FEW_ROWS else 16, 2 * k if row_bytes <= 128 else k
+    elif m == 64 and width == 128 and programs >= 4 * gpu.cores:
         m = 128
-    elif 2 * batch * -(-rows // m) <= gpu.cores and length <= 4 * k:
-        m, k = 16, 2 * k if row_bytes <= 128 else k
     m, k = min(m, granule), min(k, longest, granule)
     while k > SMALLEST_MATRIX_TILE and (products * m + 4 * k) * row_bytes > gpu.shared_bytes:
         k //= 2
@@ -47,11 +47,11 @@ def attention_tile(
 
 def key_parts(gpu: Gpu, tile: Template, batch: Size, rows: Size, keys: Size) -> int:
     """How many programs share the keys of one row. A symbolic number of keys is taken to grow."""
-    if sizes.bounds(rows)[1] > FEW_ROWS:
+    tiles = sizes.bounds(keys)[1] / tile.k
+    if sizes.bounds(rows)[1] > FEW_ROWS or tiles <= UNSPLIT_TILES:
         return 1
     programs = sizes.hint(batch * sizes.ceildiv(rows, tile.m))
-    most = min(sizes.bounds(keys)[1] / (2 * tile.k), MOST_PARTS)
-    return max(1, int(min(2 * gpu.cores / max(programs, 1), most)))
+    return max(1, int(min(gpu.cores / max(programs, 1), tiles, MOST_PARTS)))
 
 
 def _fitted(extent: float) -> int:

@@ -29,6 +29,7 @@ from braze.lower.sparsity import Banded
 aten = torch.ops.aten
 
 SHORT = 256  # keys; a mask of more is searched for tiles to skip
+FEW_SCORES = 1 << 22  # with more, the library's longer start is repaid
 WIDEST_HEAD = 128
 
 
@@ -45,7 +46,8 @@ def _attention(lowering: Lowering, named: Mapping[str, Any]) -> Attention:
     is_long = sizes.hint(keys) > SHORT
     skips = bias is not None and is_long and not is_causal and not _varies_by_head(bias)
     is_decoding = sizes.bounds(queries)[1] <= FEW_ROWS
-    is_quicker = skips or (b.inference and (is_decoding or not is_long))
+    is_small = not is_long and sizes.hint(sizes.product((*q.shape[:3], keys))) <= FEW_SCORES
+    is_quicker = skips or (b.inference and (is_decoding or is_small))
     if not is_quicker or (is_causal and queries != keys):  # the ops align unequal lengths apart
         raise Unsupported("the library suits these lengths")
 
