@@ -155,8 +155,11 @@ class _Finder:
         step = self._plan.steps[position := self._writers.get(value, region.position)]
         if isinstance(step, Launch) and is_pointwise(step) and self._feeds_only(value):
             prologue = as_prologue(position, step, region, name)
-            is_read = prologue and (prologue.is_copy or _widened(prologue.element) is not None)
-            if prologue and is_read and self._can_wait([*members, position]):
+            if (
+                prologue
+                and (prologue.is_copy if region.on_cpu else _widened(prologue.element))
+                and self._can_wait([*members, position])
+            ):
                 members.append(position)
                 return prologue.element
         return region.element(name)
