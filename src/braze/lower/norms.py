@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -278,6 +279,9 @@ def batch_norm(
         mean, variance = old_mean, lazy(old_var.shape, lambda i: ex.cast(old_var.at(i), x.type))
     rstd = _inverse_deviation(b, variance, eps)
     y = _affine(_standardised(x, mean, rstd), weight, bias)
+    if not training:
+        # A scale of nearly 1 would otherwise break every tie of a residual sum the same way.
+        y = replace(y, element=ex.rounded(y.element, x.dtype))
     n, rate = ex.index(count(x, dims), x.type), number(momentum, x.type)
 
     def blended(old: View, new: Formula) -> View:
