@@ -122,8 +122,8 @@ def _nonnegative(size: Size) -> bool:
             slope = _slope(size, atom)
             either = slope is not None and (slope < 0) == isinstance(atom, Min)
             return any(cases) if either else all(cases)
-    # Compound atoms go first: their bounds may mention positions, never the other way round.
-    for atom in sorted(atoms, key=lambda atom: isinstance(atom, Leaf)):
+    # An atom goes before those that its bounds may mention: what varies first, compounds first.
+    for atom in sorted(atoms, key=lambda atom: (not atom.varies, isinstance(atom, Leaf))):
         if not isinstance(atom, Symbol) and (slope := _slope(size, atom)) is not None:
             return _nonnegative_at_end(size, atom, top=slope < 0)
     return False
