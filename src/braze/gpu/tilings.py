@@ -51,6 +51,8 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         kernel = kernel.flattened([axis for axis in kernel.rows if axis not in (outer, inner)])
         plane = Plane(kernel, outer, inner, multiples)
         height, width = (_fitted(TRANSPOSE_TILE, sizes.hint(a.extent)) for a in (outer, inner))
+        height = _fitted(max(height, size // width), sizes.hint(outer.extent))  # beside few columns
+        width = _fitted(max(width, size // height), sizes.hint(inner.extent))
     elif len(kernel.rows) > 1 and (even := _even_width(kernel.rows[-1], size)) is not None:
         kernel = kernel.flattened(kernel.rows[:-1])
         plane, width = peeled(Plane(kernel, kernel.rows[0], kernel.rows[1], multiples)), even
