@@ -11,7 +11,7 @@ import torch
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load
-from braze.ir.graph import Window, coordinates
+from braze.ir.graph import Stage, Window, coordinates
 from braze.ir.ops import SUM
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.calls import add_call, new_window
@@ -22,8 +22,13 @@ aten = torch.ops.aten
 RULES = Rules()
 
 CHANNELS_LAST = (0, 2, 3, 1)
-WIDEST_DEPTHWISE = 15  # taps in a row, which is unrolled
+HALVES = (torch.float16, torch.bfloat16)
+WIDEST_DEPTHWISE = 15  # taps in a row, which a CPU unrolls
+LARGEST_DEPTHWISE = 16  # taps in all, which a GPU unrolls; 25 leave it short of registers
+NEAR = 16  # steps that are searched for an input's stage
 LINE, CROWDED = 16, 256  # channels
+VECTOR = 8  # 16-bit channels that a GPU loads at once
+FEWEST_CHANNELS = 4  # that a GPU's input is padded to
 
 Pair = Sequence[Size]
 """For the height and the width, or one for both."""
@@ -39,9 +44,10 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     is_alike = x.dtype is weight.dtype is (bias or weight).dtype
     if not is_alike or any(isinstance(n, int) and n < 1 for n in dilation):
         raise Unsupported("the library refuses these arguments, though tracing did not")
-    taps = weight.shape[3]
+    taps = weight.shape[3] * (weight.shape[2] if b.on_gpu else 1)
+    most = LARGEST_DEPTHWISE if b.on_gpu else WIDEST_DEPTHWISE
     is_depthwise = groups == x.shape[1] == weight.shape[0] != 1 and x.dtype.is_floating_point
-    if is_depthwise and not b.on_gpu and isinstance(taps, int) and taps <= WIDEST_DEPTHWISE:
+    if is_depthwise and isinstance(taps, int) and taps <= most:
         y = _depthwise(b, x, weight, stride, padding, dilation)
     else:
         y = View.of(_mixing(b, x, weight, geometry).value)
@@ -52,9 +58,15 @@ def _mixing(b: Builder, x: View, weight: View, geometry: Sequence[Any]) -> Windo
     stride, padding, *rest, groups = geometry
     result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
     is_product = groups == 1 and _is_as_precise_as_a_product(b, x.dtype)
-    if is_product and weight.shape[2:] == (1, 1) and all(n == 0 for n in padding):
+    channels, area = x.shape[1], weight.shape[2:]
+    is_ragged = b.on_gpu and x.dtype in HALVES and isinstance(channels, int) and channels % VECTOR
+    # Patches that lie side by side cost no more to copy than padding their channels would.
+    is_tiling = is_ragged and area == (stride[0], stride[-1]) and all(n == 1 for n in rest[0])
+    if is_product and (area == (1, 1) or is_tiling) and all(n == 0 for n in padding):
         _multiply(b, x, weight, stride, result)
         return result
+    if is_product and is_ragged:
+        x, weight = _widened(x), _widened(weight)
     if is_product and not b.on_gpu and x.dtype is torch.float32:
         # A CPU's template reads both where they are, but knows nothing of padding.
         operands = _pixels(b, x, padding), _packed(b, weight)
@@ -75,6 +87,19 @@ def _is_as_precise_as_a_product(b: Builder, dtype: torch.dtype) -> bool:
 
 def _channels_last(b: Builder, x: View) -> Window:
     return b.strided(x, sizes.dense_strides(x.shape, CHANNELS_LAST))
+
+
+def _widened(x: View) -> View:
+    """With zeros for channels up to a whole number of vectors, or up to half of one."""
+    count, channels, *area = x.shape
+    unit = FEWEST_CHANNELS if sizes.proves_le(channels, FEWEST_CHANNELS) else VECTOR
+
+    def element(i: Coords) -> Expr:
+        exists = ex.within(i[1], channels)
+        return ex.where(exists, x.at(i, exists), 0)
+
+    shape = (count, sizes.ceildiv(channels, unit) * unit, *area)
+    return replace(lazy(shape, element), dtype=x.dtype)
 
 
 def _packed(b: Builder, weight: View) -> Window:
@@ -113,7 +138,10 @@ def _depthwise(
     b: Builder, x: View, weight: View, stride: Pair, padding: Pair, dilation: Pair
 ) -> View:
     """Each channel is a lane, so the weights too are turned to have their channels last."""
-    source = b.laid_out(_padded(x, padding), CHANNELS_LAST)
+    if b.on_gpu:
+        source = _padded(_stored(b, x), padding)
+    else:
+        source = b.laid_out(_padded(x, padding), CHANNELS_LAST)
     filters = b.laid_out(weight, (1, 2, 3, 0))
 
     def row_total(i: Coords, r: Coords) -> Expr:
@@ -125,18 +153,33 @@ def _depthwise(
         assert total is not None
         return total
 
-    return b.fold(SUM, b.like.shape, weight.shape[2:3], row_total, unrolled=3)
+    unrolled = LARGEST_DEPTHWISE if b.on_gpu else 3
+    return b.fold(SUM, b.like.shape, weight.shape[2:3], row_total, unrolled=unrolled)
+
+
+def _stored(b: Builder, x: View) -> View:
+    """`x`, which is then not computed again for each tap."""
+    if isinstance(x.element, Load):
+        if x.element.value in b.strides:
+            return x
+        for k in range(len(b.steps))[: -NEAR - 1 : -1]:
+            if isinstance(step := b.steps[k], Stage) and step.store.out is x.element.value:
+                b.steps[k] = replace(step, is_kept=True)
+                return x
+    return b.laid_out(x, CHANNELS_LAST)
 
 
 def _multiply(b: Builder, x: View, weight: View, stride: Pair, result: Window) -> None:
-    """A 1 x 1 kernel multiplies a row for each pixel, and so can take in what follows it."""
-    batch, _, height, width = b.like.shape
-    picked = lazy(
-        (batch, x.shape[1], height, width),
-        lambda i: x.at((i[0], i[1], i[2] * stride[0], i[3] * stride[-1])),
-    )
-    pixels, filters = (_channels_last(b, view) for view in (replace(picked, dtype=x.dtype), weight))
-    columns = _rows(filters)
+    """Patches that do not overlap are the rows of a product, which can take in what follows it."""
+    (batch, filters, height, width), patch = b.like.shape, weight.shape[1:]
+    terms = sizes.product(patch)
+
+    def term(i: Coords) -> Expr:
+        channel, down, across = sizes.unflatten(i[1], patch)
+        return x.at((i[0], channel, i[2] * stride[0] + down, i[3] * stride[-1] + across))
+
+    pixels = _channels_last(b, replace(lazy((batch, terms, height, width), term), dtype=x.dtype))
+    columns = _rows(_channels_last(b, weight.reshaped((filters, terms, 1, 1))))
     columns = replace(columns, shape=columns.shape[::-1], strides=columns.strides[::-1])
     add_call(b, aten.mm.out, (_rows(pixels), columns), {}, [], given=_rows(result))
 

@@ -34,7 +34,10 @@ class Neighbour:
     """Roughly, for each element."""
 
     is_strided: bool = False
-    """As an epilogue, it touches something that is not contiguous along N."""
+    """As an epilogue, it touches something that is not contiguous along N.
+
+    As a prologue, it is a copy that reads its elements one by one.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,7 @@ class Problem:
     """`batch` products of an `m` by `k` and a `k` by `n` matrix, at the sizes being tuned for."""
 
     op: str
-    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm" or, on a CPU, "convolution"."""
+    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm" or "convolution"."""
 
     batch: int
     m: int
@@ -66,6 +69,9 @@ class Problem:
     epilogue: Neighbour | None = None
     dynamic: frozenset[str] = frozenset()
     """Those of "batch", "m", "k", "n" and "strides" that may be different in a call."""
+
+    images: tuple[int, ...] = ()
+    """Of a convolution, the shape of the input from which A is gathered."""
 
     def __str__(self) -> str:
         shape = [self.batch] * (self.batch > 1) + [self.m, self.k, self.n]
@@ -130,6 +136,8 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
     is_tiled = isinstance(choice, Template) and not choice.is_vector
     if problem.op == "convolution" and not (is_tiled or choice == Vendor()):
         return "a convolution is the library's own, or a tiled template"
+    if problem.op == "convolution" and isinstance(choice, Template) and choice.realign:
+        return "a convolution's operands cannot be copied"
     if isinstance(choice, External) or choice == Vendor():
         return None
     if isinstance(choice, Template) and not on_gpu:

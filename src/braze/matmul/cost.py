@@ -12,9 +12,19 @@ from typing import NamedTuple
 
 import torch
 
+from braze import sizes
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
-from braze.matmul.choices import Choice, External, Neighbour, Problem, Vendor, ragged, runs
+from braze.matmul.choices import (
+    VECTOR_BYTES,
+    Choice,
+    External,
+    Neighbour,
+    Problem,
+    Vendor,
+    ragged,
+    runs,
+)
 
 MARGIN = 1.05  # by which anything else must seem to beat eager's own call
 SHORT_K = 768
@@ -44,6 +54,13 @@ SMALL_TILE_LOSS = 0.37  # the rate falls as this power of a tile's area
 SKINNY_RATE = 0.45  # with under 64 rows, of what a taller tile gets
 SLOWNESS = {1: 1.5, 2: 1.0, 4: 2.0}  # by the operands' bytes; the fit was to 16-bit floats
 
+# Of the library's convolutions, from those of ResNet-50.
+CONVOLUTION_START = 5.5e-6  # seconds, with the launch that clears its workspace
+CONVOLUTION_RATE = 0.61
+CONVOLUTION_TILE = 128  # filters
+FEW_FILTERS_LOSS = 0.6  # with fewer, the rate falls as this power of their number
+CONVOLUTION_STEP = 32  # channels of one tap, however few there are
+
 # Of one multiprocessor.
 FETCH_BYTES = 130e9  # a second, from the L2 cache
 STORE_BYTES = 85e9
@@ -52,6 +69,7 @@ SCATTERING = 3.6  # and for such a store
 CROWDING = 1.6  # and for an epilogue beside another program
 PROLOGUE_COST = 2.7  # the time of an instruction, which holds up the matrix units
 EPILOGUE_COST = 1.5
+GATHERING = 1.3  # times as long, for each 16 bytes or fewer of a convolution's input
 OVERLAP = 1.35  # the norm in which times add up when they partly overlap
 MEMORY_OVERLAP = 4.0  # and for the wait for main memory
 
@@ -61,6 +79,8 @@ def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
         return choice.seconds + _neighbours(problem, device)
     if isinstance(choice, Template):
         return MARGIN * _template(choice, problem, device)
+    if problem.op == "convolution":
+        return _convolution(problem, device) + _neighbours(problem, device)
     return _vendor(choice, problem, device) * (1 if choice == Vendor() else MARGIN)
 
 
@@ -97,7 +117,8 @@ def _neighbours(problem: Problem, device: DeviceInfo) -> float:
 
 def _bytes(p: Problem) -> list[int]:
     """Of both operands and the result."""
-    counts = ((p.a, p.m * p.k), (p.b, p.k * p.n), (p.out, p.m * p.n))
+    distinct = min(p.m * p.k, math.prod(p.images)) if p.images else p.m * p.k
+    counts = ((p.a, distinct), (p.b, p.k * p.n), (p.out, p.m * p.n))
     return [p.batch * count * x.dtype.itemsize for x, count in counts]
 
 
@@ -133,6 +154,17 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     return total + _neighbours(p, device)
 
 
+def _convolution(p: Problem, device: DeviceInfo) -> float:
+    channels = p.images[1]
+    terms = p.k // channels * math.ceil(channels / CONVOLUTION_STEP) * CONVOLUTION_STEP
+    tile = min(sizes.power_of_two(p.n), CONVOLUTION_TILE)
+    rate = CONVOLUTION_RATE * (tile / CONVOLUTION_TILE) ** FEW_FILTERS_LOSS
+    peak = device.flops.get(p.a.dtype, device.flops[torch.float32])
+    computing = 2 * p.m * terms * math.ceil(p.n / tile) * tile / (peak * rate)
+    streaming = sum(_bytes(p)) / (VENDOR_STREAMING * device.bandwidth)
+    return CONVOLUTION_START + _overlapped(computing, streaming, norm=MEMORY_OVERLAP)
+
+
 class _Feed(NamedTuple):
     """What one operand costs a template."""
 
@@ -146,12 +178,16 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
     (x, dim), count = runs(p)[side], _bytes(p)[side]
     elements = t.k * (t.m, t.n)[side]
     tile = elements * x.dtype.itemsize
+    if p.images:
+        pieces = max(VECTOR_BYTES / (p.images[1] * x.dtype.itemsize), 1)
+        return _Feed(0, count, tile * pieces * (GATHERING, 1)[side], 0)
     if t.realign and not x.is_aligned:
         return _Feed(_realigning(count, device), count, tile, 0)
     is_fused = x.prologue is not None and t.prologue
     ends_evenly = (t.tma and not is_fused) or dim not in ragged(p) | p.dynamic
     slowness = 1 if x.is_aligned and ends_evenly and "strides" not in p.dynamic else SHIFTING
     if x.prologue is not None and is_fused:
+        slowness = SHIFTING if x.prologue.is_strided else slowness
         read, each = x.prologue.bytes_fused, (x.prologue.instructions + 2) * PROLOGUE_COST
         return _Feed(0, read, tile * read / count * slowness**2, elements * each)
     is_choppy = dim == "k" and t.k * x.dtype.itemsize < LONG_RUN <= p.k * x.dtype.itemsize

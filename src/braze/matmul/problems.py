@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from braze import sizes
-from braze.ir.expr import Value, axes_of
-from braze.ir.kernel import Kernel
+from braze.ir.expr import Expr, Load, Value, axes_of, lookups_in
+from braze.ir.kernel import Kernel, step_along
 from braze.ir.walk import cost
 from braze.matmul.choices import VECTOR_BYTES, Neighbour, Operand, Problem
 from braze.matmul.regions import Region
-from braze.sizes import Leaf, Size
+from braze.sizes import Axis, Leaf, Size
+
+SHORTEST_RUN = 4  # elements that are worth loading at once
 
 Point = Mapping[Leaf, Size]
 """Sizes for some symbols. The others have their hints."""
@@ -37,6 +39,7 @@ def problem_at(region: Region, point: Point) -> Problem:
         epilogue = _neighbour(region.epilogue.launch.kernel, out, region.is_needed, point)
         epilogue = replace(epilogue, is_strided=region.epilogue.is_strided)
     counts = {name: value_at(extent, point) for name, extent in extents.items()}
+    images = () if region.gathered is None else region.gathered.images.shape
     return Problem(
         op=region.op,
         batch=counts["batch"],
@@ -48,6 +51,7 @@ def problem_at(region: Region, point: Point) -> Problem:
         out=_operand(region, "out", point),
         epilogue=epilogue,
         dynamic=frozenset(dynamic),
+        images=tuple(value_at(n, point) for n in images),
     )
 
 
@@ -59,14 +63,29 @@ def _operand(region: Region, name: str, point: Point) -> Operand:
     *outer, rows, columns = (0 if n == 1 else value_at(stride, point) for n, stride in dims)
     starts = [value_at(window.offset, point), *outer, *(x for x in (rows, columns) if x != 1)]
     is_even = all(x * dtype.itemsize % VECTOR_BYTES == 0 for x in starts)
+    before = None
+    if prologue is not None:
+        before = _neighbour(prologue.launch.kernel, window.value, False, point)
+        before = replace(before, is_strided=_is_scattered(prologue.element, region.axes(name)[-2:]))
     return Operand(
         dtype=dtype,
         strides=(rows, columns),
         is_aligned=is_even and 1 in (rows, columns),
-        prologue=_neighbour(prologue.launch.kernel, window.value, False, point)
-        if prologue
-        else None,
+        prologue=before,
     )
+
+
+def _is_scattered(element: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether it is a load that has no contiguous runs along any of `axes`."""
+    if not isinstance(element, Load) or lookups_in(element.coords[0]):
+        return False
+
+    def has_runs(axis: Axis) -> bool:
+        lane = Axis(-1, SHORTEST_RUN)
+        offset = sizes.substitute(element.coords[0], {axis: axis * SHORTEST_RUN + lane})
+        return step_along(offset, lane) == 1
+
+    return not any(map(has_runs, axes))
 
 
 def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> Neighbour:

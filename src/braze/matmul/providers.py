@@ -28,6 +28,7 @@ ENTRY_POINTS = "braze.matmul_providers"
 TIMED_TEMPLATES = 8  # that `max-autotune` tries, besides the unfused forms of the best
 TIMED_ON_CPU = 3
 SKINNY = 16  # the longest M or N that leaves the matrix units mostly idle
+TALL = 128  # rows of a tile that suits any large M
 SHORTEST_SLICE = 128  # of a decomposed K
 
 # A row is M, N, bytes of K, warps and stages. Of the narrow tiles, N is the problem's long side.
@@ -44,6 +45,8 @@ _TILES: _Rows = (
     (32, 32, 256, 4, 4),
 )
 _TMA_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
+# A convolution has many pixels and few filters, and may have few terms.
+_PATCH_TILES: _Rows = ((256, 64, 128, 8, 3), (128, 64, 64, 4, 4), *_TILES[:6])
 _SKINNY_TILES: _Rows = ((16, 32, 512, 4, 5), (16, 16, 512, 2, 5), (16, 64, 256, 4, 5))
 # By whether the matrix is contiguous along K. Without timing, the first is taken.
 _VECTOR_TILES: Mapping[bool, _Rows] = {
@@ -61,7 +64,7 @@ def standard_choices(problem: Problem, device: DeviceInfo, options: Options) -> 
 def vendor_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Vendor]:
     """Eager's own call, and the rewrites of it that can pay. Only timing can judge most."""
     choices = [Vendor()]
-    if problem.op == "_scaled_mm":
+    if problem.op in ("_scaled_mm", "convolution"):
         return choices
     is_aligned = problem.a.is_aligned and problem.b.is_aligned and not ragged(problem)
     if device.kind != "cpu" and not is_aligned:
@@ -116,11 +119,22 @@ def _templates(problem: Problem, device: DeviceInfo, options: Options) -> Iterat
     for tile in _tiles(problem, device, options):
         tiles = problem.batch * math.ceil(problem.m / tile.m) * math.ceil(problem.n / tile.n)
         filling = (min(waves * device.cores // tiles, problem.k // tile.k) for waves in (1, 2))
-        for splits, prologue in itertools.product(sorted({1, *filling} - {0}), prologues):
+        counts = {1} if _serves_all_sizes(problem) else {1, *filling} - {0}
+        for splits, prologue in itertools.product(sorted(counts), prologues):
             yield replace(tile, splits=splits, prologue=prologue)
 
 
+def _serves_all_sizes(problem: Problem) -> bool:
+    """No dispatch picks a convolution's kernel, so it must suit far more pixels than were seen."""
+    return problem.op == "convolution" and "m" in problem.dynamic
+
+
 def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[Template]:
+    if problem.op == "convolution":
+        least = TALL * _serves_all_sizes(problem)
+        tall = [row for row in _PATCH_TILES if row[0] >= least]
+        yield from _fitted(tall, replace(problem, m=max(problem.m, least)))
+        return
     short, is_wide = min(problem.m, problem.n), problem.m <= problem.n
     if short == 1:
         along_k = runs(problem)[is_wide][1] == "k"

@@ -18,12 +18,13 @@ from braze.ir.graph import Call, Store, Window, storage_owners
 from braze.ir.kernel import Kernel, Launch, Plan, step_along
 from braze.ir.types import LOADABLE
 from braze.ir.walk import Rewriter
-from braze.matmul.convolutions import as_product
+from braze.matmul.convolutions import Patches, as_product
 from braze.sizes import Axis, Leaf, Size
 
 aten = torch.ops.aten
 
 NEAR = 16  # steps; a neighbour further away would keep the operands alive for too long
+MOST_STREAMS = 4  # of a prologue, each waiting in shared memory; a stencil has more
 
 # The names of each product's arguments. Its tensors come first.
 ARGUMENTS: Mapping[Any, tuple[str, ...]] = {
@@ -64,7 +65,7 @@ class Region:
     epilogue: Epilogue | None
     is_needed: bool  # whether anything but the epilogue reads the result
     on_cpu: bool
-    gathered: Size | None = None  # of a convolution, the offset of A's elements
+    gathered: Patches | None = None  # of a convolution
 
     @property
     def op(self) -> str:
@@ -82,11 +83,12 @@ class Region:
 
     def offset(self, name: str) -> Size:
         if name == "a" and self.gathered is not None:
-            return self.gathered
+            return self.gathered.offset
         return offset_in(self.window(name), self.axes(name))
 
     def element(self, name: str) -> Expr:
-        return ex.load(self.window(name).value, (self.offset(name),))
+        mask = ex.TRUE if self.gathered is None else self.gathered.masks[name]
+        return ex.where(mask, ex.load(self.window(name).value, (self.offset(name),), mask), 0)
 
     @property
     def steps(self) -> list[Launch | Call]:
@@ -150,11 +152,11 @@ def product_of(position: int, step: Call, targets: Targets) -> Region | None:
 
 
 def _patches(position: int, call: Call, targets: Targets) -> Region | None:
-    """Only a CPU has a template that gathers."""
-    if (found := as_product(call)) is None or not isinstance(targets(call.writes[0].device), Cpu):
+    if (found := as_product(call, targets)) is None:
         return None
     *rows, k = found.axes
-    return Region(position, call, found.windows, tuple(rows), k, {}, None, True, True, found.offset)
+    on_cpu = isinstance(targets(call.writes[0].device), Cpu)
+    return Region(position, call, found.windows, tuple(rows), k, {}, None, True, on_cpu, found)
 
 
 def _scales_plainly(arguments: Mapping[str, Any], out: Window) -> bool:
@@ -262,7 +264,8 @@ def as_prologue(position: int, launch: Launch, region: Region, name: str) -> Pro
     if (mapping := solved(kernel.rows, store.coords[0], region.offset(name))) is None:
         return None
     element = ex.rounded(Rewriter(mapping)(store.body), store.out.dtype)
-    loads_each = any(isinstance(n, Load) and n.axes == {*kernel.rows} for n in kernel.nodes)
+    streams = sum(node.axes == {*kernel.rows} for node in kernel.loads)
+    loads_each = 0 < streams <= MOST_STREAMS
     is_copy = region.on_cpu and _is_copy(element, region, name)
     return Prologue(position, launch, element, is_copy) if loads_each or is_copy else None
 
