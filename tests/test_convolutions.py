@@ -154,6 +154,16 @@ def test_the_default_mode_takes_a_template_for_few_channels():
     assert sum(b"wgmma" in kernel for kernel in kernels) == 1
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("kept_as", [None, torch.float32])
+def test_a_batch_norm_keeps_its_accuracy_far_from_zero(engine, dtype, kept_as):
+    x = randn(4, 8, 6, 6).add(100).to(dtype)
+    parameters = randn(8) + 100, torch.rand(8) + 0.5, randn(8), randn(8)
+    args = x, *(each.to(kept_as or dtype) for each in parameters)
+    rtol = torch.finfo(dtype).eps
+    engine.matches_eager(lambda *args: F.batch_norm(*args), *args, rtol=rtol, atol=1e-4)
+
+
 @pytest.mark.gpu
 def test_max_autotune_times_templates_against_the_library(log):
     def fn(x, w):

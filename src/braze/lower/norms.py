@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import MAX, SUM
+from braze.ir.types import FORMATS
 from braze.lower.builder import (
     Builder,
     Coords,
@@ -259,6 +259,26 @@ def _by_channel(x: View, *parameters: View | None) -> list[Any]:
     return [_reshaped(p, (x.shape[1], *[1] * (x.ndim - 2))) for p in parameters]
 
 
+def _rescaled(
+    b: Builder,
+    x: View,
+    mean: View,
+    variance: View,
+    weight: View | None,
+    bias: View | None,
+    eps: Scalar,
+) -> View:
+    """A 16-bit `x` by known statistics. What one multiply-add loses is far below its rounding.
+
+    The result rounds as in eager. Otherwise a scale of nearly 1 would break every tie of a
+    residual sum the same way.
+    """
+    rstd = lazy(mean.shape, lambda i: apply("rsqrt", variance.at(i) + number(eps, x.type)))
+    factor, opposite = _affine(rstd, weight), lazy(mean.shape, lambda i: -mean.at(i))
+    scale, shift = (b.compute(mean.shape, v.at) for v in (factor, _affine(factor, opposite, bias)))
+    return lazy(x.shape, lambda i: ex.rounded(_affine(x, scale, shift).at(i), x.dtype))
+
+
 @RULES.lowers(aten._native_batch_norm_legit_functional.default)
 def batch_norm(
     b: Builder,
@@ -279,9 +299,8 @@ def batch_norm(
         mean, variance = old_mean, lazy(old_var.shape, lambda i: ex.cast(old_var.at(i), x.type))
     rstd = _inverse_deviation(b, variance, eps)
     y = _affine(_standardised(x, mean, rstd), weight, bias)
-    if not training:
-        # A scale of nearly 1 would otherwise break every tie of a residual sum the same way.
-        y = replace(y, element=ex.rounded(y.element, x.dtype))
+    if not training and FORMATS[x.dtype].is_narrow:
+        y = _rescaled(b, x, mean, variance, weight, bias, eps)
     n, rate = ex.index(count(x, dims), x.type), number(momentum, x.type)
 
     def blended(old: View, new: Formula) -> View:
