@@ -91,6 +91,8 @@ class _Language(types.ModuleType):
 
     @staticmethod
     def inline_asm_elementwise(asm, constraints, args, *_):
+        if asm.startswith("cvt.rn.bf16x2"):
+            return args[0].to(tl.bfloat16)
         assert asm.startswith("ex2.approx.ftz")
         result = np.exp2(_data(args[0]))
         return _tensor(result * (result >= np.finfo(np.float32).tiny), tl.float32)

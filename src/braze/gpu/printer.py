@@ -71,6 +71,15 @@ def quick_exp(x):
     "hip": "\nquick_exp = tl.exp\n",
 }
 
+# Left to itself, Triton rounds a product's results one by one, at a quarter of the rate.
+_ROUND_PAIRS = """
+@triton.jit
+def round_pairs(x):
+    return tl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, True, 2
+    ).to(tl.float32)
+"""
+
 # A search with 32 probes a round, since each round waits for memory.
 _FIND_ROW = """
 @triton.jit
@@ -129,6 +138,7 @@ class _Printer:
         helpers = {
             "philox(": _PHILOX,
             "quick_exp(": _QUICK_EXP[self._gpu.backend],
+            "round_pairs(": _ROUND_PAIRS,
             "find_row(": _FIND_ROW,
             "load_shifted(": LOAD_SHIFTED,
         }
@@ -209,6 +219,9 @@ class _Printer:
         if isinstance(node, Const):
             return full(node)
         if isinstance(node, Apply):
+            is_result = self._code.schedule.multiplies and min(tiles.shape(node.axes) or [1]) > 1
+            if node.op.name == "round_bf16" and is_result and self._gpu.backend == "cuda":
+                return f"round_pairs({self._use(node.args[0])})"
             return applied(node.op, node.args[-1].type, list(map(self._use, node.args)))
         if isinstance(node, Load):
             return self._load(node)
