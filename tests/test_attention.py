@@ -52,7 +52,9 @@ def test_the_math_path_scales_its_operands_first(cpu):
 
 def test_the_math_path_in_bfloat16_widens_its_operands_first(cpu):
     qkv = (heads(2, 3, n).bfloat16() for n in (13, 19, 19))
-    assert not cpu.matches_eager(math_path, *qkv, masks(2, 13, 19), rtol=2**-7, atol=1e-4).library_calls
+    assert not cpu.matches_eager(
+        math_path, *qkv, masks(2, 13, 19), rtol=2**-7, atol=1e-4
+    ).library_calls
 
 
 def test_any_sizes_need_one_compile(cpu):

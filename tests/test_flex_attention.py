@@ -88,14 +88,29 @@ def test_grouped_heads_and_any_length_in_both_passes(native):
     check(native, capped_and_causal, calls, dynamic=True)
 
 
-def test_captured_tensors_get_gradients_and_rows_may_be_empty(native):
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_captured_tensors_get_gradients_and_rows_may_be_empty(engine, is_deterministic):
     def mods(bias, scale, lengths):
         return (
             lambda s, b, h, i, j: s * scale + bias[h, i - j]
         ), lambda b, h, i, j: j < lengths[b] - i
 
     captured = randn(2, 12, grad=True), torch.tensor(0.7), torch.tensor([3, 20])
-    check(native, mods, [[*qkv(2, 2, 6, 10, shared_batch=1, grad=True), *captured]])
+    torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
+    try:
+        report = check(engine, mods, [[*qkv(2, 2, 6, 10, shared_batch=1, grad=True), *captured]])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert engine.name == "c" or bool(report.library_calls) == is_deterministic
+
+
+def test_a_learned_bias_and_scale_over_several_tiles(engine):
+    def mods(bias, scale):
+        return (lambda s, b, h, i, j: s * scale + bias[h, (i - j) // 8]), sinks_and_window()[1]
+
+    captured = randn(2, 20, grad=True), torch.tensor(0.7, requires_grad=True)
+    call = [*qkv(1, 2, 150, 140, grad=True), *captured]
+    check(engine, mods, [call], block=32, tolerances={"rtol": 1e-4, "atol": 1e-3})
 
 
 def test_bfloat16(native):

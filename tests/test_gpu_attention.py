@@ -37,7 +37,7 @@ def exact(op, q, k, v, bias=None, is_causal=False):
 
 
 def check(engine, fn, *calls, **settings):
-    """`fn` takes the attention to use. Weights are rounded, so a result is off by its last place."""
+    """`fn` takes the attention to use. Rounded weights move a result by its last place."""
     graphs = []
     compiled = engine.compile(lambda *args: fn(library, *args), graphs, **settings)
     for call in calls:

@@ -24,7 +24,7 @@ def choose_layouts(plan: Plan) -> Plan:
             (whole,) = step.writes
             shared = strides.setdefault(whole, sizes.dense_strides(whole.shape))
             strides.update(dict.fromkeys(step.reads, shared))
-        for store in step.kernel.stores if isinstance(step, Launch) else ():
+        for store in step.kernel.stores if isinstance(step, Launch | Fused) else ():
             if store.over is not None and store.out in strides:
                 strides.setdefault(store.over, strides[store.out])
     wanted = plan.interface.returned.union(*(step.reads for step in plan.steps))
@@ -52,7 +52,7 @@ def _laid_out(kernel: Kernel, strides: Strides) -> Kernel:
 def _addressed(kernel: Kernel, order: Sequence[Axis], strides: Strides) -> Kernel:
     for store in kernel.stores:
         if store.out not in strides:
-            strides[store.out] = _following(store, order)
+            strides[store.out] = strides[store.over] if store.over else _following(store, order)
 
     def address(node: Expr) -> Expr:
         if not isinstance(node, Load):

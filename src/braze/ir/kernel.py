@@ -281,10 +281,12 @@ class Fused(Call):
 
     @staticmethod
     def of(kernel: Kernel, origins: tuple[Origin, ...]) -> Fused:
-        reads = dict.fromkeys(node.value for node in kernel.loads)
-        operands = tuple(Window(value, (), ()) for value in reads)
-        given = tuple(Window(store.out, (), ()) for store in kernel.stores)
-        return Fused(None, operands, (), origins, given=given, kernel=kernel)
+        launch = Launch((kernel,), origins)
+        reads, given = ([Window(v, (), ()) for v in vs] for vs in (launch.reads, launch.writes))
+        overwrites = tuple(launch.overwrites)
+        return Fused(
+            None, (*reads,), (), origins, given=(*given,), overwrites=overwrites, kernel=kernel
+        )
 
 
 @dataclass(frozen=True, eq=False)

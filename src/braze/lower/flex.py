@@ -22,9 +22,9 @@ from braze.ir.ops import SUM
 from braze.ir.template import SMALLEST_MATRIX_TILE
 from braze.ir.types import I32, type_of
 from braze.lower.attention_tiles import has_attention
-from braze.lower.builder import Coords, Formula, Like, Unsupported, View, checked, lazy
+from braze.lower.builder import Builder, Coords, Formula, Like, Unsupported, View, checked, lazy
 from braze.lower.formulas import Open, opened
-from braze.lower.fused_attention import Attention
+from braze.lower.fused_attention import Attention, Share
 from braze.lower.graph import Form, Lowering
 from braze.lower.heads import Heads, is_masked, softmax, summed_heads
 from braze.lower.indexing import BAD_INDEX
@@ -79,6 +79,20 @@ class _Flex:
     def is_seen(self, i: Coords) -> Expr:
         seen: Expr = self._mask.at((), [_constant(ex.index(c, I32)) for c in i])
         return seen
+
+    def share(self, traced: Any, shape: Coords) -> Share:
+        """In a captured tensor of `shape`, from what the joint graph returns for it."""
+        indices, amount = traced if isinstance(traced, _Scattered) else ((), traced)
+        if len(indices) != len(shape) or any(x.view.shape for x in (*indices, amount)):
+            raise Unsupported("a captured tensor is not read one element at a time")
+
+        def update(product: Expr, i: Coords, incoming: Expr) -> tuple[Coords, Expr, Expr]:
+            *found, term = (self.apply(x, product, i, incoming) for x in (*indices, amount))
+            pairs = zip(found, shape, strict=True)
+            place = tuple(checked(index, n, BAD_INDEX, wraps=True) for index, n in pairs)
+            return place, term, self.is_seen(i)
+
+        return Share(shape, update)
 
     def stored_scores(self) -> tuple[View, View]:
         """The scaled products, and what the user's functions make of them."""
@@ -184,14 +198,25 @@ def backward(
     def summed(x: View, like: Like) -> Window:
         return layouts.claimed(summed_heads(b, x, like.shape), like)
 
-    if all(x is None for x in captured) and (fused := a.fused()) is not None:
+    wanted = [k for k, x in enumerate(captured) if x is not None and rest[4 + k] is not None]
+    shares = [a.share(rest[4 + k], layouts.like(captured[k]).shape) for k in wanted]
+
+    def results(grads: Sequence[View], totals: Sequence[View]) -> list[Any]:
+        found: list[Window | None] = [None] * len(captured)
+        for k, total in zip(wanted, totals, strict=True):
+            found[k] = layouts.stored(total.at, layouts.like(captured[k]))
+        return [*map(summed, grads, likes), found]
+
+    races = any(share.shape for share in shares) and torch.are_deterministic_algorithms_enabled()
+    if not races and (fused := a.fused()) is not None:
 
         def slope(product: Expr, i: Coords, incoming: Expr) -> Expr:
             return ex.where(ex.UNMASKED | a.is_seen(i), a.apply(chained, product, i, incoming), 0)
 
         dtype = a.dtype if likes[1].shape[:2] == a.shape[:2] else torch.float32
-        found = fused.backward(grad, natural_log, mean, slope, dtype)
-        return [*map(summed, found, likes), list(captured)]
+        found = fused.backward(grad, natural_log, mean, slope, dtype, shares)
+        pairs = zip(shares, found[3:], strict=True)
+        return results(found[:3], [x if s.shape else _total(b, x) for s, x in pairs])
 
     products, scores = a.stored_scores()
 
@@ -202,41 +227,32 @@ def backward(
     pulls = a.product(grad, a.v, a.wide, flip_right=True)
     incoming = b.compute(a.shape, lambda i: weights.at(i) * (pulls.at(i) - mean.at(i)), a.wide)
 
-    def at(function: Open, i: Coords) -> Expr:
-        return a.apply(function, products.at(i), i, incoming.at(i))
+    def score_grad(i: Coords) -> Expr:
+        slope = a.apply(chained, products.at(i), i, incoming.at(i))
+        return ex.where(a.is_seen(i), slope * a.scale, 0)
 
-    score_grads = b.compute(
-        a.shape, lambda i: ex.where(a.is_seen(i), at(chained, i) * a.scale, 0), a.dtype
-    )
+    score_grads = b.compute(a.shape, score_grad, a.dtype)
     grads = (
         a.product(score_grads, a.k, a.dtype),
         a.product(score_grads, a.q, a.dtype, flip_left=True),
         a.product(weights, grad, a.dtype, flip_left=True),
     )
 
-    def captured_grad(share: Any, example: torch.Tensor | None) -> Window | None:
-        if share is None or example is None:
-            return None
-        like = lowering.layouts.like(example)
-        indices, amount = share if isinstance(share, _Scattered) else ((), share)
-        if len(indices) != len(like.shape) or any(x.view.shape for x in (*indices, amount)):
-            raise Unsupported("a captured tensor is not read one element at a time")
-        if not indices:
-            return lowering.layouts.stored(
-                b.fold(SUM, (), a.shape, lambda _, i: at(amount, i)).at, like
-            )
-
+    def total(share: Share) -> View:
         def update(i: Coords) -> tuple[Coords, Expr, Expr]:
-            pairs = zip(indices, like.shape, strict=True)
-            place = tuple(checked(at(index, i), n, BAD_INDEX, wraps=True) for index, n in pairs)
-            return place, at(amount, i), a.is_seen(i)
+            place, amount, mask = share.update(products.at(i), i, incoming.at(i))
+            return place, ex.cast(amount, type), mask
 
-        start = lazy(like.shape, lambda i: ex.const(0, type_of(like.dtype)))
-        return lowering.layouts.stored(
-            accumulated(b, start, a.shape, update, repeatable=False).at, like
-        )
+        if not share.shape:
+            return _total(b, lazy(a.shape, lambda i: ex.where(a.is_seen(i), update(i)[1], 0)))
+        start = lazy(share.shape, lambda i: ex.const(0, type))
+        return accumulated(b, start, a.shape, update, repeatable=False)
 
-    return [*map(summed, grads, likes), list(map(captured_grad, rest[4:], captured))]
+    return results(grads, list(map(total, shares)))
+
+
+def _total(b: Builder, x: View) -> View:
+    return b.fold(SUM, (), x.shape, lambda _, i: x.at(i))
 
 
 def _only_returns_scatters(joint: GraphModule) -> bool:

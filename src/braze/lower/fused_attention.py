@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -19,15 +20,23 @@ from braze.ir.graph import Store
 from braze.ir.kernel import Fused, Kernel, Visit
 from braze.ir.ops import MAX, SUM
 from braze.ir.template import Template
-from braze.ir.types import I32
+from braze.ir.types import F32, I32
 from braze.lower.attention_tiles import FEW_ROWS, attention_tile, key_parts
 from braze.lower.builder import Builder, Coords, View, lazy
 from braze.lower.heads import is_masked
 from braze.lower.sparsity import Run, Sparsity, dealt
 from braze.sizes import Axis, Size
 
-Output = tuple[Sequence[Size], Coords, Expr, torch.dtype]
-"""The shape of a result, a place in it, the element there, and its dtype."""
+
+class Share(NamedTuple):
+    """Each score's part in the gradient of a tensor of `shape`.
+
+    From a scaled product, its place and its score's gradient, `update` gives a place in that
+    tensor, what to add there, and whether to.
+    """
+
+    shape: Coords
+    update: Callable[[Expr, Coords, Expr], tuple[Coords, Expr, Expr]]
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,8 @@ class Attention:
         tile = self._tile(b.extent * h.extent, m, n, products=2)
         part = Axis(5, key_parts(self._gpu, tile, b.extent * h.extent, m.extent, keys))
         member, query = sizes.unflatten(m, (group, queries))
-        row, key = (b, h * group + member, query), (b, h * group, n)
+        row: Coords = (b, h * group + member, query)
+        key = (b, h * group, n)
 
         products = self._products(self.q, row, self.k, key, (m, n), 6, self.scale)
         score = self.score(products, (*row, n))
@@ -79,23 +89,24 @@ class Attention:
         total = Reduce(SUM, (n,), weight)
         blend = Dot((n,), weight, self.v.at((*key, d)), self.q.dtype, False)
         runs = self._runs((b, h * group, query if group == 1 else 0), tile, by_keys=False)
-        rows, out = (batch, heads, queries), (batch, heads, queries, width)
+        rows: Coords = (batch, heads, queries)
         if part.extent == 1:
             result, logs = _normalised(blend, top, total)
-            outputs = [
-                (out, (*row, d), result, self.q.dtype),
-                *((rows, row, x / unit, torch.float32) for x in (logs, top)),
+            stores = [
+                self._store((*rows, width), (*row, d), result, (b, h, m, d), self.q.dtype),
+                *(self._store(rows, row, x / unit, (b, h, m)) for x in (logs, top)),
             ]
-            whole, log_totals, tops = self._launch((b, h, m, d), n, tile, runs, outputs, True)
+            whole, log_totals, tops = self._launch(n, tile, runs, stores, grows=True)
             return whole, log_totals, tops
 
         count = ex.index(sizes.ceildiv(keys, tile.k), I32)
         runs = dealt(runs or [Run(count, lambda step: ex.index(step, I32), False)], part)
-        outputs = [
-            ((*rows, part.extent, width), (*row, part, d), blend, torch.float32),
-            *(((*rows, part.extent, 1), (*row, part, 0), x, torch.float32) for x in (top, total)),
+        rows, row, axes = (*rows, part.extent), (*row, part), (b, h, part, m)
+        stores = [
+            self._store((*rows, width), (*row, d), blend, (*axes, d)),
+            *(self._store((*rows, 1), (*row, 0), x, axes) for x in (top, total)),
         ]
-        return self._joined(self._launch((b, h, part, m, d), n, tile, runs, outputs, False), unit)
+        return self._joined(self._launch(n, tile, runs, stores, grows=False), unit)
 
     def backward(
         self,
@@ -104,8 +115,10 @@ class Attention:
         mean: View,
         chained: Callable[[Expr, Coords, Expr], Expr],
         dtype: torch.dtype,
+        shares: Sequence[Share] = (),
     ) -> list[View]:
         """For each head, the gradients of the queries and, in `dtype`, of the keys and values.
+        Then the total of each of the `shares`, or if that is one number, each row's part in it.
 
         `mean` is what a row's gradients of the weights count from, and `chained` gives a scaled
         product's gradient from that of its score.
@@ -123,22 +136,28 @@ class Attention:
             products = self._products(*sides[0], (rows, swept), 5, self.scale)
             pull = self._products(*sides[1], (rows, swept), 6, 1.0)
             weight = apply("quick_exp", self.score(products, at) - shifts.at(query))
-            slope = chained(products, at, weight * (pull - mean.at((*query, 0))))
+            incoming = weight * (pull - mean.at((*query, 0)))
+            slope = chained(products, at, incoming)
             d = Axis(4, wanted[0][0].shape[3])
-            outputs: list[Output] = []
+            axes, stores = (b, h, rows, d), []
             for x, is_sloped in wanted:
                 left, factor = (slope, self.scale) if is_sloped else (weight, 1)
                 total = Dot((swept,), left, x.at((b, h, swept, d)), self.q.dtype, False) * factor
-                shape = [axis.extent for axis in (b, h, rows, d)]
-                outputs.append((shape, (b, h, rows, d), total, dtype if rows is n else x.dtype))
+                shape = [axis.extent for axis in axes]
+                stores.append(
+                    self._store(shape, axes, total, axes, dtype if rows is n else x.dtype)
+                )
+            for share in shares if rows is m else ():
+                stores.append(self._added(share.shape, at, *share.update(products, at, incoming)))
             tile = self._tile(b.extent * h.extent, rows, swept, products=2 + len(wanted))
             runs = self._runs((b, h, rows), tile, by_keys=rows is n)
-            return self._launch((b, h, rows, d), swept, tile, runs, outputs, rows is m)
+            return self._launch(swept, tile, runs, stores, grows=rows is m)
 
-        found = kernel(m, n, (self.k, True))
+        q_grad, *totals = kernel(m, n, (self.k, True))
+        others = [(self.q, True), (grad, False)]
         if self.q.shape[3] == grad.shape[3]:
-            return found + kernel(n, m, (self.q, True), (grad, False))
-        return found + kernel(n, m, (self.q, True)) + kernel(n, m, (grad, False))
+            return [q_grad, *kernel(n, m, *others), *totals]
+        return [q_grad, *(kernel(n, m, each)[0] for each in others), *totals]
 
     @property
     def _gpu(self) -> Gpu:
@@ -188,23 +207,34 @@ class Attention:
     def _runs(self, place: Coords, tile: Template, by_keys: bool) -> Sequence[Run]:
         return self.sparsity.runs(place, tile, by_keys) if self.sparsity else ()
 
-    def _launch(
+    def _store(
         self,
-        rows: tuple[Axis, ...],
-        swept: Axis,
-        tile: Template,
-        runs: Sequence[Run],
-        outputs: Sequence[Output],
-        grows: bool,
+        shape: Sequence[Size],
+        place: Coords,
+        body: Expr,
+        axes: tuple[Axis, ...],
+        dtype: torch.dtype = torch.float32,
+    ) -> Store:
+        return Store(self.b.value(shape, dtype), axes, place, body)
+
+    def _added(
+        self, shape: Coords, axes: tuple[Axis, ...], place: Coords, amount: Expr, mask: Expr
+    ) -> Store:
+        amount, rows = ex.cast(amount, F32), axes[:-1]
+        if not shape:
+            total = Reduce(SUM, axes[-1:], where(mask, amount, 0))
+            return self._store([axis.extent for axis in rows], rows, total, rows)
+        zeros = self.b.compute(shape, lambda i: ex.const(0, F32)).whole
+        return replace(self._store(shape, place, amount, axes), mask=mask, combine=SUM, over=zeros)
+
+    def _launch(
+        self, swept: Axis, tile: Template, runs: Sequence[Run], stores: list[Store], *, grows: bool
     ) -> list[View]:
+        """The first store is along all the rows."""
         unit = max((run.unit for run in runs), default=1)
         step = Axis(8, sizes.ceildiv(swept.extent, unit * tile.k) * unit)
         visits = tuple(Visit(step, r.count, r.tile(step), r.is_unmasked, grows, unit) for r in runs)
-        stores = tuple(
-            Store(self.b.value(shape, dtype), rows if rows[-1] in at else rows[:-1], at, body)
-            for shape, at, body, dtype in outputs
-        )
-        kernel = Kernel(rows, (swept,), stores, template=tile, visits=visits)
+        kernel = Kernel(stores[0].axes, (swept,), tuple(stores), template=tile, visits=visits)
         self.b.steps.append(Fused.of(kernel, (self.b.origin,)))
         return [View.of(store.out) for store in stores]
 
