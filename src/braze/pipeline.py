@@ -35,6 +35,7 @@ from braze.ir.program import Program
 from braze.lower import lower
 from braze.lower.attention import ATTENTION
 from braze.matmul.chains import join_chains, stores_scores
+from braze.matmul.gathering import gather_products
 from braze.matmul.panels import pack_panels
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
@@ -140,6 +141,8 @@ def compile_graph(
         ),
     }
     storage_passes: Passes = {
+        # Plan -> Plan: a GPU's products share launches with their siblings, readers and norm
+        "gather": functools.partial(gather_products, targets=targets),
         # Plan -> Plan: independent kernels of one form share a launch
         "pack": pack,
         # Plan -> Plan: in-place writes, arenas and frees

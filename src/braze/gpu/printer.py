@@ -17,11 +17,13 @@ from braze.ir.tile import (
     PROGRAM,
     Accumulate,
     Advance,
+    Barrier,
     Begin,
     Finish,
     Let,
     Loop,
     Multiply,
+    Section,
     Statement,
     TileCode,
 )
@@ -153,6 +155,14 @@ class _Printer:
                         self._tiles.enter(statement.span, start)
                         self._statements(statement.body)
                     self._loop, self._fenced = None, False
+                case Barrier():
+                    self._text.line("tl.debug_barrier()")
+                case Section(axis, blocks, own):
+                    block = self._tiles.size(self._code.schedule.blocks[axis])
+                    test = f"({block} >= {blocks.start}) & ({block} < {blocks.stop})"
+                    with self._text.block(f"if {test}:"):
+                        self._statements(own)
+                    self._fenced = False
                 case Let(node) if node not in tailed:
                     self._text.line(f"{self._use(node)} = {self._value(node)}")
                 case Store():

@@ -45,6 +45,7 @@ def product_schedule(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) ->
         resident=gpu.cores * _programs_per_core(spans, template.stages, kernel, gpu) if tma else 0,
         descriptors=(*copied, *_results(plane, spans[-3:])[:1]) if tma else (),
         shifted=shifted,
+        hoists=template.is_vector,
     )
 
 

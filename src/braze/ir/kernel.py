@@ -47,6 +47,7 @@ class Kernel:
     stores: tuple[Store, ...]
     split: Split | None = None
     template: Template | None = None
+    sections: tuple[range, ...] = ()  # if any: for each store, the run of N that it is made in
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -91,6 +92,14 @@ class Kernel:
             )
         return depth
 
+    @derived
+    def siblings(self) -> dict[range, Kernel]:
+        """What each section computes. None of it may be evaluated elsewhere, and it fills tiles."""
+        stores: dict[range, list[Store]] = {section: [] for section in self.sections}
+        for section, store in zip(self.sections, self.stores, strict=False):
+            stores[section].append(store)
+        return {at: replace(self, stores=tuple(own), sections=()) for at, own in stores.items()}
+
     @property
     def scans(self) -> bool:
         return any(isinstance(node, Scan) for node in self.nodes)
@@ -122,9 +131,8 @@ class Kernel:
             (axis,), (part,) = rewrite.axes([split.axis]), rewrite.axes([split.part])
             split = Split(axis, part, rewrite.size(split.chunk))
         stores = tuple(store.rewritten(rewrite) for store in self.stores)
-        return Kernel(
-            rewrite.axes(self.rows), rewrite.axes(self.folded), stores, split, self.template
-        )
+        rows, folded = rewrite.axes(self.rows), rewrite.axes(self.folded)
+        return replace(self, rows=rows, folded=folded, stores=stores, split=split)
 
     def flattened(self, axes: Sequence[Axis]) -> Kernel:
         """With `axes` replaced by one axis that runs over them in row-major order."""

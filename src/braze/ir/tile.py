@@ -121,6 +121,7 @@ class Schedule:
     resident: int = 0  # GPU: if not 0, at most so many are launched, and take programs in turn
     descriptors: tuple[Matrix, ...] = ()  # GPU: the accesses that the copy engine makes
     shifted: tuple[Matrix, ...] = ()  # GPU: unaligned loads, put together from aligned vectors
+    hoists: bool = False  # GPU: the loads that need no loop and no total come first
     unroll: int = 1  # CPU: tiles in flight in the innermost loop
     keeps: bool = False  # CPU: later passes recall costly values instead of recomputing them
     prefetches: bool = False  # CPU: a row's costliest pass, or a transposing loop, fetches ahead
@@ -269,6 +270,20 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Barrier:
+    """The loads before it are under way before anything after it begins."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """Only the programs whose block of `axis` is one of `blocks` run `body`."""
+
+    axis: Axis
+    blocks: range
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
 class Phase:
     """One kernel of a chain, over all blocks of the axes that are its own."""
 
@@ -278,7 +293,7 @@ class Phase:
 
 Statement: TypeAlias = (
     Let | Begin | Accumulate | Multiply | Finish | Advance | Keep | Recall | Prefetch | Store | Loop
-) | Phase
+) | (Phase | Barrier | Section)
 
 
 @dataclass(frozen=True)

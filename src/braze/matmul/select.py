@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from braze.hardware import Targets
@@ -16,6 +16,7 @@ from braze.matmul.choices import Choice, External, Problem, Vendor, obstacle
 from braze.matmul.dispatch import Grid, dispatch
 from braze.matmul.problems import Point, problem_at
 from braze.matmul.regions import Region, find_regions
+from braze.matmul.siblings import shared_template, sibling_groups
 from braze.matmul.steps import steps_for
 from braze.options import Options
 
@@ -64,6 +65,8 @@ def choose_products(plan: Plan, targets: Targets, options: Options, judge: Judge
                 contests[key] = _contest(problem, region, point, targets, options)
             entered[region].append(contests[key])
     winners = dict(zip(contests.values(), judge(list(contests.values()), plan), strict=True))
+    if options.matmul_provider is None:
+        _agree(sibling_groups(regions, plan), entered, winners, options)
     for contest, winner in winners.items():
         log.info("%s runs as %s", contest.problem, winner)
     decisions = (
@@ -78,6 +81,30 @@ def choose_products(plan: Plan, targets: Targets, options: Options, judge: Judge
     replaced = {r.position: _steps(r, grids[r], entered[r], winners) for r in regions}
     steps = tuple(step for k in order for step in replaced.get(k, [plan.steps[k]]))
     return with_temporaries(replace(plan, steps=steps))
+
+
+def _agree(
+    groups: Iterable[Sequence[Region]],
+    entered: dict[Region, list[Contest]],
+    winners: dict[Contest, Choice],
+    options: Options,
+) -> None:
+    """Siblings that are faster in one launch all get its template, in contests of their own."""
+    agreed: dict[tuple[Contest, ...], list[Contest]] = {}
+    for group in groups:
+        contests = tuple(entered[region][0] for region in group)
+        if contests not in agreed:
+            apart = [(contest.problem, winners[contest]) for contest in contests]
+            agreed[contests] = list(contests)
+            if (shared := shared_template(apart, contests[0].device, options)) is not None:
+                own = {c: _with_candidate(c, shared) for c in contests}
+                agreed[contests] = [own[contest] for contest in contests]
+                winners.update(dict.fromkeys(own.values(), shared))
+        entered.update((r, [c]) for r, c in zip(group, agreed[contests], strict=True))
+
+
+def _with_candidate(contest: Contest, choice: Choice) -> Contest:
+    return replace(contest, candidates=list(dict.fromkeys([*contest.candidates, choice])))
 
 
 def with_temporaries(plan: Plan) -> Plan:

@@ -11,15 +11,17 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from braze import sizes
 from braze.ir.expr import Check, Dot, Expr, Load, Reduce, Scan, Value, lookups_in
 from braze.ir.graph import Store
-from braze.ir.kernel import step_along
+from braze.ir.kernel import Kernel, step_along
 from braze.ir.ops import NO_SCRATCH, TRANSCENDENTAL
 from braze.ir.tile import (
     Accumulate,
     Advance,
+    Barrier,
     Begin,
     Finish,
     Keep,
@@ -30,6 +32,7 @@ from braze.ir.tile import (
     Prefetch,
     Recall,
     Schedule,
+    Section,
     Span,
     Spread,
     Statement,
@@ -76,6 +79,10 @@ class _Tiler:
             return tuple(Phase(each, _Tiler(each).run()) for each in self._schedule.chain.phases)
         if self._schedule.panel is not None:
             return self._product()
+        if kernel.sections:
+            return tuple(self._section(*each) for each in kernel.siblings.items())
+        if self._schedule.hoists:
+            self._hoist()
         inner = [span for span in spans if span.axis in kernel.folded]
         stores = [store for store in kernel.stores if not kernel.is_crossing(store)]
         sweeps = self._sweeps([store for store in stores if kernel.is_wide(store)])
@@ -98,6 +105,19 @@ class _Tiler:
                     self._add(Finish(fold), fold, len(self._bodies) - 1)
                 self._store(list(filter(kernel.is_crossing, kernel.stores)))
         return tuple(self._bodies[0])
+
+    def _section(self, run: range, kernel: Kernel) -> Section:
+        n, body = self._schedule.spans[-2], _Tiler(replace(self._schedule, kernel=kernel)).run()
+        return Section(n.axis, range(run.start // n.tile, -(-run.stop // n.tile)), body)
+
+    def _hoist(self) -> None:
+        """No load moves up across a reduction by itself. Without a barrier, ptxas even holds back
+        those of a second pass until the operands of the first have come."""
+        kernel, looping = self._kernel, {span.axis for span in self._schedule.spans if span.loops}
+        first = set(walk(self._sweeps([])[0][0] if kernel.revisits else ()))
+        loads = (n for n in kernel.loads if not kernel.passes[n] and looping.isdisjoint(n.axes))
+        self._compute(sorted((n for n in loads if n not in first), key=lambda n: -len(n.axes)), 0)
+        self._bodies[0] += [Barrier()] * kernel.revisits
 
     def _product(self) -> tuple[Statement, ...]:
         (dot,) = self._kernel.dots
