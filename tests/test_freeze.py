@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 from torch import nn
 
 import braze
@@ -147,3 +147,35 @@ def test_it_can_be_profiled_and_checked(setups):
     assert all(k.seconds for k in braze.explain(model, x, options=FROZEN, profile=True).kernels)
     checked = torch.compile(model, backend="braze", options={**FROZEN, "check": True})
     torch.testing.assert_close(checked(x), model(x), **LIMITS)
+
+
+class Projections(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(24, n, bias) for n in (32, 16, 16))
+        self.scale = nn.Parameter(randn(16, 1))
+
+    def forward(self, x):
+        q, k = self.q(x), self.k(x)
+        v = nn.functional.linear(x, self.v.weight * self.scale, self.v.bias)
+        return q.relu(), k @ v.t()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [(1,), (5,), (5, 7)])
+def test_sibling_products_become_one(gpu, setups, bias, rows):
+    model, (first, *others) = Projections(bias).to(gpu.device), [(randn(m, 24),) for m in rows]
+    settings = {"options": FROZEN | LIBRARY_PRODUCTS, "dynamic": bool(others), **LIMITS}
+    report = gpu.matches_eager(model, *first, then=others, **settings)
+    assert len(setups) == 1
+    assert sum("mm" in call.op for call in report.library_calls) == 2
+
+
+def test_a_product_that_is_returned_or_read_as_a_whole_keeps_its_result(gpu, setups):
+    class Apart(Projections):
+        def forward(self, x):
+            return self.q(x), self.k(x).view(8, 8) @ x[0, :8, None], self.v(x).relu()
+
+    model, options = Apart(bias=True).to(gpu.device), FROZEN | LIBRARY_PRODUCTS
+    gpu.matches_eager(model, randn(4, 24), options=options, **LIMITS)
+    assert not setups

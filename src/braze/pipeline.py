@@ -39,6 +39,7 @@ from braze.matmul.gathering import gather_products
 from braze.matmul.panels import pack_panels
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
+from braze.matmul.weights import merge_weights
 from braze.memory.checker import check_storage
 from braze.memory.partitions import partition
 from braze.memory.placement import place
@@ -198,6 +199,7 @@ def compile_graph(
 
 
 def _frozen(plan: Plan, weights: Sequence[int], targets: Targets) -> tuple[Setup | None, Plan]:
+    plan = merge_weights(plan, constant_values(plan, weights), targets)
     return split_setup(pack_panels(plan, constant_values(plan, weights), targets), weights)
 
 

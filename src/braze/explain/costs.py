@@ -85,6 +85,9 @@ def _flops(kernel: Kernel) -> int:
             return (1 + (node.op.name == "fma")) * _points(kernel, node.axes)
         return 0
 
+    if kernel.sections:
+        shares = (_flops(own) * len(run) for run, own in kernel.siblings.items())
+        return sum(shares) // volume(kernel.rows[-1:])
     return sum(map(of, kernel.nodes))
 
 

@@ -50,7 +50,8 @@ def with_residual(product: Kernel, norm: Kernel) -> tuple[Kernel, Kernel] | None
     store = next(filter(_is_dense, early), None)
     if store is None or norm.rows or norm.split or len(norm.stores) == 1:
         return None
-    stored = Rewriter(known={store.body: ex.load(store.out, store.coords)})
+    element = ex.rounded(store.body, store.out.dtype)
+    stored = Rewriter(known={element: ex.load(store.out, store.coords)})
     rest = replace(norm, stores=tuple(s.rewritten(stored) for s in norm.stores if s is not store))
     first = in_reader(product, Kernel(norm.folded, (), (store,)))
     is_done = all(node.value is not product.stores[0].out for node in rest.loads)
@@ -155,8 +156,8 @@ def _streams(product: Kernel) -> bool:
 
     def is_aligned(node: Load) -> bool:
         (at,), group = node.coords, VECTOR_BYTES // node.value.dtype.itemsize
-        runs = (axis for axis in along if step_along(at, axis) == 1)
-        return any(sizes.known_factor(at - axis + axis.extent) % group == 0 for axis in runs)
+        runs = ((at - axis, axis.extent) for axis in along if step_along(at, axis) == 1)
+        return any(math.gcd(*map(sizes.known_factor, run)) % group == 0 for run in runs)
 
     return all(is_aligned(node) for node in product.loads if node.axes >= {n, k})
 

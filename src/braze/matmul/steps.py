@@ -95,13 +95,13 @@ class _Writer:
         if vendor.splits > 1:
             self._decompose(windows["a"], windows["b"], vendor.splits)
         elif grown.keys().isdisjoint(region.rows):
-            self.steps.append(self._call(windows, self._out))
+            self.steps.append(call_on(region, windows, self._out))
             self.steps += [region.epilogue.launch] if region.epilogue else []
         else:
             if "bias" in region.arguments:
                 windows["bias"] = self._copy("bias", grown)
             out = self._temporary("out", [grown.get(axis, axis.extent) for axis in region.rows])
-            self.steps.append(self._call(windows, out))
+            self.steps.append(call_on(region, windows, out))
             result = ex.load(out.value, (offset_in(out, region.rows),))
             self._launch(plain(region.rows, (), self._stores(result, with_epilogue=True)))
 
@@ -177,15 +177,6 @@ class _Writer:
         value = Value(f"{like}.{name}", (sizes.product(room),), dtype, like.device)
         return Window(value, tuple(shape), sizes.dense_strides(room, order))
 
-    def _call(self, windows: Mapping[str, Window], out: Window) -> Call:
-        """The library call, on other tensors."""
-        call, arguments = self._region.call, {**self._region.arguments, **windows}
-        assert call.native is not None
-        tensors = tuple(x for x in arguments.values() if isinstance(x, Window))
-        values = (*arguments.values(), *call.native.arguments[len(arguments) :])
-        native = replace(call.native, arguments=values)
-        return replace(call, operands=tensors, given=(out,), native=native)
-
     def _decompose(self, a: Window, b: Window, splits: int) -> None:
         region, (m, n) = self._region, self._out.shape
         part, chunk = Axis(region.k.number + 1, splits), sizes.floordiv(region.k.extent, splits)
@@ -215,6 +206,16 @@ class _Writer:
     def _launch(self, kernel: Kernel) -> None:
         self.steps.append(Launch((kernel,), tuple(dict.fromkeys(self._origins))))
         self._origins = self._region.call.origins
+
+
+def call_on(region: Region, windows: Mapping[str, Window], out: Window) -> Call:
+    """The library call, on other tensors."""
+    call, arguments = region.call, {**region.arguments, **windows}
+    assert call.native is not None
+    tensors = tuple(x for x in arguments.values() if isinstance(x, Window))
+    values = (*arguments.values(), *call.native.arguments[len(arguments) :])
+    native = replace(call.native, arguments=values)
+    return replace(call, operands=tensors, given=(out,), native=native)
 
 
 def scaled(region: Region, total: Expr) -> Expr:
