@@ -172,7 +172,8 @@ def test_a_norm_is_rounded_as_if_it_were_stored(gpu, dtype):
 
     # Each result is the difference of two terms, which shows their last bits.
     pick = (torch.eye(32) - torch.eye(32).roll(1, 1)).to(dtype)
-    args = gpu.copies((randn(1, 32, dtype=dtype) / 64 + 1, torch.ones(32, dtype=dtype), pick, -pick))
+    x, gain = randn(1, 32, dtype=dtype) / 64 + 1, torch.ones(32, dtype=dtype)
+    args = gpu.copies((x, gain, pick, -pick))
     got, _ = gpu.compile(project, graphs := [], options=forced(VECTOR))(*args)
     assert len(graphs[0].plan.steps) == 1
     assert torch.equal(got, F.linear(gpu.compile(apart)(*args[:2]), args[2]))

@@ -187,7 +187,7 @@ def _over_rows(product: Kernel, reader: Kernel) -> Kernel | None:
 
 
 def _inlined(product: Kernel, reader: Kernel) -> Kernel | None:
-    (m, n), (store,) = product.rows, product.stores
+    n, (store,) = product.rows[1], product.stores
     row, loads = store.coords[0] - n, _loads_of(reader, store.out)
     points = len(loads) * sizes.hint(reader.rows[1].extent)
     if n in sizes.leaves(row) or points > sizes.hint(n.extent):
