@@ -130,13 +130,14 @@ def test_a_reader_does_not_overwrite_the_operand(gpu, template, m):
 
 @BOTH
 @pytest.mark.parametrize("turn", [by_halves, by_neighbours])
-def test_rotation_and_a_write_to_a_cache_are_epilogues(gpu, template, m, turn):
+@pytest.mark.parametrize("heads", [2, 4])
+def test_rotation_and_a_write_to_a_cache_are_epilogues(gpu, template, m, turn, heads):
     def step(x, q, k, v, cos, sin, keys, values, position):
         keys.index_copy_(2, position, rotated(F.linear(x, k), cos, sin, turn)[:, :, None])
         values.index_copy_(2, position, F.linear(x, v).view(m, 2, 1, 16))
         return rotated(F.linear(x, q), cos, sin, turn)
 
-    weights = whole(64, 16), whole(32, 16), whole(32, 16)
+    weights = whole(heads * 16, 16), whole(32, 16), whole(32, 16)
     rest = whole(m, 1, 16), whole(m, 1, 16), whole(m, 2, 3, 16), whole(m, 2, 3, 16)
     assert launches(gpu, template, step, whole(m, 16), *weights, *rest, torch.tensor([1])) == 1
 

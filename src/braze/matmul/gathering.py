@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from braze.fuse.ordering import Ordering
 from braze.hardware import Gpu, Targets
+from braze.interning import derived
 from braze.ir.expr import Load, Value
 from braze.ir.graph import Call, Origin, storage_owners
 from braze.ir.kernel import Kernel, Launch, Plan
@@ -27,6 +28,7 @@ def gather_products(plan: Plan, targets: Targets) -> Plan:
     gatherer = _Gatherer(plan, targets)
     if not gatherer.products:
         return plan
+    gatherer = _Gatherer(replace(plan, steps=tuple(gatherer.untangled())), targets)
     gatherer.take_residuals()
     gatherer.take_readers()
     gatherer.take_siblings()
@@ -51,6 +53,11 @@ class _Gatherer:
             for value in step.reads:
                 self._readers[value].add(k)
 
+    @derived
+    def _order(self) -> Ordering:
+        """Of the steps as they are once the residual sums have moved."""
+        return Ordering(list(self._steps.values()), self._owners)
+
     def _is_product(self, step: Launch | Call, fusing: set[Origin]) -> bool:
         if not isinstance(step, Launch) or fusing.isdisjoint(step.origins):
             return False
@@ -63,6 +70,19 @@ class _Gatherer:
             and isinstance(kernel.rows[1].extent * kernel.folded[0].extent, int)
         )
 
+    def untangled(self) -> Iterator[Launch | Call]:
+        """The steps, with a reader of several products cut into an epilogue for each."""
+        feeding: dict[int | None, list[Kernel]] = defaultdict(list)
+        for k in sorted(self.products):
+            feeding[self._only_reader(k)].append(self._launch(k).kernel)
+        for k, step in self._steps.items():
+            if isinstance(step, Launch) and len(feeding[k]) > 1:
+                loaded = self._storage(node.value for node in step.kernel.loads)
+                if loaded.isdisjoint(self._storage(step.overwrites)):
+                    yield from map(step.running, grafts.by_product(feeding[k], step.kernel))
+                    continue
+            yield step
+
     def take_residuals(self) -> None:
         """Only from the very next step, so the order stays as it is."""
         for k in sorted(self.products):
@@ -71,7 +91,6 @@ class _Gatherer:
                 if pair := grafts.with_residual(product.kernel, norm.kernel):
                     self._put(k, product.running(pair[0]))
                     self._put(k + 1, norm.running(pair[1]))
-        self._order = Ordering(list(self._steps.values()), self._owners)
 
     def take_readers(self) -> None:
         for k in sorted(self.products):

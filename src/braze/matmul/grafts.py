@@ -7,7 +7,7 @@ gives None where its kernels do not fit. That they may run at once is for the ca
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from braze import sizes
@@ -42,6 +42,18 @@ def in_reader(product: Kernel, reader: Kernel) -> Kernel | None:
         return None
     shaped = (_over_rows(product, each) for each in _unrolled(reader))
     return next(filter(None, (each and _inlined(product, each) for each in shaped)), None)
+
+
+def by_product(products: Sequence[Kernel], reader: Kernel) -> list[Kernel]:
+    """A pointwise `reader` in parts, if each store fits just one of `products`. Else it, whole."""
+    parts = []
+    for product in products:
+        out = product.stores[0].out
+        own = (s for s in reader.stores if _loads_of(replace(reader, stores=(s,)), out))
+        parts.append(replace(reader, stores=tuple(own)))
+    stores = [store for part in parts for store in part.stores]
+    is_cut = not reader.folded and len(stores) == len({*stores}) == len(reader.stores)
+    return parts if is_cut and all(map(in_reader, products, parts)) else [reader]
 
 
 def with_residual(product: Kernel, norm: Kernel) -> tuple[Kernel, Kernel] | None:
