@@ -35,9 +35,11 @@ from braze.ir.program import Program
 from braze.lower import lower
 from braze.lower.attention import ATTENTION
 from braze.matmul.chains import join_chains, stores_scores
+from braze.matmul.gathering import gather_products
 from braze.matmul.panels import pack_panels
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
+from braze.matmul.weights import merge_weights
 from braze.memory.checker import check_storage
 from braze.memory.partitions import partition
 from braze.memory.placement import place
@@ -140,6 +142,8 @@ def compile_graph(
         ),
     }
     storage_passes: Passes = {
+        # Plan -> Plan: a GPU's products share launches with their siblings, readers and norm
+        "gather": functools.partial(gather_products, targets=targets),
         # Plan -> Plan: independent kernels of one form share a launch
         "pack": pack,
         # Plan -> Plan: in-place writes, arenas and frees
@@ -195,6 +199,7 @@ def compile_graph(
 
 
 def _frozen(plan: Plan, weights: Sequence[int], targets: Targets) -> tuple[Setup | None, Plan]:
+    plan = merge_weights(plan, constant_values(plan, weights), targets)
     return split_setup(pack_panels(plan, constant_values(plan, weights), targets), weights)
 
 

@@ -8,8 +8,8 @@ import torch
 
 from braze.build.toolchain import Variant
 from braze.gpu.tiles import Tiles, element
-from braze.ir.expr import Apply, Dot, Expr, Load, Value, const
-from braze.ir.tile import Let, Matrix, Multiply, Statement
+from braze.ir.expr import Apply, Dot, Expr, Load, Scores, Value, const
+from braze.ir.tile import Blend, Feed, Let, Matrix, Multiply, Statement
 from braze.ir.types import F32
 from braze.sizes import Size
 from braze.tile.text import Text
@@ -58,7 +58,17 @@ def load_shifted(buffer, starts, count, ROWS: tl.constexpr, WIDTH: tl.constexpr)
 
 
 class Dots:
-    def __init__(self, tiles: Tiles, text: Text, variant: Variant) -> None:
+    def __init__(
+        self,
+        tiles: Tiles,
+        text: Text,
+        variant: Variant,
+        statements: Callable[[Sequence[Statement]], None],
+        stored: Callable[[Load], str],
+    ) -> None:
+        """The last two are the printer's, for what a factor needs."""
+        self._statements = statements
+        self._stored = stored
         self._tiles = tiles
         self._text = text
         self._variant = variant
@@ -102,36 +112,61 @@ class Dots:
         shape = [span.tile for span in self._tiles.schedule.spans if span.axis in rows]
         self._text.line(f"{self._text.name(dot)} = tl.zeros({shape}, tl.float32)")
 
-    def multiply(
-        self,
-        step: Multiply,
-        statements: Callable[[Sequence[Statement]], None],
-        stored: Callable[[Load], str],
-    ) -> None:
+    def multiply(self, step: Multiply) -> None:
         """The folded axis is the second dimension of one factor, and the first of the other."""
-        dot, line, (m, n, k) = step.dot, self._text.line, self._tiles.schedule.spans[-3:]
+        m, n, k = self._tiles.schedule.spans[-3:]
+        for side, spans in enumerate([(m, k), (k, n)]):
+            self.feed(Feed(step.dot, side, spans, step.factors[side]))
+        self._add(step.dot)
+
+    def feed(self, feed: Feed) -> None:
+        """A factor that goes straight from memory to the matrix units never sees a register."""
+        dot, body, factor = feed.dot, feed.body, feed.dot.factors[feed.side]
+        if feed.twin is not None:
+            self._text.line(f"{self._text.name(dot)}_b = {self._text.name(feed.twin)}_b")
+            return
+        with self._tiles.facing(feed.spans):
+            direct = _stored_factor(factor, dot.dtype)
+            if direct is not None and Let(direct) in body and dot.over[0] in direct.axes:
+                self._statements([each for each in body if each not in (Let(direct), Let(factor))])
+                self._factor(dot, feed.side, self._stored(direct))
+            else:
+                self._statements(body)
+                self._factor(dot, feed.side, self._narrowed(dot, factor))
+
+    def score(self, scores: Scores) -> None:
+        name = self._text.name(scores)
+        self._text.line(f"{name} = tl.dot({name}_a, {name}_b.T{self._settings(scores)})")
+
+    def accumulate(self, dot: Dot) -> None:
+        """Its first factor is a tile of attention's weights, and the second has been fed."""
+        if isinstance(dot, Blend):
+            spread = self._text.name(dot.spread)
+            self._factor(dot, 0, f"{spread}_terms.to({element(dot.dtype)})")
+            self._text.line(f"{self._text.name(dot)} *= {spread}_fade")
+        else:
+            self._factor(dot, 0, self._narrowed(dot, dot.factors[0]))
+        self._add(dot)
+
+    def _add(self, dot: Dot) -> None:
         name = self._text.name(dot)
-        sides = zip("ab", dot.factors, step.factors, ([m, k], [k, n]), strict=True)
-        for side, factor, body, spans in sides:
-            with self._tiles.facing(spans, k):
-                # A factor that goes straight from memory to the matrix units never sees a register.
-                direct = stored_factor(factor, dot.dtype)
-                if direct is not None and Let(direct) in body:
-                    statements([each for each in body if each not in (Let(direct), Let(factor))])
-                    tile = stored(direct)
-                else:
-                    statements(body)
-                    tile, live = self._text.name(factor), self._tiles.mask({k.axis})
-                    tile = tile if live is None else f"tl.where({live}, {tile}, 0.0)"
-                    tile += f".to({element(dot.dtype)})"
-                shape = [span.tile for span in spans]
-                if self._tiles.shape(factor.axes) != shape:
-                    tile = f"tl.broadcast_to({tile}, {shape})"
-                line(f"{name}_{side} = {tile}")
-        settings = ", input_precision='ieee'" * (dot.dtype is torch.float32)
+        self._text.line(f"{name} = tl.dot({name}_a, {name}_b, {name}{self._settings(dot)})")
+
+    def _settings(self, dot: Dot) -> str:
         if dot.dtype.itemsize == 1 and not dot.is_fast:
-            settings = f", max_num_imprecise_acc={k.tile}"
-        line(f"{name} = tl.dot({name}_a, {name}_b, {name}{settings})")
+            return f", max_num_imprecise_acc={self._tiles.schedule.spans[-1].tile}"
+        return ", input_precision='ieee'" * (dot.dtype is torch.float32)
+
+    def _narrowed(self, dot: Dot, factor: Expr) -> str:
+        tile, live = self._text.name(factor), self._tiles.mask(dot.over)
+        tile = tile if live is None else f"tl.where({live}, {tile}, 0.0)"
+        return f"{tile}.to({element(dot.dtype)})"
+
+    def _factor(self, dot: Dot, side: int, tile: str) -> None:
+        shape = [span.tile for span in self._tiles.tiled]
+        if self._tiles.shape(dot.factors[side].axes) != shape:
+            tile = f"tl.broadcast_to({tile}, {shape})"
+        self._text.line(f"{self._text.name(dot)}_{'ab'[side]} = {tile}")
 
     def _name(self, matrix: Matrix) -> str:
         return f"{matrix.buffer}_tiles{self._descriptors.index(matrix)}"
@@ -148,7 +183,7 @@ def _corner(matrix: Matrix) -> str:
     return f"[{matrix.outer.axis}_at, {matrix.inner.axis}_at]"
 
 
-def stored_factor(factor: Expr, dtype: torch.dtype) -> Load | None:
+def _stored_factor(factor: Expr, dtype: torch.dtype) -> Load | None:
     """The load that `factor` is, with zeros under its mask, if the matrix units can take that.
 
     The two kinds of 8-bit float may meet in one product.

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from braze.build.toolchain import ALIGNMENT, Variant
-from braze.gpu.attention import Attention
 from braze.gpu.dots import LOAD_SHIFTED, Dots
 from braze.gpu.folds import Folds
 from braze.gpu.tiles import TYPES, Tiles, applied, element, full
@@ -32,6 +31,7 @@ from braze.ir.tile import (
     PROGRAM,
     Accumulate,
     Advance,
+    Barrier,
     Begin,
     Facing,
     Feed,
@@ -39,6 +39,7 @@ from braze.ir.tile import (
     Let,
     Loop,
     Multiply,
+    Section,
     Statement,
     TileCode,
     Tour,
@@ -115,8 +116,7 @@ class _Printer:
         self._use = self._text.name
         self._tiles = Tiles(code.schedule, variant, self._text)
         self._folds = Folds(self._tiles, self._text, gpu.warp)
-        self._dots = Dots(self._tiles, self._text, variant)
-        self._attention = Attention(self._tiles, self._text)
+        self._dots = Dots(self._tiles, self._text, variant, self._statements, self._stored)
         self._is_unmasked = False
         self._fenced = False
         self._reread: frozenset[Value] = frozenset()  # by any sweep so far
@@ -184,17 +184,24 @@ class _Printer:
                         self._statements(statement.body)
                     self._loop, self._fenced = None, False
                 case Tour():
-                    self._is_unmasked = statement.visit.is_unmasked
-                    self._attention.tour(statement, self._statements)
+                    self._tour(statement)
                 case Facing(spans, inside):
                     with self._tiles.facing(spans):
                         self._statements(inside)
                 case Feed():
-                    self._attention.feed(statement, self._statements, self._stored)
+                    self._dots.feed(statement)
                 case Let(Scores() as scores):
-                    self._attention.score(scores)
+                    self._dots.score(scores)
                 case Accumulate(Dot() as dot):
-                    self._attention.accumulate(dot)
+                    self._dots.accumulate(dot)
+                case Barrier():
+                    self._text.line("tl.debug_barrier()")
+                case Section(axis, blocks, own):
+                    block = self._tiles.size(self._code.schedule.blocks[axis])
+                    test = f"({block} >= {blocks.start}) & ({block} < {blocks.stop})"
+                    with self._text.block(f"if {test}:"):
+                        self._statements(own)
+                    self._fenced = False
                 case Let(node) if node not in tailed:
                     self._text.line(f"{self._use(node)} = {self._value(node)}")
                 case Store():
@@ -202,7 +209,7 @@ class _Printer:
                 case Begin(Dot() as dot):
                     self._dots.begin(dot)
                 case Multiply():
-                    self._dots.multiply(statement, self._statements, self._stored)
+                    self._dots.multiply(statement)
                 case Finish(Dot()):
                     pass  # the matrix units leave no partial sums
                 case Begin(fold):
@@ -213,6 +220,21 @@ class _Printer:
                     self._folds.finish(fold)
                 case Advance(fold):
                     self._folds.advance(fold)
+
+    def _tour(self, tour: Tour) -> None:
+        line, span, visit = self._text.line, tour.span, tour.visit
+        first, following = self._use(visit.tile), self._use(tour.following)
+        number, index = f"{span.axis}_next", f".to({TYPES[self._tiles.index_type]})"
+        if moves := visit.step in tour.following.axes:
+            line(f"{number} = {first}")
+        else:  # Triton 3.6 cannot pipeline a loop that hands on what it did not compute
+            number = f"tl.where({visit.step} == 0, {first}, {following})"
+        self._is_unmasked = visit.is_unmasked
+        with self._text.block(f"for {visit.step} in range({self._use(visit.count)}{index}):"):
+            self._tiles.enter(span, f"{number}{index} * {span.tile}")
+            self._statements(tour.body)
+            if moves:
+                line(f"{number} = {following}")
 
     def _value(self, node: Expr) -> str:
         tiles = self._tiles

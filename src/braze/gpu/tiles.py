@@ -99,7 +99,7 @@ class Tiles:
             self._spread(span)
 
     @contextmanager
-    def facing(self, spans: Sequence[Span], folded: Span | None = None) -> Iterator[None]:
+    def facing(self, spans: Sequence[Span]) -> Iterator[None]:
         """Within this, tiles lie along `spans`."""
         outer, self.tiled = self.tiled, list(spans)
         for span, before in zip(spans, outer, strict=True):

@@ -12,6 +12,8 @@ from typing import TypeAlias
 
 import torch
 
+OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
+
 
 @dataclass(frozen=True)
 class Cpu:

@@ -69,6 +69,7 @@ class Kernel:
     split: Split | None = None
     template: Template | None = None
     visits: tuple[Visit, ...] = ()
+    sections: tuple[range, ...] = ()  # if any: for each store, the run of N that it is made in
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -117,6 +118,14 @@ class Kernel:
             depth[node] = sweeps + max(map(depth.__getitem__, node.operands), default=0)
         return depth
 
+    @derived
+    def siblings(self) -> dict[range, Kernel]:
+        """What each section computes. None of it may be evaluated elsewhere, and it fills tiles."""
+        stores: dict[range, list[Store]] = {section: [] for section in self.sections}
+        for section, store in zip(self.sections, self.stores, strict=False):
+            stores[section].append(store)
+        return {at: replace(self, stores=tuple(own), sections=()) for at, own in stores.items()}
+
     @property
     def scans(self) -> bool:
         return any(isinstance(node, Scan) for node in self.nodes)
@@ -150,7 +159,7 @@ class Kernel:
         stores = tuple(store.rewritten(rewrite) for store in self.stores)
         visits = tuple(visit.rewritten(rewrite) for visit in self.visits)
         rows, folded = rewrite.axes(self.rows), rewrite.axes(self.folded)
-        return Kernel(rows, folded, stores, split, self.template, visits)
+        return replace(self, rows=rows, folded=folded, stores=stores, split=split, visits=visits)
 
     def flattened(self, axes: Sequence[Axis]) -> Kernel:
         """With `axes` replaced by one axis that runs over them in row-major order."""

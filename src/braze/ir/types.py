@@ -58,6 +58,8 @@ FORMATS: Mapping[torch.dtype, Format] = {
     torch.float64: Format("f64", F64),
 }
 
+HALVES = (torch.float16, torch.bfloat16)
+
 # No op is lowered for the 8-bit floats, but a matrix product can read them.
 LOADABLE: Mapping[torch.dtype, Format] = {
     **FORMATS,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from braze import sizes
-from braze.hardware import Gpu
+from braze.hardware import OLDEST_ARCH, Gpu
 from braze.ir.template import SMALLEST_MATRIX_TILE, Template
+from braze.ir.types import HALVES
 from braze.sizes import Size
 
-OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
 WIDEST_HEAD = 256
 FEW_ROWS = 64  # that one program takes all of
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
@@ -19,7 +19,7 @@ MOST_PARTS = 32
 def has_attention(gpu: Gpu, dtype: torch.dtype, *widths: Size) -> bool:
     is_recent = not isinstance(gpu.arch, int) or gpu.arch >= OLDEST_ARCH
     fit = all(sizes.bounds(width)[1] <= WIDEST_HEAD for width in widths)
-    return is_recent and fit and dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return is_recent and fit and dtype in (*HALVES, torch.float32)
 
 
 def attention_tile(

@@ -13,6 +13,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load
 from braze.ir.graph import Stage, Window, coordinates
 from braze.ir.ops import SUM
+from braze.ir.types import HALVES
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.calls import add_call, new_window
 from braze.lower.pointwise import multiply_add
@@ -22,7 +23,6 @@ aten = torch.ops.aten
 RULES = Rules()
 
 CHANNELS_LAST = (0, 2, 3, 1)
-HALVES = (torch.float16, torch.bfloat16)
 WIDEST_DEPTHWISE = 15  # taps in a row, which a CPU unrolls
 LARGEST_DEPTHWISE = 16  # taps in all, which a GPU unrolls; 25 leave it short of registers
 NEAR = 16  # steps that are searched for an input's stage

@@ -20,6 +20,7 @@ from braze.ir.expr import Apply, Const, Dot, Expr, Load, Scores, Value, axes_of
 from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.template import Template
+from braze.ir.types import HALVES
 from braze.ir.walk import Rewriter
 from braze.lower.attention import ATTENTION, FEWEST_KEYS, MOST_STORED, WIDEST_HEAD
 from braze.lower.attention_tiles import attention_tile, has_attention
@@ -40,7 +41,6 @@ from braze.sizes import Axis, Leaf, Size
 FARTHEST = 32  # steps, from the first of a chain to its last
 TEMPLATE = Template(256, WIDEST_HEAD, DEPTH)  # of a CPU
 LONGEST_IDLE = 512  # keys, that a few programs may sweep while most of a GPU waits
-HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Factors(NamedTuple):

@@ -9,11 +9,11 @@ from typing import TypeAlias
 import torch
 
 from braze.errors import OptionError
+from braze.hardware import OLDEST_ARCH
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 
 VECTOR_BYTES = 16
-OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
 MOST_WARPS = 16
 PER_WARP = 4096  # totals, which leaves each thread half of its registers
 PER_PROGRAM = 32768  # and the multiprocessor

@@ -12,8 +12,8 @@ from braze.hardware import Cpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Call, Window
-from braze.ir.types import I32
-from braze.lower.convolution import CHANNELS_LAST, HALVES, VECTOR
+from braze.ir.types import HALVES, I32
+from braze.lower.convolution import CHANNELS_LAST, VECTOR
 from braze.lower.layouts import dense_order
 from braze.sizes import Axis, Size
 
