@@ -17,6 +17,7 @@ from benchmarks import together
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import ENGINES
 from benchmarks.targets import PRODUCT_TARGETS
+from benchmarks.worker import own_times
 
 CALLS = 7
 HINTS = (2, 64, 4096)
@@ -101,11 +102,11 @@ def kernel_times(calls):
         torch.cuda.synchronize()
     totals = []
     on_device = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    for event in sorted(on_device, key=lambda event: event.time_range.start):
+    for event, us in own_times(e for e in on_device if not e.is_user_annotation):
         if "ArgMin" in event.name:
             totals.append(0.0)
-        elif totals and not event.name.startswith("Memset") and not event.is_user_annotation:
-            totals[-1] += event.time_range.elapsed_us()
+        elif totals and not event.name.startswith("Memset"):
+            totals[-1] += us
     assert len(totals) == len(calls) * CALLS, "the profiler lost events"
     return [statistics.median(totals[k :: len(calls)]) for k in range(len(calls))]
 

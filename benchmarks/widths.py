@@ -17,7 +17,7 @@ from benchmarks import together
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import ENGINES
 from benchmarks.targets import SWEEP_LIMIT
-from benchmarks.worker import PROFILED_CALLS, device_events
+from benchmarks.worker import PROFILED_CALLS, device_events, own_times
 
 ELEMENTS = 1 << 26
 WIDTHS = (64, 200, 511, 1024, 3001, 5120, 8192, 16384, 24000, 50257, 131072)
@@ -67,7 +67,7 @@ def timed(op, width, fns):
             lambda outputs=outputs: torch.autograd.grad(outputs.pop(), args, upstream),
         )
         for direction, call in zip(DIRECTIONS, calls, strict=True):
-            total = sum(event.time_range.elapsed_us() for event in device_events(call))
+            total = sum(us for _, us in own_times(device_events(call)))
             points[direction][engine] = total / PROFILED_CALLS
     return list(points.values())
 

@@ -92,8 +92,8 @@ class Steps:
             events = device_events(self.call)
         torch.cuda.empty_cache()
         times = defaultdict(list)
-        for event in events:
-            times[event.name].append(event.time_range.elapsed_us())
+        for event, us in own_times(events):
+            times[event.name].append(us)
         kernels = [
             {"name": name, "us": sum(us) / PROFILED_CALLS, "launches": len(us) / PROFILED_CALLS}
             for name, us in times.items()
@@ -162,6 +162,15 @@ def device_events(call):
         torch.cuda.synchronize()
     on_device = torch.autograd.DeviceType.CUDA
     return [e for e in profile.events() if e.device_type == on_device and not e.is_user_annotation]
+
+
+def own_times(events):
+    """Each event with the microseconds that it adds. A kernel may start early and then wait."""
+    busy_until = -math.inf
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        start, end = max(event.time_range.start, busy_until), event.time_range.end
+        yield event, max(end - start, 0)
+        busy_until = max(busy_until, end)
 
 
 def main():

@@ -91,9 +91,13 @@ class _Language(types.ModuleType):
 
     @staticmethod
     def inline_asm_elementwise(asm, constraints, args, *_):
-        assert asm.startswith("ex2.approx.ftz")
-        result = np.exp2(_data(args[0]))
-        return _tensor(result * (result >= np.finfo(np.float32).tiny), tl.float32)
+        if "griddepcontrol" in asm or "prefetch" in asm:
+            return None  # kernels run in turn here, and there is no cache
+        if asm.startswith("cvt.rn.bf16x2.f32"):
+            return args[0].to(tl.bfloat16).to(tl.float32)
+        function = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
+        result = function[asm.split()[0]](_data(args[0]))
+        return _tensor(result * (abs(result) >= np.finfo(np.float32).tiny), tl.float32)
 
     @staticmethod
     def device_assert(holds, message):

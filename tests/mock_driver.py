@@ -38,6 +38,21 @@ FAILED = 999
 SYMBOLS = {}
 
 
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_int * 3),
+        ("block", c_int * 3),
+        ("shared_bytes", c_int),
+        ("stream", WORD),
+        ("attributes", POINTER(LaunchAttribute)),
+        ("count", c_int),
+    )
+
+
 def symbol(name, *parameters):
     """Exports a method of the present `Driver`."""
 
@@ -66,6 +81,8 @@ class Driver:
         self.graphs = {}
         self.blocks = defaultdict(list)  # by stream, pool and size
         self.refuses = None  # "capture" or "library"
+        self.overlaps = False  # whether the kernels loaded from now on say so
+        self.attributes = []  # of all launches so far
         self.lock = threading.Lock()
 
     def submit(self, stream, work):
@@ -112,6 +129,16 @@ class Driver:
             words.append(c_int64.from_address(parameters[len(words)]).value)
         args = (c_int64 * len(words))(*words)
         self.submit(stream, lambda: KERNEL(function)(args, 0, programs))
+
+    @symbol("cuLaunchKernelEx", POINTER(LaunchConfig), WORD, OUT, WORD)
+    def launch_with(self, config, function, parameters, extra):
+        config = config.contents
+        self.attributes += [(a.id, a.value[0]) for a in config.attributes[: config.count]]
+        self.launch(function, config.grid[0], config.stream, parameters, extra)
+
+    @symbol("cuDriverGetVersion", INTS)
+    def version(self, version):
+        version[0] = 13000
 
     @symbol("cuMemcpyDtoDAsync_v2", WORD, WORD, WORD, WORD)
     def copy(self, target, source, length, stream):
@@ -220,6 +247,9 @@ def install(monkeypatch, folder):
     loader.torch_library()
     driver, load_kernel = Driver(), loader._Host.load_kernel
 
+    def as_a_gpus(host, index):
+        return load_kernel(host, index)[0], 1, 0, driver.overlaps
+
     def open_pool(device, stream):
         driver.thread.pool = stream + 1
         return functools.partial(setattr, driver.thread, "pool", None)
@@ -227,7 +257,7 @@ def install(monkeypatch, folder):
     patches = [
         (loader, "_native", build_executor(folder)),
         (loader, "torch_library", Library),
-        (loader._Host, "load_kernel", lambda host, k: (load_kernel(host, k)[0], 1, 0)),
+        (loader._Host, "load_kernel", as_a_gpus),
         (loader._Host, "open_pool", staticmethod(open_pool)),
         (partitions, "can_record", lambda *_: True),
         (placement, "_may_be_recorded", lambda _: True),

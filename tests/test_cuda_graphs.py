@@ -118,6 +118,16 @@ def test_a_steady_loop_is_one_replay_that_sees_new_data(gpu, fn, shape):
         close(compiled(x, w), fn(x, w))
 
 
+@on_mock
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_only_a_kernel_that_waits_by_itself_is_launched_early(gpu, overlaps):
+    gpu.driver.overlaps = overlaps
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    gpu.settle(lambda: compiled(x, w))
+    close(compiled(x.normal_(), w), chain(x, w))
+    assert set(gpu.driver.attributes) == ({(6, 1)} if overlaps else set())
+
+
 def test_results_are_never_overwritten(gpu):
     x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
     gpu.settle(lambda: compiled(x, w))

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Engine, randn, sample
+from harness import LIBRARY_PRODUCTS, Engine, randn, sample
 
 from braze import Report, hardware
 from braze.backend import Backend
@@ -102,6 +102,22 @@ def widths(ptx):
 def test_accesses_are_16_bytes_wide(fn, shapes, dynamic):
     (ptx,) = build(hardware.H100, "ptx", fn, *(sample(BF16, *s) for s in shapes), dynamic=dynamic)
     assert widths(ptx) == {16}
+
+
+def test_the_pieces_of_a_concatenation_are_loaded_as_vectors():
+    pieces = [sample(BF16, 512, 768) for _ in range(3)]
+    (ptx,) = build(hardware.H100, "ptx", lambda *pieces: torch.cat(pieces, 1), *pieces)
+    assert widths(ptx) == {16}
+
+
+def test_a_loop_that_writes_in_place_still_loads_ahead():
+    def fn(x, w):
+        y = (x @ w).sin()
+        return y @ w, y.sum(0)
+
+    args = torch.empty(65536, 512, dtype=BF16), sample(BF16, 512, 512)
+    first, _ = build(hardware.H100, "ptx", fn, *args, **LIBRARY_PRODUCTS)
+    assert b"cp.async.cg" in first
 
 
 def test_contraction_is_off():

@@ -1,6 +1,6 @@
 """Fits the polynomials of the CPU math functions, and prints `prelude/coefficients.h`.
 
-With the argument `tail`, it prints the polynomial of the GPU's half-precision GELU instead.
+With the argument `tail`, it prints the polynomials of the GPU's half-precision GELU instead.
 
 Each fit minimises the largest weighted error. Coefficients are rounded one at a time from the
 lowest, and the rest are fitted again, so that they make up for the rounding.
@@ -88,6 +88,18 @@ def normal_tail():
     return fit(x, np.log(np.vectorize(math.erfc)(x / ROOT2) / 2), np.ones_like(x), 8)
 
 
+def gelu_slope():
+    """log(GELU'(-x) / (zero - x)), and that zero. The error is the slope's relative error."""
+
+    def slope(x):
+        return math.erfc(x / ROOT2) / 2 - x * math.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+    zero, x = 0.75, nodes(0, 5)
+    for _ in range(40):
+        zero += 2 * slope(zero)
+    return fit(x, np.log(np.vectorize(slope)(x) / (zero - x)), np.ones_like(x), 8), zero
+
+
 def pieces(function, limit, binades, steep, count, degree):
     """Rows of a table for `sigmoidal`: the centres, then the coefficients from the lowest.
 
@@ -139,4 +151,8 @@ def main():
 
 
 if __name__ == "__main__":
-    print(*normal_tail(), sep=", ") if sys.argv[1:] == ["tail"] else main()
+    if sys.argv[1:] == ["tail"]:
+        slope, zero = gelu_slope()
+        print(braced(normal_tail()), braced(slope), zero, sep="\n")
+    else:
+        main()

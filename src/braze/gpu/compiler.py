@@ -30,12 +30,13 @@ class TritonSource:
     options: Mapping[str, object]
     keeps_ptx: bool
     shared_bytes: int  # that the kernel may use
+    overlaps: bool = False  # as for a `Binary`
 
     def build(self) -> Callable[[], Binary]:
         request = asdict(self)
         key = (_triton_version(), request)
         job = jobs.start(key, ".cubin", functools.partial(_compile, request))
-        return lambda: _binary(job.result())
+        return lambda: _binary(job.result(), self.overlaps)
 
 
 def _triton_version() -> str:
@@ -53,7 +54,7 @@ def _compile(request: dict[str, Any]) -> bytes:
         raise InternalError(problem) from None
 
 
-def _binary(answer: bytes) -> Binary:
+def _binary(answer: bytes, overlaps: bool) -> Binary:
     header, _, image = answer.partition(b"\n")
     facts = json.loads(header)
-    return Binary(image, ptx=facts.pop("ptx").encode(), **facts)
+    return Binary(image, ptx=facts.pop("ptx").encode(), overlaps=overlaps, **facts)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from braze.build.toolchain import ALIGNMENT, Variant
+from braze.gpu import instructions, overlap
 from braze.gpu.dots import LOAD_SHIFTED, Dots
-from braze.gpu.folds import Folds
+from braze.gpu.folds import PER_THREAD, Folds
 from braze.gpu.tiles import TYPES, Tiles, applied, element, full
 from braze.hardware import Gpu
 from braze.ir.expr import Apply, Check, Const, Dot, Expr, Index, Load, Scalar, Test, Value
 from braze.ir.graph import Store
+from braze.ir.kernel import step_along
 from braze.ir.ops import MAX, MIN, SUM
 from braze.ir.tile import (
     PROGRAM,
@@ -26,6 +29,7 @@ from braze.ir.tile import (
     TileCode,
 )
 from braze.ir.types import BOOL, FORMATS, LOADABLE
+from braze.ir.walk import walk
 from braze.tile.text import Text
 
 HEADER = """\
@@ -41,17 +45,6 @@ def philox(key, low, high):
     word, _, _, _ = tl.philox(key, low, high, low * 0, low * 0)
     return word.to(tl.int32, bitcast=True)
 """
-
-_QUICK_EXP = {
-    "cuda": """
-@triton.jit
-def quick_exp(x):
-    return tl.inline_asm_elementwise(
-        "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, True, 1
-    )
-""",
-    "hip": "\nquick_exp = tl.exp\n",
-}
 
 # A search with 32 probes a round, since each round waits for memory.
 _FIND_ROW = """
@@ -100,6 +93,8 @@ class _Printer:
         text.line("@triton.jit")
         parameters = "table, rows" if code.packed else ", ".join(map(str, code.parameters))
         with text.block(f"def {code.name}({parameters}):"):
+            for line in overlap.opening(code, self._variant, self._gpu):
+                text.line(line)
             self._dots.describe()
             with self._programs():
                 if code.packed:
@@ -108,7 +103,8 @@ class _Printer:
                 self._statements(code.body)
         helpers = {
             "philox(": _PHILOX,
-            "quick_exp(": _QUICK_EXP[self._gpu.backend],
+            **instructions.definitions(self._gpu, code.schedule.multiplies),
+            "prefetch(": overlap.PREFETCH,
             "find_row(": _FIND_ROW,
             "load_shifted(": LOAD_SHIFTED,
         }
@@ -183,6 +179,10 @@ class _Printer:
         if isinstance(node, Index):
             return f"({tiles.size(node.size)}).to({TYPES[node.type]})"
         if isinstance(node, Test):
+            steps = {step_along(node.size, span.axis) for span in tiles.tiled}
+            if not node.exact and -1 in steps and 1 not in steps:
+                # Only for a rising index does Triton see that whole vectors share a mask.
+                return f"{tiles.size(-node.size - 1)} < 0"
             return f"{tiles.size(node.size)} {'==' if node.exact else '>='} 0"
         if isinstance(node, Scalar):
             return f"{node.symbol}.to(tl.int64)"
@@ -234,7 +234,7 @@ class _Printer:
     def _store(self, store: Store) -> None:
         kernel, tiles, line = self._code.schedule.kernel, self._tiles, self._text.line
         in_place = any(node.value is store.out for node in kernel.loads)
-        if in_place and len(kernel.stores) > 1 and not self._fenced:
+        if in_place and len(kernel.stores) > 1 and not (self._fenced or self._follows(store)):
             # Another thread may still need the old value, for another of the stores.
             line("tl.debug_barrier()")
             self._fenced = True
@@ -254,3 +254,11 @@ class _Printer:
                 line(f"tl.store({operands}, {mask} & ~({inside}))")
         else:
             line(f"tl.store({operands}{'' if mask is None else f', {mask}'})")
+
+    def _follows(self, store: Store) -> bool:
+        """Whether, in a loop that a barrier would keep from loading ahead, each element's store
+        waits for its only load. Triton repeats a load only if its tile leaves threads idle."""
+        schedule, shape = self._code.schedule, self._tiles.shape(store.axes)
+        fills = math.prod(shape) >= schedule.warps * self._gpu.warp * PER_THREAD
+        uses = any(isinstance(n, Load) and n.value is store.out for n in walk([store.body]))
+        return self._loop is not None and schedule.stages > 1 and fills and uses

@@ -26,6 +26,7 @@ PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barri
 HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across passes
 TRANSPOSE_TILE = 64
 COLUMN_TILE = 64
+STORING_TILE = 2048  # elements, for a column sum that also stores its terms; that takes registers
 MOST_THREADS = 1024
 STAGES = 3
 PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
@@ -83,9 +84,11 @@ def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
     while height > 16 and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
     length = _likely_length(plane)
-    width = max(2, _fitted(max(COLUMN_TILE, ROW_TILE // height), length))
+    stores = not plane.kernel.revisits and any(map(plane.kernel.is_wide, plane.kernel.stores))
+    shortest = STORING_TILE // height if stores else COLUMN_TILE
+    width = max(2, _fitted(max(shortest, ROW_TILE // height), length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
-    share = _share(plane, rows, height, gpu) // (2 if scalar else 1)
+    share = _share(plane, rows, height, gpu) // (2 if scalar or stores else 1)
     return Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)
 
 

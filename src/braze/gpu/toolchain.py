@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from braze.build.toolchain import ALIGNMENT, Variant
 from braze.gpu.compiler import TritonSource
+from braze.gpu.overlap import overlaps
 from braze.gpu.printer import print_triton
 from braze.gpu.schedule import schedules
 from braze.hardware import Gpu
@@ -52,6 +53,7 @@ class TritonToolchain:
             options,
             self.keeps_ptx,
             gpu.shared_bytes,
+            overlaps(code, gpu),
         )
 
 

@@ -92,6 +92,8 @@ OPS: Mapping[str, Op] = {
         *(Op(name, TRANSCENDENTAL) for name in _LIBRARY.split()),
         # Up to 100 ulp off in float32, where the result is tiny. It flushes subnormals to zero.
         Op("quick_exp", SLOW, "quick_exp({0})", "exp_{t}({0})", None, "libdevice.exp({0})"),
+        # Up to 1 ulp off. It flushes subnormals to zero.
+        Op("quick_reciprocal", CHEAP, "{name}({0})", "1 / {0}", None, "1 / {0}"),
         # Without contraction, libdevice's float32 forms of these are 2.2 to 6.4 ulp off.
         _through_double("asin", "{0}.to(tl.float64)"),
         _through_double("acosh", "{0}.to(tl.float64)"),
@@ -106,7 +108,7 @@ OPS: Mapping[str, Op] = {
         _narrowing("i8", "int8", "int32"),
         _narrowing("i16", "int16", "int32"),
         _narrowing("f16", "float16", "float32"),
-        _narrowing("bf16", "bfloat16", "float32"),
+        Op("round_bf16", FREE, "{name}({0})", "{name}({0})"),
         _reinterpretation(I32, "int32"),
         _reinterpretation(I64, "int64"),
         _reinterpretation(F32, "float32"),

@@ -76,6 +76,7 @@ class Entry:
     address: int
     threads: int = 0
     shared_bytes: int = 0
+    overlaps: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Binary:
     threads: int = 0
     shared_bytes: int = 0
     ptx: bytes = b""  # the same kernel for later cards, if that was asked for
+    overlaps: bool = False  # it waits for earlier kernels itself, so it may start before they end
 
 
 class Request(Protocol):

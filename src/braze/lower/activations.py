@@ -18,11 +18,17 @@ aten = torch.ops.aten
 RULES = ElementwiseRules()
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
-# The logarithm of the normal distribution's tail, by `tools/fit_coefficients.py tail`.
+# By `tools/fit_coefficients.py tail`: the logarithm of the normal distribution's tail,
 _LOG_TAIL = (
     -0.6931439, -0.7979865, -0.31778312, -0.037402436, 0.0058972966, -0.0006450089, 4.269888e-05,
     -1.2718988e-06,
 )  # fmt: skip
+# and that of GELU's slope at -x, over the distance from its zero.
+_LOG_SLOPE = (
+    -0.40786135, -0.2653356, -0.38979152, -0.036148522, 0.008823383, -0.0014602263,
+    0.00014267133, -6.1195174e-06,
+)  # fmt: skip
+_SLOPE_ZERO = 0.75179152
 
 
 @RULES.formula("sigmoid")
@@ -34,28 +40,10 @@ def _gelu_tanh(x: Expr) -> Expr:
     return apply("tanh", _TANH_SCALE * multiply_add(x * x * x, _TANH_CUBIC, x))
 
 
+@RULES.formula("gelu")
 def gelu(x: Expr, approximate: str) -> Expr:
     odd = _gelu_tanh(x) if approximate == "tanh" else apply("erf", x * math.sqrt(0.5))
     return x * 0.5 * (1 + odd)
-
-
-def _quick_gelu(x: Expr, approximate: str) -> Expr:
-    """Within 1e-5 of the result, which is a fiftieth of float16's last place."""
-    if approximate == "tanh":
-        exponent = multiply_add(x * x, -2 * _TANH_SCALE * _TANH_CUBIC, -2 * _TANH_SCALE) * x
-        return x / (1 + apply("quick_exp", exponent))
-    size, exponent = apply("abs", x), ex.const(_LOG_TAIL[-1], x.type)
-    for coefficient in reversed(_LOG_TAIL[:-1]):
-        exponent = multiply_add(exponent, size, coefficient)
-    tail = apply("quick_exp", exponent)
-    return x * where(x < 0, tail, 1 - tail)
-
-
-@RULES.lowers(aten.gelu.default)
-def _gelu(b: Builder, x: View, approximate: str = "none") -> Formula:
-    """At two bytes an element, a GPU's memory is faster than its `erf`."""
-    quick = b.on_gpu and x.dtype.itemsize == 2 and not b.options.exact_rounding
-    return lambda i: (_quick_gelu if quick else gelu)(x.at(i), approximate)
 
 
 @RULES.formula("gelu_backward")
@@ -176,6 +164,7 @@ def _ramp(x: Expr) -> Expr:
     return apply("min", apply("max", x + 3, 0), 6)
 
 
+RULES.row("tanh", lambda x: apply("tanh", x))
 RULES.row("relu", lambda x: apply("max", x, 0))
 RULES.row("silu", lambda x: x / (1 + apply("exp", -x)))
 RULES.row("mish", lambda x: x * apply("tanh", _softplus(x)))
@@ -199,3 +188,65 @@ RULES.row(
     "hardswish_backward",
     lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)),
 )
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    total: Expr = ex.const(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(total, x, coefficient)
+    return total
+
+
+def _gates(x: Expr) -> tuple[Expr, Expr]:
+    """The sigmoid and its slope. Nothing cancels, and squaring the root keeps subnormals."""
+    root = apply("quick_exp", apply("abs", x) * -0.5)
+    upper = apply("quick_reciprocal", multiply_add(root, root, 1))
+    lower = root * upper * root
+    return where(x < 0, lower, upper), lower * upper
+
+
+def _gelu_gates(x: Expr) -> tuple[Expr, Expr]:
+    return _gates(multiply_add(x * x, 2 * _TANH_SCALE * _TANH_CUBIC, 2 * _TANH_SCALE) * x)
+
+
+@RULES.quickly("sigmoid")
+def _quick_sigmoid(x: Expr) -> Expr:
+    return _gates(x)[0]
+
+
+@RULES.quickly("silu")
+def _quick_silu(x: Expr) -> Expr:
+    return x * _gates(x)[0]
+
+
+@RULES.quickly("silu_backward")
+def _quick_silu_backward(grad: Expr, x: Expr) -> Expr:
+    gate, slope = _gates(x)
+    return grad * multiply_add(x, slope, gate)
+
+
+@RULES.quickly("tanh")
+def _quick_tanh(x: Expr) -> Expr:
+    """Near zero the difference would cancel, and two terms of the series are enough."""
+    square = x * x
+    far = multiply_add(apply("quick_reciprocal", 1 + apply("quick_exp", x + x)), -2, 1)
+    return where(square < 1 / 256, x * multiply_add(square, -1 / 3, 1), far)
+
+
+@RULES.quickly("gelu")
+def _quick_gelu(x: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":
+        return x * _gelu_gates(x)[0]
+    tail = apply("quick_exp", _polynomial(_LOG_TAIL, apply("abs", x)))
+    return x * where(x < 0, tail, 1 - tail)
+
+
+@RULES.quickly("gelu_backward")
+def _quick_gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
+    if approximate == "tanh":
+        gate, slope = _gelu_gates(x)
+        inner = multiply_add(x * x, 6 * _TANH_SCALE * _TANH_CUBIC, 2 * _TANH_SCALE)
+        return grad * multiply_add(x, slope * inner, gate)
+    size = apply("abs", x)
+    below = (_SLOPE_ZERO - size) * apply("quick_exp", _polynomial(_LOG_SLOPE, size))
+    return grad * where(x < 0, below, 1 - below)

@@ -113,6 +113,25 @@ class ElementwiseRules(Rules):
             op = overload(name)
             self[op] = elementwise(op, formula, exact=exact, compares=compares)
 
+    def quickly(self, name: str) -> Callable[[F], F]:
+        """Adds to an op's row a formula for a GPU's 16-bit floats, whose memory is faster than
+        the precise functions. It is within 1e-5 of the result: a fiftieth of float16's last place.
+        """
+        op = overload(name)
+
+        def add(formula: F) -> F:
+            precise, quick = self[op], elementwise(op, formula)
+
+            def rule(b: Builder, *args: Any, **kwargs: Any) -> Any:
+                is_half = b.like.dtype in (torch.float16, torch.bfloat16)
+                pays = is_half and b.on_gpu and not b.options.exact_rounding
+                return (quick if pays else precise)(b, *args, **kwargs)
+
+            self[op] = rule
+            return formula
+
+        return add
+
     def formula(self, names: str, *, exact: bool = False) -> Callable[[F], F]:
         def add(formula: F) -> F:
             self.row(names, formula, exact=exact)

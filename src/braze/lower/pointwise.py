@@ -24,7 +24,7 @@ ZERO_DIVISION = Fault(RuntimeError, "ZeroDivisionError", on_gpu=False)
 
 _PRIMITIVES = (
     "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh "
-    "tanh asinh acosh atanh erf erfc lgamma hypot abs neg"
+    "asinh acosh atanh erf erfc lgamma hypot abs neg"
 )
 for _name in _PRIMITIVES.split():
     RULES.row(_name, functools.partial(apply, _name))

@@ -28,7 +28,26 @@ static struct {
   void *undefined;
 } torch;
 
+// The driver's CUlaunchAttribute and CUlaunchConfig.
+typedef struct {
+  int id;
+  union {
+    int flag;
+    int64_t room[8];
+  };
+} launch_attribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream;
+  const launch_attribute *attributes;
+  unsigned count;
+} launch_config;
+
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6, FIRST_TO_CAPTURE_OVERLAPS = 12030 };
+
 static struct {
+  int (*launch_with)(const launch_config *, void *, void **, void **);  // null if the driver is too old
   int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
   int (*copy)(int64_t, int64_t, int64_t, void *);
   int (*retain_primary)(void **, int);
@@ -67,6 +86,11 @@ static const char *bind_cuda(void) {
   BIND(driver, cuda.set_context, "cuCtxSetCurrent");
   const char *missing = braze_bind_graphs(driver);
   if (missing) return missing;
+  int (*get_version)(int *), version;
+  BIND(driver, get_version, "cuDriverGetVersion");
+  if (!get_version(&version) && version >= FIRST_TO_CAPTURE_OVERLAPS) {
+    BIND(driver, cuda.launch_with, "cuLaunchKernelEx");
+  }
   __atomic_thread_fence(__ATOMIC_RELEASE);
   BIND(driver, cuda.launch, "cuLaunchKernel");
   return NULL;
@@ -170,8 +194,14 @@ static braze_kernel *loaded_kernel(braze_run *run, int64_t index) {
 static enum braze_status launch_on_gpu(braze_run *run, const braze_kernel *kernel, int64_t programs,
                                        void **parameters) {
   const unsigned grid = programs > UINT32_MAX ? UINT32_MAX : programs;  // too many is an error
-  run->detail = cuda.launch(kernel->function, grid, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes,
-                            run->stream, parameters, NULL);
+  if (kernel->overlaps && cuda.launch_with) {
+    const launch_attribute early = {.id = PROGRAMMATIC_STREAM_SERIALIZATION, .flag = 1};
+    const launch_config config = {{grid, 1, 1}, {kernel->threads, 1, 1}, kernel->shared_bytes, run->stream, &early, 1};
+    run->detail = cuda.launch_with(&config, kernel->function, parameters, NULL);
+  } else {
+    run->detail = cuda.launch(kernel->function, grid, 1, 1, kernel->threads, 1, 1, kernel->shared_bytes,
+                              run->stream, parameters, NULL);
+  }
   return run->detail ? BRAZE_DRIVER_FAILED : BRAZE_DONE;
 }
 

@@ -71,6 +71,7 @@ enum braze_status {
 typedef struct {
   void *function;
   uint32_t threads, shared_bytes;
+  int overlaps;  // it waits for the kernels before it itself, so it may start before they end
 } braze_kernel;
 
 // `owner` is the host's object that keeps `tensor` alive. Without one, the slot owns the handle.

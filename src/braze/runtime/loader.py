@@ -79,7 +79,7 @@ def _entry(binary: Binary, device: int) -> Entry:
     if not binary.threads:
         return Entry(library.load(binary.image, binary.symbol))
     function = driver.load(binary.image, binary.symbol, binary.shared_bytes, device)
-    return Entry(function, binary.threads, binary.shared_bytes)
+    return Entry(function, binary.threads, binary.shared_bytes, binary.overlaps)
 
 
 @dataclass(frozen=True)

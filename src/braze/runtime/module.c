@@ -127,7 +127,8 @@ static int load_kernel(braze_run *base, int64_t index) {
   braze_kernel *kernel = &base->program->kernels[index];
   unsigned long long address;
   PyObject *entry = PyObject_CallMethod(run->executor->host, "load_kernel", "L", (long long)index);
-  const int loaded = entry && PyArg_ParseTuple(entry, "KII", &address, &kernel->threads, &kernel->shared_bytes);
+  const int loaded =
+      entry && PyArg_ParseTuple(entry, "KIIp", &address, &kernel->threads, &kernel->shared_bytes, &kernel->overlaps);
   if (loaded) __atomic_store_n(&kernel->function, (void *)address, __ATOMIC_RELEASE);
   Py_XDECREF(entry);
   leave_python(run, entered);

@@ -88,5 +88,5 @@ def _binary(slot: KernelSlot, embedded: Embedded) -> str:
     suffix = "so" if not binary.threads else "cubin" if is_elf else "ptx"
     image = embedded.add("kernels", slot.name, suffix, binary.image)
     faults = spelling.items("char *const", (spelling.text(fault.message) for fault in slot.faults))
-    launch = f'"{binary.symbol}", {binary.threads}, {binary.shared_bytes}'
+    launch = f'"{binary.symbol}", {binary.threads}, {binary.shared_bytes}, {binary.overlaps:d}'
     return f"{{{image}, {image}_end, {launch}, {faults}}}"

@@ -56,6 +56,7 @@ typedef struct {
 typedef struct {
   const char *image, *end, *symbol;
   uint32_t threads, shared_bytes;
+  int overlaps;
   BRAZE_LIST(char *const) faults;
 } braze_binary;
 

@@ -100,7 +100,7 @@ int braze_load_kernel(const braze_binary *binary, braze_kernel *kernel) {
   void *function = NULL;
   const int failed = !kernel->function && (binary->threads ? load_module : load_library)(binary, &function);
   if (function && !failed) {
-    kernel->threads = binary->threads, kernel->shared_bytes = binary->shared_bytes;
+    kernel->threads = binary->threads, kernel->shared_bytes = binary->shared_bytes, kernel->overlaps = binary->overlaps;
     __atomic_store_n(&kernel->function, function, __ATOMIC_RELEASE);
   }
   pthread_mutex_unlock(&loading);
