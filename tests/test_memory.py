@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 
 from braze import sizes
 from braze.errors import InternalError
 from braze.ir.graph import Call
 from braze.ir.kernel import Arena
+from braze.matmul import Vendor
 from braze.memory.checker import check_storage
+from braze.memory.footprint import live_bytes
 
 
 def chain(x, w):
@@ -71,6 +73,79 @@ def test_an_arena_that_would_raise_the_peak_is_not_used(cpu):
     cpu.compile(fn, graphs)(randn(1024, 1024), randn(1024, 1024))
     lodgers = [v for arena in graphs[0].plan.arenas for lane in arena.lanes for v in lane]
     assert all(value.bytes < 1 << 20 for value in lodgers)
+
+
+def planned(engine, fn, *args, **options):
+    graphs = []
+    compiled = engine.compile(fn, graphs, options=options)
+    engine.agree(compiled, fn, args, rtol=1e-4, atol=1e-3)
+    return graphs[0].plan
+
+
+def thin_factors():
+    return randn(1024, 8), randn(8, 1024), randn(1024, 8)
+
+
+def test_a_large_result_waits_until_it_is_needed(cpu):
+    def fn(a, b, c):
+        first, second, third = a @ b, c @ b, b.t() @ c.t()
+        return first @ a, second @ a, third @ c
+
+    plan = planned(cpu, fn, *thin_factors(), **LIBRARY_PRODUCTS)
+    assert max(live_bytes(plan, owns_inputs=False)) < 5 << 20
+
+
+def test_a_large_result_does_not_wait_past_a_write_to_its_operand(cpu):
+    def fn(a, b, c):
+        first, second = a @ b, c @ b
+        a.add_(1)
+        return second @ c, first @ c
+
+    plan = planned(cpu, fn, *thin_factors(), **LIBRARY_PRODUCTS)
+    assert plan.interface.mutated
+
+
+def test_no_step_passes_an_effect(cpu):
+    def fn(a, b, c):
+        first, second = a @ b, c @ b
+        return torch.rand(3) * 0, first @ a, second @ a
+
+    plan = planned(cpu, fn, *thin_factors(), **LIBRARY_PRODUCTS, eager_random=True)
+    assert [step.ordered for step in plan.steps if isinstance(step, Call)].index(True) == 2
+
+
+def test_the_order_stays_if_the_peak_would(cpu):
+    def fn(a, b, c):
+        return a @ b, b @ c
+
+    plan = planned(cpu, fn, *thin_factors(), **LIBRARY_PRODUCTS)
+    assert [step.writes[0].bytes for step in plan.steps] == [4 << 20, 256]
+
+
+PADDED = {"matmul_provider": lambda *_: [Vendor(padded=True)]}
+
+
+def readers(plan, position):
+    value = plan.interface.inputs[position].value
+    return sum(value in step.reads for step in plan.steps)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_two_products_share_an_aligned_copy(gpu, first):
+    def fn(grad, x, w):
+        products = [lambda: grad.t() @ x, lambda: grad @ w]
+        return products[first](), products[1 - first]()
+
+    plan = planned(gpu, fn, randn(16, 31), randn(16, 8), randn(31, 8), **PADDED)
+    assert readers(plan, 0) == 1
+
+
+def test_a_copy_that_is_changed_is_not_shared(engine):
+    def fn(x, w, rows):
+        changed, kept = x.t().contiguous(), x.t().contiguous()
+        return changed.index_fill_(0, rows, 0) @ w, kept @ w
+
+    engine.matches_eager(fn, randn(12, 16), randn(12, 8), torch.tensor([1, 5]), atol=1e-4)
 
 
 @pytest.mark.gpu

@@ -35,10 +35,12 @@ from braze.ir.program import Program
 from braze.lower import lower
 from braze.lower.attention import ATTENTION
 from braze.matmul.chains import join_chains, stores_scores
+from braze.matmul.copies import share_copies
 from braze.matmul.panels import pack_panels
 from braze.matmul.select import by_estimate, choose_products
 from braze.matmul.trials import Timing
 from braze.memory.checker import check_storage
+from braze.memory.order import lower_peak
 from braze.memory.partitions import partition
 from braze.memory.placement import place
 from braze.options import Options
@@ -138,6 +140,8 @@ def compile_graph(
         "products": functools.partial(
             choose_products, targets=targets, options=options, judge=judge
         ),
+        # Plan -> Plan: neighbouring products share their equal copies of an operand
+        "copies": share_copies,
     }
     storage_passes: Passes = {
         # Plan -> Plan: independent kernels of one form share a launch
@@ -154,7 +158,8 @@ def compile_graph(
         return graph
 
     def placed(plan: Plan, owns_inputs: bool = False) -> Plan:
-        plan = through(storage_passes, plan)
+        # Plan -> Plan: steps that take much memory wait, if that lowers the peak
+        plan = through(storage_passes, timed("order", lower_peak, plan, owns_inputs))
         if options.cuda_graphs:
             # Plan -> Plan: the runs of steps that CUDA graphs may record
             plan = timed("partition", partition, plan, targets, owns_inputs)

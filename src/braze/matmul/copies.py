@@ -1,0 +1,126 @@
+"""Products near each other share their equal copies, as the two gradients of a linear layer do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Const, Expr, Load, Value
+from braze.ir.graph import Call, Window
+from braze.ir.kernel import Launch, Plan
+from braze.tile.anonymise import anonymise
+
+NEAR = 12  # steps for which a copy may be kept for a later reader
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """The launch at `position` makes it, and the next one may fill its margin."""
+
+    position: int
+    launches: tuple[Launch, ...]
+
+    @property
+    def result(self) -> Value:
+        return self.launches[-1].writes[0]
+
+
+def share_copies(plan: Plan) -> Plan:
+    """Linear in the number of steps."""
+    made: dict[int, Sequence[Launch]] = {}  # in place of the step at each position
+    renamed: dict[Value, Value] = {}
+    for group in _equal_copies(plan):
+        fullest = max(group, key=lambda copy: len(copy.launches))
+        for copy in group:
+            made |= {copy.position + k: () for k in range(len(copy.launches))}
+            renamed[copy.result] = fullest.result
+        made[group[0].position] = fullest.launches
+    steps = (step for k, own in enumerate(plan.steps) for step in made.get(k, [own]))
+    return replace(plan, steps=tuple(_reading(step, renamed) for step in steps))
+
+
+def _equal_copies(plan: Plan) -> Iterator[list[_Copy]]:
+    sources: dict[Value, list[_Copy]] = defaultdict(list)
+    for copy in _copies(plan):
+        sources[copy.launches[0].reads[0]].append(copy)
+    for source, copies in sources.items():
+        groups: dict[Hashable, list[_Copy]] = {}
+        for copy in copies if len(copies) > 1 else ():
+            key = _likeness(copy.launches[0], plan)
+            if key in groups and not _may_join(groups[key], copy, source, plan):
+                yield groups.pop(key)
+            groups.setdefault(key, []).append(copy)
+        yield from groups.values()
+
+
+def _copies(plan: Plan) -> Iterator[_Copy]:
+    """Those that nothing changes afterwards, and that only kernels and libraries read."""
+    barred = set(plan.interface.returned | plan.interface.mutated)
+    for step in plan.steps:
+        is_plain = isinstance(step, Launch) or (step.native is not None and not step.aliases)
+        barred.update(step.overwrites if is_plain else step.reads)
+    for k, step in enumerate(plan.steps):
+        if not isinstance(step, Launch) or not _stores_only(step, Load) or step.overwrites:
+            continue
+        after = plan.steps[min(k + 1, len(plan.steps) - 1)]
+        fills = isinstance(after, Launch) and _fills_margin(after, step)
+        copy = _Copy(k, (step, after) if isinstance(after, Launch) and fills else (step,))
+        if copy.result not in barred:
+            yield copy
+
+
+def _stores_only(launch: Launch, kind: type[Expr]) -> bool:
+    nodes = launch.kernel.nodes
+    return len(launch.stores) == len(nodes) == 1 and isinstance(nodes[0], kind)
+
+
+def _fills_margin(fill: Launch, copy: Launch) -> bool:
+    """Whether it writes only beyond the end of the copy, or of each of its rows."""
+    if fill.overwrites != copy.writes or not _stores_only(fill, Const):
+        return False
+    (inside,), (outside,) = copy.stores[0].coords, fill.stores[0].coords
+    pitches = (sizes.coefficient(inside, axis) for axis in copy.kernel.axes)
+    return sizes.proves_le(inside + 1, outside) or any(
+        sizes.proves_le(sizes.mod(inside, pitch) + 1, sizes.mod(outside, pitch))
+        for pitch in pitches
+        if sizes.proves_le(1, pitch)
+    )
+
+
+def _likeness(launch: Launch, plan: Plan) -> Hashable:
+    binding, (out,) = anonymise(launch.kernel, plan.home), launch.writes
+    return binding.kernel, *binding.symbols.values(), out.shape, plan.strides[out]
+
+
+def _may_join(group: Sequence[_Copy], copy: _Copy, source: Value, plan: Plan) -> bool:
+    first = group[0].position
+    margins = {_likeness(fill, plan) for each in (*group, copy) for fill in each.launches[1:]}
+    if copy.position - first > NEAR or len(margins) > 1:
+        return False
+    return not any(
+        source in step.overwrites if isinstance(step, Launch) else step.native is None
+        for step in plan.steps[first : copy.position]
+    )
+
+
+def _reading(step: Launch | Call, renamed: Mapping[Value, Value]) -> Launch | Call:
+    if all(renamed.get(value, value) is value for value in step.reads):
+        return step
+
+    def load(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.value in renamed:
+            return ex.load(renamed[node.value], node.coords, node.mask)
+        return node
+
+    def port(x: Any) -> Any:
+        return replace(x, value=renamed.get(x.value, x.value)) if isinstance(x, Window) else x
+
+    if isinstance(step, Launch):
+        return step.running(step.kernel.rewritten({}, load))
+    assert step.native is not None
+    native = replace(step.native, arguments=tuple(map(port, step.native.arguments)))
+    return replace(step, operands=tuple(map(port, step.operands)), native=native)

@@ -1,0 +1,90 @@
+"""Postpones the steps that take much memory, if that lowers the peak. Linear but for sorting."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from braze.ir.expr import Value
+from braze.ir.graph import Call, storage_owners
+from braze.ir.kernel import Launch, Plan
+from braze.memory.arena import SPARE_BYTES
+from braze.memory.footprint import live_bytes
+from braze.memory.placement import place
+
+LARGE = 1 / 32  # of the largest value; a step that takes less keeps its place
+
+
+def lower_peak(plan: Plan, owns_inputs: bool) -> Plan:
+    """Even a graph that `owns_inputs` frees none that its caller holds too, such as a gradient.
+
+    So the new order must be better with them freed or kept, and worse with neither.
+    """
+    steps = _Postponing(plan, owns_inputs).run()
+    if steps == plan.steps:
+        return plan
+    new = replace(plan, steps=steps)
+    before, after = place(plan), place(new)
+    gains = [max(live_bytes(before, x)) - max(live_bytes(after, x)) for x in {owns_inputs, False}]
+    return new if min(gains) >= 0 and max(gains) >= SPARE_BYTES else plan
+
+
+class _Postponing:
+    """A step waits until another needs it, or until it frees about as much as it takes.
+
+    All that a waiting step depends on has run.
+    """
+
+    def __init__(self, plan: Plan, owns_inputs: bool) -> None:
+        self._steps = plan.steps
+        self._kept = plan.interface.returned.union(() if owns_inputs else plan.interface.given)
+        largest = max((value.bytes for step in plan.steps for value in step.writes), default=0)
+        self._large = max(largest * LARGE, SPARE_BYTES)
+        owners = storage_owners(plan.steps)
+        self._shared = set(owners).union(*owners.values())
+        self._readers: dict[Value, set[int]] = defaultdict(set)  # that have yet to run
+        for k, step in enumerate(plan.steps):
+            for value in step.reads:
+                self._readers[value].add(k)
+        self._waiting: set[int] = set()
+        self._order: list[int] = []
+
+    def run(self) -> tuple[Launch | Call, ...]:
+        writer = {value: k for k, step in enumerate(self._steps) for value in step.writes}
+        for k, step in enumerate(self._steps):
+            needed = {writer[value] for value in step.reads if value in writer}
+            needed.update(*(self._readers[value] for value in step.overwrites))
+            is_movable = self._is_movable(step)
+            self._release(needed if is_movable else self._waiting)
+            self._waiting.add(k)
+            if not (is_movable and self._grows(k)):
+                self._release([k])
+        self._release(self._waiting)
+        return tuple(self._steps[k] for k in self._order)
+
+    def _is_movable(self, step: Launch | Call) -> bool:
+        """Nothing passes any other step, so effects, collectives and barriers keep their places."""
+        is_plain = isinstance(step, Launch) or (
+            step.native is not None and not (step.ordered or step.barrier or step.aliases)
+        )
+        return is_plain and self._shared.isdisjoint(step.reads)
+
+    def _grows(self, k: int) -> bool:
+        step = self._steps[k]
+        dying = (v for v in set(step.reads) - self._kept if len(self._readers[v]) == 1)
+        freed = {*dying, *step.overwrites}
+        return sum(v.bytes for v in step.writes) - sum(v.bytes for v in freed) >= self._large
+
+    def _release(self, steps: Iterable[int]) -> None:
+        stack = sorted(steps, reverse=True)
+        while stack:
+            if (k := stack.pop()) not in self._waiting:
+                continue
+            self._waiting.remove(k)
+            self._order.append(k)
+            for value in self._steps[k].reads:
+                readers = self._readers[value]
+                readers.discard(k)
+                if len(readers) == 1:
+                    stack += (last for last in readers & self._waiting if not self._grows(last))
