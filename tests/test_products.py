@@ -217,6 +217,15 @@ def test_the_copy_engine_takes_rows_that_their_producer_padded(gpu):
     assert all("[264, 1]" in kernel.source for kernel in report.kernels[1:])
 
 
+def test_an_epilogue_rounds_numbers_of_any_shape(gpu):
+    def fn(a, b, scalar, column, row):
+        scalar, column, row = ((x / 3).bfloat16().float() for x in (scalar, column, row))
+        return (a @ b).float() * scalar + column - row
+
+    others = randn(), randn(40, 1), randn(24)
+    run_as(TILED, gpu, fn, whole(40, 32), whole(32, 24), *others, rtol=1e-6, atol=1e-6)
+
+
 def test_gradients_run_as_templates(gpu):
     x, w, bias = whole(24, 40, grad=True), whole(48, 40, grad=True), whole(48, grad=True)
     run_as(TILED, gpu, lambda *args: F.linear(*args).relu(), x, w, bias, rtol=0.02, atol=0.02)

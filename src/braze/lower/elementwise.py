@@ -14,7 +14,7 @@ from braze.frontend import nodes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number
-from braze.ir.types import BOOL, I32, type_of
+from braze.ir.types import BOOL, HALVES, I32, type_of
 from braze.lower.builder import Builder, Coords, Formula, Rules, Scalar, Unsupported, View, number
 
 F = TypeVar("F", bound=Callable[..., Expr])
@@ -112,6 +112,25 @@ class ElementwiseRules(Rules):
         for name in names.split():
             op = overload(name)
             self[op] = elementwise(op, formula, exact=exact, compares=compares)
+
+    def quickly(self, name: str) -> Callable[[F], F]:
+        """Adds to an op's row a formula for a GPU's 16-bit floats, whose memory is faster than
+        the precise functions. It is within 1e-5 of the result: a fiftieth of float16's last place.
+        """
+        op = overload(name)
+
+        def add(formula: F) -> F:
+            precise, quick = self[op], elementwise(op, formula)
+
+            def rule(b: Builder, *args: Any, **kwargs: Any) -> Any:
+                is_half = b.like.dtype in HALVES
+                pays = is_half and b.on_gpu and not b.options.exact_rounding
+                return (quick if pays else precise)(b, *args, **kwargs)
+
+            self[op] = rule
+            return formula
+
+        return add
 
     def formula(self, names: str, *, exact: bool = False) -> Callable[[F], F]:
         def add(formula: F) -> F:
