@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import observe, randn
+from harness import Engine, observe, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.accuracy import mismatches
 from braze.explain.report import Report
 
 aten = torch.ops.aten
@@ -143,6 +144,40 @@ def test_a_mask_is_searched_once_for_all_layers(gpu):
         return len(check(gpu, fn, [heads(2, 1, 272, 16), additive(banded(272, 272))]).kernels)
 
     assert layers(2) == layers(1) + 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        ("FLASH_ATTENTION", "decoding"),
+        ("CUDNN_ATTENTION", "short"),
+        ("CUDNN_ATTENTION", "masked"),
+        ("EFFICIENT_ATTENTION", "masked"),
+        ("EFFICIENT_ATTENTION", "learned"),  # whose backward pass is the library's
+    ],
+)
+def test_torchs_own_op_is_as_accurate_as_in_eager(backend, case):
+    engine, trains = Engine("cuda"), case in ("masked", "learned")
+    queries, keys = {"decoding": (1, 1500), "short": (100, 100)}.get(case, (300, 336))
+    args = [heads(2, 4, n, 64, grad=trains) for n in (queries, keys, keys)]
+    if trains:
+        seen = banded(queries, keys) | (torch.arange(keys) == 0)
+        args.append(seen if case == "masked" else additive(seen).requires_grad_())
+    wide = [x.detach().double().requires_grad_(trains) if x.dtype is BF16 else x for x in args]
+
+    def results(fn, operands, name):
+        with sdpa_kernel(getattr(SDPBackend, name)), torch.set_grad_enabled(trains):
+            seen = observe(fn, engine.copies(operands))
+        return dict(enumerate((seen["output"], *seen.get("gradient", ()))))
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands)
+
+    compiled = engine.compile(attend, graphs := [], options={"check": not trains})
+    got, eager = (results(fn, args, backend) for fn in (compiled, attend))
+    assert not list(mismatches(got, eager, results(attend, wide, "MATH"), BF16))
+    assert len(fused(Report.of(graphs))) == (3 if case == "masked" else 1)
 
 
 def by_hand(q, k, v, mask):
