@@ -150,7 +150,7 @@ def test_build_ahead_builds_every_variant_that_can_occur():
 
 def products(x, w, bias, quantised, odd):
     dequantised = quantised.to(BF16) * bias[:, None]
-    return F.gelu(F.linear(x, w, bias)), F.linear(x, dequantised), odd @ odd.t()
+    return F.gelu(F.linear(x, w, bias)), F.linear(x[8:], dequantised), odd @ odd.t()
 
 
 @pytest.mark.parametrize(
