@@ -189,6 +189,15 @@ def test_a_sum_that_the_norm_reads_unrounded_stays_in_it(gpu):
     gpu.matches_eager(block, *args, options=forced(VECTOR), **CLOSE)
 
 
+def test_a_running_total_is_not_an_epilogue(gpu):
+    def totals(x, w):
+        running = F.linear(x, w).cumsum(-1)
+        return running, running * 2
+
+    args = whole(1, 32, dtype=torch.float32), whole(64, 32, dtype=torch.float32)
+    assert launches(gpu, VECTOR, totals, *args) == 2
+
+
 def test_a_norm_that_others_need_or_of_many_rows_is_a_kernel(gpu):
     def project(x, gain, w):
         return F.linear(rms(x, gain), w)

@@ -60,7 +60,7 @@ def with_residual(product: Kernel, norm: Kernel) -> tuple[Kernel, Kernel] | None
     """What `norm` stores before its first total, as the epilogue of `product`, and the rest."""
     early = (s for s in norm.stores if s.axes == norm.folded and not norm.passes[s.body])
     store = next(filter(_is_dense, early), None)
-    if store is None or norm.rows or norm.split or len(norm.stores) == 1:
+    if store is None or norm.rows or norm.split or norm.scans or len(norm.stores) == 1:
         return None
     element = ex.rounded(store.body, store.out.dtype)
     stored = Rewriter(known={element: ex.load(store.out, store.coords)})
