@@ -58,6 +58,17 @@ def test_only_a_prefetch_comes_before_the_wait(rows, template):
         assert (b"prefetch.L2" in before) == (binary is product)
 
 
+def test_siblings_prefetch_just_their_own_factors(gpu):
+    def project(x, a, b):
+        return F.linear(x, a), F.linear(x, b)
+
+    x, *weights = (torch.ones(rows, 1024, dtype=BF16) for rows in (1, 192, 128))
+    (kernel,) = gpu.matches_eager(project, x, *weights, options=only(Template(1, 8, 1024))).kernels
+    asked = re.findall(r"prefetch\(\w+ \+ (\S+), (\d+),", kernel.source)
+    runs = [(int(first), int(lines) * overlap.LINE_BYTES) for first, lines in asked]
+    assert runs == [(0, w.nbytes) for w in weights] or "griddepcontrol" not in kernel.source
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_factor_of_unknown_extent_or_with_gaps_is_not_prefetched(dynamic):
     w = sample(BF16, 512, 512) if dynamic else sample(BF16, 512, 1024)[:, :512]

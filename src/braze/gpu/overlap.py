@@ -13,8 +13,9 @@ from braze import sizes
 from braze.build.toolchain import ALIGNMENT, Variant
 from braze.hardware import Gpu
 from braze.ir.expr import Load
-from braze.ir.kernel import traffic
+from braze.ir.kernel import Kernel, traffic
 from braze.ir.tile import TileCode
+from braze.sizes import Axis
 
 SHORT_BYTES = 64 << 20  # the most traffic of a kernel that overlaps; with 0, none does
 PREFETCHED_BYTES = 16 << 20  # the most that a product asks the L2 cache for before it waits
@@ -57,7 +58,7 @@ def opening(code: TileCode, variant: Variant, gpu: Gpu) -> Iterator[str]:
 def _prefetches(code: TileCode) -> Iterator[str]:
     """A large factor is likely to be a weight. If instead it is still being written, no harm is
     done, since those writes go through the same cache."""
-    runs = {load: _run(load) for load in code.schedule.kernel.loads}
+    runs = {load: _run(load) for load in _loads(code.schedule.kernel)}
     runs = {load: run for load, run in runs.items() if len(run) >= FEWEST_PREFETCHED}
     total = sum(map(len, runs.values()))
     for load, run in runs.items():
@@ -65,6 +66,15 @@ def _prefetches(code: TileCode) -> Iterator[str]:
         share = -(-lines // max(sizes.hint(code.schedule.grid), 1))
         if wanted := share * min(PREFETCHED_BYTES, total) // total:
             yield f"prefetch({load.value} + {first}, {lines}, {share}, {wanted})"
+
+
+def _loads(kernel: Kernel) -> Iterator[Load]:
+    """Those of a section vary over its own run of N only, since beyond it they leave the buffer."""
+    if not kernel.sections:
+        yield from kernel.loads
+    for run, own in kernel.siblings.items():
+        n = kernel.rows[-1]
+        yield from own.rewritten({n: run.start + Axis(n.number, len(run))}).loads
 
 
 def _run(load: Load) -> range:
