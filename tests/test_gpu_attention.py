@@ -172,6 +172,15 @@ def test_attention_that_is_written_out_is_one_kernel(gpu, fn, keys):
     assert len(fused(report)) == len(report.kernels) == 1 and not report.library_calls
 
 
+def test_weights_need_not_be_normalised(gpu):
+    def fn(q, k, v):
+        scores = q @ k.mT
+        return (scores - scores.amax(-1, keepdim=True)).exp() @ v
+
+    q, k, v = heads(1, 2, 40).round(), heads(1, 2, 200).round(), heads(1, 2, 200)
+    assert fused(gpu.matches_eager(fn, q, k, v, rtol=2**-6, atol=2**-6))
+
+
 def test_weights_that_are_wanted_too_are_stored(gpu):
     def fn(q, k, v):
         weights = (q @ k.t()).softmax(-1)

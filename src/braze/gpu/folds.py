@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from braze.gpu.tiles import TYPES, Tiles, applied, full
 from braze.ir.expr import Const, Dot, Expr, Fold, Reduce, Scan, const
 from braze.ir.ops import MAX, OPS, SUM, Monoid
-from braze.ir.tile import Span, Spread
+from braze.ir.tile import Blend, Span, Spread
 from braze.tile.text import Text
 
 PER_THREAD = 8  # neighbouring elements: 16 bytes of the narrowest floats
@@ -19,8 +19,9 @@ class Folds:
         self._text = text
         self._threads = tiles.schedule.warps * warp
 
-    def define_combiners(self, nodes: Iterable[Expr]) -> None:
+    def define_combiners(self, nodes: Sequence[Expr]) -> None:
         folds = [node for node in nodes if isinstance(node, Fold) and not isinstance(node, Dot)]
+        folds += [node.spread for node in nodes if isinstance(node, Blend)]
         kinds = [(fold.monoid, fold.type) for fold in folds]
         kinds += [(SUM, fold.type) for fold in folds if isinstance(fold, Spread)]
         for monoid, type in dict.fromkeys(kinds):
