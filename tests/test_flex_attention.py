@@ -162,6 +162,15 @@ def test_no_block_mask_and_an_index_from_data(gpu):
     gpu.agree(gpu.compile(fn), reference, args, **CLOSE)
 
 
+@pytest.mark.parametrize(
+    "score_mod",
+    [lambda s, b, h, i, j: (j - i) / 8, lambda s, b, h, i, j: torch.where(j < 100, j / 8, s)],
+    ids=["always", "at these lengths"],
+)
+def test_a_score_function_may_ignore_the_product(gpu, score_mod):
+    check(gpu, lambda: (score_mod, lambda b, h, i, j: i >= j), [qkv(1, 2, 70, 90)])
+
+
 def test_a_function_that_is_not_pointwise_runs_in_torch_and_is_reported(cpu):
     def mods(table):
         return (lambda s, b, h, i, j: s + table[j].amax(-1)), lambda b, h, i, j: i >= j

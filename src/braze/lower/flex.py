@@ -17,10 +17,11 @@ from braze.frontend import nodes
 from braze.hardware import Gpu
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
-from braze.ir.graph import Window
+from braze.ir.graph import Window, coordinates
 from braze.ir.ops import SUM
 from braze.ir.template import SMALLEST_MATRIX_TILE
 from braze.ir.types import I32, type_of
+from braze.ir.walk import walk
 from braze.lower.attention_tiles import has_attention
 from braze.lower.builder import Builder, Coords, Formula, Like, Unsupported, View, checked, lazy
 from braze.lower.formulas import Open, opened
@@ -109,6 +110,9 @@ class _Flex:
         widths = [x.shape[3] for x in qkv]
         if not isinstance(target, Gpu) or not has_attention(target, self.dtype, *widths):
             return None
+        product = ex.load(self._score.holes[0], ())
+        if product not in walk([self._modified(product, coordinates(self.shape))]):
+            return None  # the kernels are built around the products
 
         def score(product: Expr, i: Coords) -> Expr:
             return ex.where(ex.UNMASKED | self.is_seen(i), self._modified(product, i), -math.inf)
