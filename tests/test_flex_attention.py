@@ -143,6 +143,20 @@ def test_a_gpu_reads_no_block_that_is_not_listed(gpu):
     assert torch.equal(compiled(q, k, v, block_mask=blocks), clean)
 
 
+@pytest.mark.parametrize("leading", [(), (1,)])
+def test_a_block_mask_may_lack_batches_and_heads(gpu, leading):
+    score_mod, mask_mod = capped_and_causal()
+    counts, numbers = torch.tensor([1, 2]).int(), torch.tensor([[0, 1], [0, 1]]).int()
+    lists = gpu.copies((counts.view(*leading, 2), numbers.view(*leading, 2, 2)))
+    blocks = flex.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=32, mask_mod=mask_mod)
+    gpu.agree(
+        gpu.compile(lambda *x: flex.flex_attention(*x, score_mod, blocks)),
+        lambda *x: written_out(*x, score_mod, mask_mod)[0],
+        qkv(2, 2, 64, 64),
+        **CLOSE,
+    )
+
+
 def test_decoding_with_a_changing_length(gpu):
     def mods():
         return capped_and_causal()[0], lambda b, h, i, j: (j < 20) | (j > 300 + i)

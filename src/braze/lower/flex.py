@@ -130,6 +130,8 @@ class _Flex:
         ):
             return None
         tables = [x and self._lowering.layouts.readable(x) for x in self._blocks[2:10]]
+        if tables[0].ndim != 3:
+            return None  # it was made by hand, and does not say which are batches or heads
         return Listed(tables, block, self.shape[2:])
 
 
