@@ -195,3 +195,14 @@ def test_a_float32_result_is_not_computed_from_rounded_weights(gpu):
         return (q.float() @ k.float().mT).softmax(-1) @ v.float()
 
     assert not fused(gpu.matches_eager(fn, *(heads(1, 2, 32) for _ in "qkv"), rtol=1e-4, atol=1e-5))
+
+
+def test_of_float32_weights_only_a_softmax_is_narrowed_to_float16(gpu):
+    def large(q, k, v):
+        scores = q.float() @ k.float().mT
+        return ((scores - scores.mean(-1, keepdim=True)).exp() @ v.float() / 1e8).half()
+
+    qkv = [heads(1, 2, n, dtype=torch.float16) for n in (40, 48, 48)]
+    close = {"rtol": 2**-8, "atol": 2**-8}
+    assert not fused(gpu.matches_eager(large, *qkv, **close))
+    assert fused(gpu.matches_eager(math_path, *qkv, torch.rand(40, 48) < 0.3, **close))

@@ -16,12 +16,13 @@ from braze import sizes
 from braze.hardware import Gpu, Targets
 from braze.hardware.blas import has_own_products
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Const, Dot, Expr, Load, Scores, Value, axes_of
+from braze.ir.expr import Apply, Const, Dot, Expr, Load, Reduce, Scores, Value, axes_of
 from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan
+from braze.ir.ops import SUM
 from braze.ir.template import Template
 from braze.ir.types import HALVES
-from braze.ir.walk import Rewriter
+from braze.ir.walk import Rewriter, walk
 from braze.lower.attention import ATTENTION, FEWEST_KEYS, MOST_STORED, WIDEST_HEAD
 from braze.lower.attention_tiles import attention_tile, has_attention
 from braze.matmul.cpu import DEPTH
@@ -123,6 +124,8 @@ class _Finder:
         (own,) = (store for store in rows if store.out is weights)
         if own.coords != (second.offset("a"),) or second.k not in own.axes:
             return None
+        if found.dtype is torch.float16 is not weights.dtype and not _is_softmax(own.body):
+            return None  # they might not fit
         total = Dot((second.k,), own.body, found.v, found.dtype, False)
         is_inside = self._feeds_only(weights) and second.call.reads.count(weights) == 1
         stores = [store for store in rows if store is not own or not is_inside]
@@ -218,6 +221,16 @@ def _widened(element: Expr) -> tuple[Load, float] | None:
     if isinstance(element, Load) and not element.operands and element.value.dtype in HALVES:
         return element, factor
     return None
+
+
+def _is_softmax(weight: Expr) -> bool:
+    """Whether it is 0, or else an exponential over the sum of all."""
+    if isinstance(weight, Apply) and weight.op.name == "where":
+        return all(map(_is_softmax, weight.args[1:]))
+    totals = (x for x in walk([weight]) if isinstance(x, Reduce) and x.monoid is SUM)
+    powers = (x for x in totals if isinstance(x.arg, Apply) and x.arg.op.name == "exp")
+    is_zero = weight is ex.const(0, weight.type)
+    return is_zero or any(weight in (x.arg / x, x.arg * (1 / x)) for x in powers)
 
 
 def _loaded(stores: list[Store]) -> set[Value]:
