@@ -143,6 +143,20 @@ def test_a_gpu_reads_no_block_that_is_not_listed(gpu):
     assert torch.equal(compiled(q, k, v, block_mask=blocks), clean)
 
 
+@pytest.mark.parametrize("leading", [(), (1,)])
+def test_a_block_mask_may_lack_batches_and_heads(gpu, leading):
+    score_mod, mask_mod = capped_and_causal()
+    counts, numbers = torch.tensor([1, 2]).int(), torch.tensor([[0, 1], [0, 1]]).int()
+    lists = gpu.copies((counts.view(*leading, 2), numbers.view(*leading, 2, 2)))
+    blocks = flex.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=32, mask_mod=mask_mod)
+    gpu.agree(
+        gpu.compile(lambda *x: flex.flex_attention(*x, score_mod, blocks)),
+        lambda *x: written_out(*x, score_mod, mask_mod)[0],
+        qkv(2, 2, 64, 64),
+        **CLOSE,
+    )
+
+
 def test_decoding_with_a_changing_length(gpu):
     def mods():
         return capped_and_causal()[0], lambda b, h, i, j: (j < 20) | (j > 300 + i)
@@ -160,6 +174,15 @@ def test_no_block_mask_and_an_index_from_data(gpu):
 
     args = *qkv(1, 2, 70, 90, grad=True), randn(5), torch.randint(5, (90,))
     gpu.agree(gpu.compile(fn), reference, args, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [lambda s, b, h, i, j: (j - i) / 8, lambda s, b, h, i, j: torch.where(j < 100, j / 8, s)],
+    ids=["always", "at these lengths"],
+)
+def test_a_score_function_may_ignore_the_product(gpu, score_mod):
+    check(gpu, lambda: (score_mod, lambda b, h, i, j: i >= j), [qkv(1, 2, 70, 90)])
 
 
 def test_a_function_that_is_not_pointwise_runs_in_torch_and_is_reported(cpu):
