@@ -185,6 +185,12 @@ def test_a_score_function_may_ignore_the_product(gpu, score_mod):
     check(gpu, lambda: (score_mod, lambda b, h, i, j: i >= j), [qkv(1, 2, 70, 90)])
 
 
+def test_checking_knows_that_weights_are_rounded(gpu):
+    call = gpu.copies(qkv(2, 4, 3, 600, dtype=torch.bfloat16))
+    found = gpu.compile(flex.flex_attention, options={"check": True})(*call)
+    torch.testing.assert_close(found, flex.flex_attention(*call), rtol=2e-2, atol=2e-2)
+
+
 def test_a_function_that_is_not_pointwise_runs_in_torch_and_is_reported(cpu):
     def mods(table):
         return (lambda s, b, h, i, j: s + table[j].amax(-1)), lambda b, h, i, j: i >= j

@@ -129,6 +129,10 @@ class Wide(Eager):
             x, example = self.env[operand], operand.meta.get("val")
             if not isinstance(x, Tensor) or example is None or x.dtype is example.dtype:
                 return x
+            if "attention" in nodes.op_name(node.target):
+                # Noise on its operands stands for the rounding of its weights.
+                (x,) = copies([x], _wide_dtype)
+                self._blur(x, example.dtype)
             narrowed.append((x, copies([x], lambda _: example.dtype)[0]))
             return narrowed[-1][1]
 

@@ -29,6 +29,7 @@ from braze.matmul.choices import (
 MARGIN = 1.05  # by which anything else must seem to beat eager's own call
 SHORT_K = 768
 SHORTEST_TMA = 64  # terms
+SHORTEST_CROWDED_TMA = 512  # with fewer, a resident program mostly waits for its epilogue's loads
 LONG_RUN = 256  # bytes
 
 # Seconds.
@@ -90,8 +91,13 @@ def is_trusted(template: Template, problem: Problem) -> bool:
         return runs(problem)[problem.m <= problem.n][1] == "k"  # the matrix's rows lie along K
     if problem.a.dtype is torch.float32:
         return False
-    is_plain_tma = template.splits == 1 and problem.k >= SHORTEST_TMA
-    return is_plain_tma or not template.tma
+    shortest = SHORTEST_CROWDED_TMA if is_crowded(problem) else SHORTEST_TMA
+    return not template.tma or (template.splits == 1 and problem.k >= shortest)
+
+
+def is_crowded(problem: Problem) -> bool:
+    """Whether the epilogue moves a second tensor of the result's size."""
+    return problem.epilogue is not None and problem.epilogue.bytes_fused > 1.5 * _bytes(problem)[2]
 
 
 def _stream(count: float, device: DeviceInfo) -> float:
@@ -191,6 +197,7 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
         read, each = x.prologue.bytes_fused, (x.prologue.instructions + 2) * PROLOGUE_COST
         return _Feed(0, read, tile * read / count * slowness**2, elements * each)
     is_choppy = dim == "k" and t.k * x.dtype.itemsize < LONG_RUN <= p.k * x.dtype.itemsize
+    is_choppy &= t.k * t.stages < p.k  # or else all of a row is asked for at once
     moved = count * (CHOPPING if is_choppy else 1)
     return _Feed(_apart(x.prologue, device), moved, tile * slowness, 0)
 

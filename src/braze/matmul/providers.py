@@ -45,8 +45,8 @@ _TILES: _Rows = (
     (32, 32, 256, 4, 4),
 )
 _TMA_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
-# A convolution has many pixels and few filters, and may have few terms.
-_PATCH_TILES: _Rows = ((256, 64, 128, 8, 3), (128, 64, 64, 4, 4), *_TILES[:6])
+# The first is for a convolution whose terms do not fill longer steps.
+_PATCH_TILES: _Rows = ((128, 64, 64, 4, 4), *_TILES[:6])
 _SKINNY_TILES: _Rows = ((16, 32, 512, 4, 5), (16, 16, 512, 2, 5), (16, 64, 256, 4, 5))
 # By whether the matrix is contiguous along K. Without timing, the first is taken.
 _VECTOR_TILES: Mapping[bool, _Rows] = {
@@ -132,16 +132,17 @@ def _serves_all_sizes(problem: Problem) -> bool:
 def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[Template]:
     if problem.op == "convolution":
         least = TALL * _serves_all_sizes(problem)
-        tall = [row for row in _PATCH_TILES if row[0] >= least]
+        tall = [row for row in _PATCH_TILES[problem.k % 64 == 0 :] if row[0] >= least]
         yield from _fitted(tall, replace(problem, m=max(problem.m, least)))
         return
     short, is_wide = min(problem.m, problem.n), problem.m <= problem.n
+    is_crowded = cost.is_crowded(problem)  # for which the widest tile leaves no registers
     if short == 1:
         along_k = runs(problem)[is_wide][1] == "k"
         is_long = along_k and problem.k * problem.a.dtype.itemsize > LONG_VECTOR
         rows = _VECTOR_TILES[along_k] if options.autotune else _VECTOR_TILES[along_k][is_long:][:1]
     else:
-        rows = _SKINNY_TILES if short <= SKINNY else _TILES
+        rows = _SKINNY_TILES if short <= SKINNY else _TILES[is_crowded:]
     if short <= SKINNY and not is_wide:
         rows = [(n, m, k, warps, stages) for m, n, k, warps, stages in rows]
     is_aligned = problem.a.is_aligned and problem.b.is_aligned
@@ -150,9 +151,6 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
         yield replace(tile, stages=1) if is_shifted else tile  # which waits in registers
     has_tma = isinstance(device.arch, int) and device.arch >= 90
     if has_tma and short >= 64 and problem.batch == 1 and problem.a.dtype.itemsize <= 2:
-        # The widest tile leaves no registers for a second tensor of the result's size.
-        result = problem.m * problem.n * problem.out.dtype.itemsize
-        is_crowded = problem.epilogue is not None and problem.epilogue.bytes_fused > 1.5 * result
         for tile in _fitted(_TMA_TILES[is_crowded:], problem):
             yield replace(tile, tma=True, realign=not is_aligned)
 
