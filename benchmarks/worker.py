@@ -38,7 +38,7 @@ class Steps:
         machine = torch.cuda.get_device_name() if self.gpu else f"{torch.get_num_threads()} threads"
         if self.workload != starts.DEPTH:
             self.call = Call(self.workload, self.device)
-        self.wait()
+        self._release()
         return {"machine": f"{machine}, torch {torch.__version__}"}
 
     def cold(self):

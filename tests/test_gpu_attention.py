@@ -125,6 +125,28 @@ def test_a_long_mask_skips_tiles_in_both_passes(gpu, op, hidden):
     assert len(fused(report)) == 3
 
 
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_gradients_are_written_straight_into_their_places(gpu, is_stacked):
+    def fn(attend, x, bias):
+        parts = x.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4).unbind()
+        if not is_stacked:
+            parts = (part.unflatten(2, (2, 16)).transpose(1, 2) for part in x.split(32, 2))
+        return attend("cudnn", *parts, bias)
+
+    x = randn(2, 272, 96, dtype=BF16, grad=True)
+    report = check(gpu, fn, [x, additive(banded(272, 272))])
+    assert is_stacked or report.kernels[-1] is fused(report)[-1]
+    assert not any("cat" in kernel.name or "stack" in kernel.name for kernel in report.kernels)
+
+
+def test_a_result_that_is_also_read_elsewhere_is_copied_into_a_cat(gpu):
+    def fn(attend, q, k):
+        one, other = attend("flash", q, k, k), attend("flash", q, k, -k)
+        return torch.cat([one, other], 1), torch.cat([one, one], 3), other * 2
+
+    check(gpu, fn, [heads(2, 2, 20), heads(2, 2, 30)])
+
+
 def test_hidden_tiles_are_not_read(gpu):
     q, k, v = (heads(1, 1, 384, 16) for _ in "qkv")
     bias = additive(torch.arange(384) < 100)

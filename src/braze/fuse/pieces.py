@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import replace
 
-from braze.ir.expr import Value
-from braze.ir.graph import Call, Graph, Join, Stage, Window
+from braze import sizes
+from braze.ir.expr import Load, Value
+from braze.ir.graph import Call, Graph, Join, Stage, Store, Window
+from braze.ir.kernel import Fused
 
 SELECTED_PIECES = 8  # choosing among more than this for each element is slow
 
@@ -18,25 +20,73 @@ def write_pieces_in_place(graph: Graph) -> Graph:
     """
     calls = [step for step in graph.steps if isinstance(step, Call)]
     stored = graph.interface.returned.union(*(call.reads for call in calls))
+    fused = _Redirecting(graph)
     reduced: set[Value] = set()
     steps: list[Stage | Call] = []
     for step in graph.steps:
         if isinstance(step, Stage):
             out, follows = step.store.out, not reduced.isdisjoint(step.reads)
+            if step.pieces and fused.takes(step):
+                steps.append(_join(step))
+                continue
             if len(step.pieces) > SELECTED_PIECES or (step.pieces and follows and out in stored):
-                steps += _in_pieces(step)
+                steps += (*(Stage(piece, step.origins) for piece in _pieces(step)), _join(step))
                 continue
             if step.folded or follows:
                 reduced.add(out)
         steps.append(step)
-    return replace(graph, steps=tuple(steps))
+    return replace(graph, steps=tuple(map(fused.redirected, steps)))
 
 
-def _in_pieces(stage: Stage) -> Iterator[Stage | Call]:
+def _pieces(stage: Stage) -> list[Store]:
     whole = stage.store.out
     kind = (whole.shape, whole.dtype, whole.device)
-    parts = [Value(f"{whole.name}.{k}", *kind) for k in range(len(stage.pieces))]
-    for part, piece in zip(parts, stage.pieces, strict=True):
-        yield Stage(replace(piece, out=part), stage.origins)
-    windows = tuple(Window(part, (), ()) for part in parts)
-    yield Join(None, windows, (), stage.origins, given=(Window(whole, (), ()),))
+    return [
+        replace(piece, out=Value(f"{whole.name}.{k}", *kind))
+        for k, piece in enumerate(stage.pieces)
+    ]
+
+
+def _join(stage: Stage) -> Join:
+    windows = tuple(Window(piece.out, (), ()) for piece in _pieces(stage))
+    return Join(None, windows, (), stage.origins, given=(Window(stage.store.out, (), ()),))
+
+
+class _Redirecting:
+    """Has fused kernels, such as those of attention's gradients, store straight into pieces."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._strides = graph.strides
+        kernels = (step.kernel for step in graph.steps if isinstance(step, Fused))
+        self._stores = {s.out: s for kernel in kernels for s in kernel.stores if s.over is None}
+        self._uses = Counter(value for step in graph.steps for value in step.reads)
+        self._uses.update(graph.interface.returned)
+        self._moved: dict[Value, Store] = {}
+
+    def takes(self, stage: Stage) -> bool:
+        """Whether all the pieces of `stage` are such results, which nothing else reads."""
+        moved = dict(filter(None, map(self._into, _pieces(stage))))
+        if is_taken := len(moved) == len(stage.pieces):
+            self._moved |= moved
+        return is_taken
+
+    def redirected(self, step: Stage | Call) -> Stage | Call:
+        if not isinstance(step, Fused):
+            return step
+        stores = tuple(self._moved.get(store.out, store) for store in step.kernel.stores)
+        return Fused.of(replace(step.kernel, stores=stores), step.origins)
+
+    def _into(self, piece: Store) -> tuple[Value, Store] | None:
+        load = piece.body
+        if not isinstance(load, Load) or load.operands or load.value not in self._stores:
+            return None
+        value, store = load.value, self._stores[load.value]
+        is_all = sizes.product(axis.extent for axis in piece.axes) == sizes.product(value.shape)
+        if not is_all or self._uses[value] > 1 or value.dtype is not piece.out.dtype:
+            return None
+        strides = self._strides.get(value) or sizes.dense_strides(value.shape)
+        read, written = (sizes.recombine(sizes.dot(x.coords, strides)) for x in (load, store))
+        if (point := sizes.solved(piece.axes, read, written)) is None:
+            return None
+        coords = tuple(sizes.substitute(coord, point) for coord in piece.coords)
+        return value, replace(store, out=piece.out, coords=coords)

@@ -33,7 +33,6 @@ from braze.matmul.regions import (
     as_prologue,
     is_pointwise,
     product_of,
-    solved,
 )
 from braze.matmul.steps import scaled, stores_of
 from braze.options import Options
@@ -263,7 +262,7 @@ def _over_the_scores(
     if len(loads) != 1 or loads[0].mask is not None or points != sizes.product(scores.shape):
         return None
     renamed: dict[Leaf, Size] = {first.rows[-1]: n, first.k: Axis(n.number + 1, first.k.extent)}
-    mapping = solved(
+    mapping = sizes.solved(
         kernel.axes, loads[0].coords[0], sizes.substitute(first.offset("out"), renamed)
     )
     if mapping is None or mapping[kernel.folded[0]] != n:

@@ -19,7 +19,7 @@ from braze.ir.kernel import Kernel, Launch, Plan, step_along
 from braze.ir.types import LOADABLE
 from braze.ir.walk import Rewriter
 from braze.matmul.convolutions import Patches, as_product
-from braze.sizes import Axis, Leaf, Size
+from braze.sizes import Axis, Size
 
 aten = torch.ops.aten
 
@@ -232,13 +232,10 @@ class _Finder:
 def is_pointwise(launch: Launch) -> bool:
     """Each point stores its own element of new values, and nothing can fail."""
     kernel = launch.kernel
-    plain = (s.mask is None and s.over is None and _is_affine(s.coords[0]) for s in kernel.stores)
+    plain = (
+        s.mask is None and s.over is None and sizes.is_affine(s.coords[0]) for s in kernel.stores
+    )
     return not kernel.folded and all(plain) and not any(isinstance(n, Check) for n in kernel.nodes)
-
-
-def _is_affine(offset: Size) -> bool:
-    moving = [atom for atom in sizes.atoms_of(offset) if atom.varies]
-    return all(isinstance(a, Axis) and sizes.stride_along(offset, a) is not None for a in moving)
 
 
 def as_epilogue(position: int, launch: Launch, region: Region) -> Epilogue | None:
@@ -248,7 +245,7 @@ def as_epilogue(position: int, launch: Launch, region: Region) -> Epilogue | Non
     points = sizes.product(axis.extent for axis in kernel.rows)
     if len(loads) != 1 or loads[0].mask is not None or points != sizes.product(out.shape):
         return None
-    if (mapping := solved(kernel.rows, loads[0].coords[0], region.offset("out"))) is None:
+    if (mapping := sizes.solved(kernel.rows, loads[0].coords[0], region.offset("out"))) is None:
         return None
     rewrite = Rewriter(mapping)
     stores = tuple(replace(store.rewritten(rewrite), axes=region.rows) for store in kernel.stores)
@@ -261,7 +258,7 @@ def as_prologue(position: int, launch: Launch, region: Region, name: str) -> Pro
     store, *others = kernel.stores
     if others:
         return None
-    if (mapping := solved(kernel.rows, store.coords[0], region.offset(name))) is None:
+    if (mapping := sizes.solved(kernel.rows, store.coords[0], region.offset(name))) is None:
         return None
     element = ex.rounded(Rewriter(mapping)(store.body), store.out.dtype)
     streams = sum(node.axes == {*kernel.rows} for node in kernel.loads)
@@ -278,19 +275,3 @@ def _is_copy(element: Expr, region: Region, name: str) -> bool:
     side = region.rows[-2 if name == "a" else -1]
     down, across = (step_along(element.coords[0], axis) for axis in (region.k, side))
     return down is not None and 1 in (down, across) and (name == "a" or across is not None)
-
-
-def solved(axes: Sequence[Axis], own: Size, wanted: Size) -> dict[Leaf, Size] | None:
-    """The point of `axes` at which the offset `own` equals `wanted`, if there always is one."""
-    strides = {axis: sizes.coefficient(own, axis) for axis in axes}
-    if not _is_affine(own) or own != sizes.dot(axes, strides.values()):
-        return None
-    mapping: dict[Leaf, Size] = {}
-    for axis in sorted(axes, key=lambda axis: -sizes.hint(strides[axis])):
-        if not sizes.proves_le(1, strides[axis]):
-            return None
-        mapping[axis] = sizes.floordiv(wanted, strides[axis])
-        wanted = sizes.mod(wanted, strides[axis])
-        if not sizes.proves_within(mapping[axis], axis.extent):
-            return None
-    return mapping if wanted == 0 else None

@@ -17,6 +17,7 @@ from braze.sizes.algebra import (
     substitute,
     unflatten,
 )
+from braze.sizes.inverse import is_affine, solved
 from braze.sizes.poly import (
     Atom,
     Axis,
@@ -45,7 +46,8 @@ from braze.sizes.proofs import bounds, evaluate, hint, proves_le, proves_within
 __all__ = [
     "Atom", "Axis", "Binary", "Div", "Leaf", "Max", "Min", "Mod", "Poly", "Position", "Size",
     "Symbol", "atoms_of", "bounds", "ceildiv", "coefficient", "dense_strides", "dot", "evaluate",
-    "exact_div", "flatten", "floordiv", "hint", "is_less", "known_factor", "leaves", "maximum",
-    "minimum", "mod", "power_of_two", "product", "proves_le", "proves_within", "recombine",
-    "span", "spell", "stride_along", "substitute", "terms", "unflatten", "varies",
+    "exact_div", "flatten", "floordiv", "hint", "is_affine", "is_less", "known_factor", "leaves",
+    "maximum", "minimum", "mod", "power_of_two", "product", "proves_le", "proves_within",
+    "recombine", "solved", "span", "spell", "stride_along", "substitute", "terms", "unflatten",
+    "varies",
 ]  # fmt: skip
