@@ -190,6 +190,17 @@ def test_weights_that_are_wanted_too_are_stored(gpu):
     assert fused(gpu.matches_eager(fn, *args, rtol=2**-6, atol=2**-7))
 
 
+def test_attention_is_no_sibling_even_with_the_bias_of_a_convolution(gpu):
+    def fn(queries, k, v, x, weights, bias):
+        images = (F.conv2d(x, w, bias, padding=1) for w in weights)
+        rows = (image.permute(0, 2, 3, 1).reshape(64, 32) for image in images)
+        return [(q @ k.t()).softmax(-1) @ v + y for q, y in zip(queries, rows, strict=True)]
+
+    shapes = (2, 64, 32), (64, 32), (64, 32), (1, 8, 8, 8), (2, 32, 8, 3, 3), (32,)
+    args = (randn(*shape, dtype=BF16) / 4 for shape in shapes)
+    assert len(fused(gpu.matches_eager(fn, *args, rtol=2**-6, atol=2**-6))) == 2
+
+
 def test_a_float32_result_is_not_computed_from_rounded_weights(gpu):
     def fn(q, k, v):
         return (q.float() @ k.float().mT).softmax(-1) @ v.float()

@@ -65,7 +65,7 @@ class _Gatherer:
         return (
             isinstance(self._targets(step.device), Gpu)
             and template is not None
-            and not (template.tma or kernel.split or template.n == 1 < template.m)
+            and not (template.tma or kernel.split or kernel.scores or template.n == 1 < template.m)
             and len(kernel.rows) == 2
             and isinstance(kernel.rows[1].extent * kernel.folded[0].extent, int)
         )
