@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import randn
+from harness import Engine, randn
 from torch.nn.attention import flex_attention as flex
 
 from braze.explain.report import Report
@@ -132,6 +132,11 @@ def test_a_gpu_keeps_the_scores_in_its_kernels_in_both_passes(gpu, lengths, bloc
     limits = CLOSE if dtype is torch.float32 else {"rtol": 2e-2, "atol": 6e-2}
     report = check(gpu, sinks_and_window, [call], block=block, tolerances=limits)
     assert not report.library_calls and report.peak_bytes < 2 * 2 * 200 * 192 * 4
+
+
+def test_wide_float32_heads_store_their_scores_if_shared_memory_is_small():
+    call = [randn(1, 1, 20, 256, grad=True) for _ in "qkv"]
+    assert check(Engine("interpreter"), capped_and_causal, [call]).library_calls
 
 
 def test_a_gpu_reads_no_block_that_is_not_listed(gpu):

@@ -11,6 +11,7 @@ from braze.ir.types import HALVES
 from braze.sizes import Size
 
 WIDEST_HEAD = 256
+WIDEST_FLOAT32_BYTES = 160 << 10  # of shared memory, for the backward pass of such heads
 FEW_ROWS = 64  # that one program takes all of
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
@@ -18,7 +19,9 @@ MOST_PARTS = 32
 
 def has_attention(gpu: Gpu, dtype: torch.dtype, *widths: Size) -> bool:
     is_recent = not isinstance(gpu.arch, int) or gpu.arch >= OLDEST_ARCH
-    fit = all(sizes.bounds(width)[1] <= WIDEST_HEAD for width in widths)
+    has_room = dtype in HALVES or gpu.shared_bytes >= WIDEST_FLOAT32_BYTES
+    widest = WIDEST_HEAD if has_room else WIDEST_HEAD // 2
+    fit = all(sizes.bounds(width)[1] <= widest for width in widths)
     return is_recent and fit and dtype in (*HALVES, torch.float32)
 
 
