@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, Load, Value
-from braze.ir.graph import Call, Graph, Patch, Port, Stage, Store, Window, coordinates
-from braze.ir.host import map_leaves
+from braze.ir.expr import Load, Value
+from braze.ir.graph import Call, Graph, Patch, Stage, Store, Window, coordinates
 from braze.ir.kernel import Fused
-from braze.ir.walk import Rewriter, walk
+from braze.ir.redirect import redirected
+from braze.ir.walk import walk
 from braze.sizes import Axis, Size
 
 
@@ -26,8 +26,11 @@ class _Home(NamedTuple):
     start: Size
     strides: tuple[Size, ...]
 
-    def offset(self, coords: tuple[Size, ...]) -> tuple[Size, ...]:
-        return (sizes.recombine(self.start + sizes.dot(coords, self.strides)),)
+    def coords(self, old: tuple[Size, ...]) -> tuple[Size, ...]:
+        return (sizes.recombine(self.start + sizes.dot(old, self.strides)),)
+
+    def window(self, old: Window) -> Window:
+        return replace(old, value=self.value, offset=old.offset + self.start)
 
 
 def update_in_place(graph: Graph) -> Graph:
@@ -42,11 +45,11 @@ def update_in_place(graph: Graph) -> Graph:
         if (found := finder.change(back)) is not None:
             stage, store, home = found
             homes[stage.store.out] = home
-            moved = replace(store, out=home.value, coords=home.offset(store.coords))
+            moved = replace(store, out=home.value, coords=home.coords(store.coords))
             replaced[stage] = [Stage(replace(moved, over=back.store.over), stage.origins)]
             replaced[back] = []
     steps = (new for step in graph.steps for new in replaced.get(step, [step]))
-    return replace(graph, steps=tuple(_redirected(step, homes) for step in steps))
+    return replace(graph, steps=tuple(redirected(step, homes) for step in steps))
 
 
 class _Finder:
@@ -108,26 +111,3 @@ def _only_reads(step: Stage | Call, value: Value) -> bool:
     """Any call but a library's may keep its operand, or return a view of it."""
     is_known = isinstance(step, Stage | Fused) or (step.native is not None and not step.aliases)
     return is_known and value not in step.overwrites
-
-
-def _redirected(step: Stage | Call, homes: dict[Value, _Home]) -> Stage | Call:
-    if homes.keys().isdisjoint(step.reads):
-        return step
-
-    def load(node: Expr) -> Expr:
-        if not isinstance(node, Load) or (home := homes.get(node.value)) is None:
-            return node
-        return ex.load(home.value, home.offset(node.coords), node.mask)
-
-    def port(item: Port) -> Port:
-        if not isinstance(item, Window) or (home := homes.get(item.value)) is None:
-            return item
-        return replace(item, value=home.value, offset=item.offset + home.start)
-
-    if isinstance(step, Stage):
-        return replace(step, store=step.store.rewritten(Rewriter(visit=load)))
-    if isinstance(step, Fused):
-        return Fused.of(step.kernel.rewritten({}, load), step.origins)
-    assert step.native is not None
-    native = replace(step.native, arguments=map_leaves(port, step.native.arguments))
-    return replace(step, operands=tuple(map(port, step.operands)), native=native)

@@ -16,6 +16,7 @@ from braze.hardware.blas import has_own_products
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import SUM
+from braze.lower.attention_tiles import WIDEST_HEAD
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.heads import Heads, is_masked, softmax
 
@@ -26,7 +27,6 @@ ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 FEWEST_KEYS = 16
 LONGEST_CAUSAL = 512  # keys; beyond this the library skips the blocks that are masked
-WIDEST_HEAD = 256
 MOST_STORED = 1 << 22  # scores, of which the backward pass holds two arrays
 
 

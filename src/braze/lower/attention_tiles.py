@@ -15,6 +15,7 @@ WIDEST_FLOAT32_BYTES = 160 << 10  # of shared memory, for the backward pass of s
 FEW_ROWS = 64  # that one program takes all of
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
+NO_GRANULE = 1 << 30  # which every tile divides
 
 
 def has_attention(gpu: Gpu, dtype: torch.dtype, *widths: Size) -> bool:
@@ -30,7 +31,7 @@ def attention_tile(
     dtype: torch.dtype,
     shape: tuple[Size, Size, Size, Size],
     products: int = 2,
-    granule: int = 1 << 30,
+    granule: int = NO_GRANULE,
 ) -> Template:
     """`shape` is the batch, the rows, the swept axis and the widest head."""
     batch, rows, length = map(sizes.hint, shape[:3])

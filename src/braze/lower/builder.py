@@ -30,7 +30,7 @@ Scalar: TypeAlias = float | Size | Number
 """A Python number, which may be known only at run time."""
 
 UNROLLED = 8  # reductions of at most this many elements become pointwise code
-RECENT = 32  # steps that a search for a copy looks at
+RECENT = 32  # steps that are searched for the stage behind an operand
 
 
 class Unsupported(Exception):

@@ -14,7 +14,7 @@ from braze.ir.expr import Expr, Load
 from braze.ir.graph import Stage, Window, coordinates
 from braze.ir.ops import SUM
 from braze.ir.types import HALVES
-from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
+from braze.lower.builder import RECENT, Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.calls import add_call, new_window
 from braze.lower.pointwise import multiply_add
 from braze.sizes import Size
@@ -25,7 +25,6 @@ RULES = Rules()
 CHANNELS_LAST = (0, 2, 3, 1)
 WIDEST_DEPTHWISE = 15  # taps in a row, which a CPU unrolls
 LARGEST_DEPTHWISE = 16  # taps in all, which a GPU unrolls; 25 leave it short of registers
-NEAR = 16  # steps that are searched for an input's stage
 LINE, CROWDED = 16, 256  # channels
 VECTOR = 8  # 16-bit channels that a GPU loads at once
 FEWEST_CHANNELS = 4  # that a GPU's input is padded to
@@ -162,7 +161,7 @@ def _stored(b: Builder, x: View) -> View:
     if isinstance(x.element, Load):
         if x.element.value in b.strides:
             return x
-        for k in range(len(b.steps))[: -NEAR - 1 : -1]:
+        for k in range(len(b.steps))[: -RECENT - 1 : -1]:
             if isinstance(step := b.steps[k], Stage) and step.store.out is x.element.value:
                 b.steps[k] = replace(step, is_kept=True)
                 return x

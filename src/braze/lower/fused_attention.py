@@ -21,7 +21,7 @@ from braze.ir.kernel import Fused, Kernel, Visit
 from braze.ir.ops import MAX, SUM
 from braze.ir.template import Template
 from braze.ir.types import F32, I32
-from braze.lower.attention_tiles import FEW_ROWS, attention_tile, key_parts
+from braze.lower.attention_tiles import FEW_ROWS, NO_GRANULE, attention_tile, key_parts
 from braze.lower.builder import Builder, Coords, View, lazy
 from braze.lower.heads import is_masked
 from braze.lower.sparsity import Run, Sparsity, dealt
@@ -166,7 +166,7 @@ class Attention:
 
     @property
     def _granule(self) -> int:
-        return self.sparsity.granule if self.sparsity else 1 << 30
+        return self.sparsity.granule if self.sparsity else NO_GRANULE
 
     def _group(self) -> int:
         """How many heads with the same keys and values have few enough queries for one tile."""

@@ -30,7 +30,7 @@ aten = torch.ops.aten
 
 SHORT = 256  # keys; a mask of more is searched for tiles to skip
 FEW_SCORES = 1 << 22  # with more, the library's longer start is repaid
-WIDEST_HEAD = 128
+WIDEST_TAKEN = 128  # head
 
 
 def _attention(lowering: Lowering, named: Mapping[str, Any]) -> Attention:
@@ -70,7 +70,7 @@ def _suit(b: Builder, q: View, k: View, v: View, bias: View | None) -> bool:
         isinstance(b.target, Gpu)
         and q.dtype.itemsize == 2
         and has_attention(b.target, q.dtype, *widths)
-        and all(isinstance(width, int) and width <= WIDEST_HEAD for width in widths)
+        and all(isinstance(width, int) and width <= WIDEST_TAKEN for width in widths)
         and (k.shape[0], k.shape[3], *k.shape[:3]) == (q.shape[0], q.shape[3], *v.shape[:3])
         and sizes.exact_div(q.shape[1], k.shape[1]) is not None
         and (bias is None or all(n in (1, own) for n, own in zip(bias.shape, scores, strict=True)))

@@ -13,6 +13,7 @@ from braze.ir.expr import Expr, apply, where
 from braze.ir.ops import MAX, MIN, Monoid
 from braze.ir.template import Template
 from braze.ir.types import I32
+from braze.lower.attention_tiles import NO_GRANULE
 from braze.lower.builder import Builder, Coords, View, lazy
 from braze.sizes import Axis, Size
 
@@ -91,20 +92,14 @@ class Banded:
     """
 
     b: Builder
-    bias: View  # of the scores' shape
-    granule = 1 << 30
-
-    @property
-    def differs_by_head(self) -> bool:
-        return self._distinct.shape[1] != 1
-
-    @property
-    def _distinct(self) -> View:
-        varied = {axis.number for axis in self.bias.element.axes} | {2, 3}
-        return lazy([n if d in varied else 1 for d, n in enumerate(self.bias.shape)], self.bias.at)
+    bias: View  # of the scores' shape, and the same for each head
+    granule = NO_GRANULE
+    differs_by_head = False
 
     def runs(self, place: Coords, tile: Template, by_keys: bool) -> Sequence[Run]:
-        ends = self.b.once(_band, self._distinct, tile.m, tile.k, by_keys)
+        batches = any(axis.number == 0 for axis in self.bias.element.axes)
+        shape = (self.bias.shape[0] if batches else 1, 1, *self.bias.shape[2:])
+        ends = self.b.once(_band, lazy(shape, self.bias.at), tile.m, tile.k, by_keys)
         row = (*place[:2], sizes.floordiv(place[2], tile.m), 0)
         first, first_plain, plain_end, end = (each.at(row) for each in ends)
         plain = plain_end - first_plain

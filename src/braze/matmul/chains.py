@@ -23,8 +23,8 @@ from braze.ir.ops import SUM
 from braze.ir.template import Template
 from braze.ir.types import HALVES
 from braze.ir.walk import Rewriter, walk
-from braze.lower.attention import ATTENTION, FEWEST_KEYS, MOST_STORED, WIDEST_HEAD
-from braze.lower.attention_tiles import attention_tile, has_attention
+from braze.lower.attention import ATTENTION, FEWEST_KEYS, MOST_STORED
+from braze.lower.attention_tiles import WIDEST_HEAD, attention_tile, has_attention
 from braze.matmul.cpu import DEPTH
 from braze.matmul.regions import (
     Epilogue,

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from braze import sizes
-from braze.ir import expr as ex
 from braze.ir.expr import Const, Expr, Load, Value
-from braze.ir.graph import Call, Window
+from braze.ir.graph import Window
 from braze.ir.kernel import Launch, Plan
+from braze.ir.redirect import redirected
+from braze.sizes import Size
 from braze.tile.anonymise import anonymise
 
-NEAR = 12  # steps for which a copy may be kept for a later reader
+KEPT_FOR = 12  # steps for which a copy may be kept for a later reader
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,32 @@ class _Copy:
         return self.launches[-1].writes[0]
 
 
+@dataclass(frozen=True)
+class _Twin:
+    """A value with the same elements in the same places."""
+
+    value: Value
+
+    def coords(self, old: tuple[Size, ...]) -> tuple[Size, ...]:
+        return old
+
+    def window(self, old: Window) -> Window:
+        return replace(old, value=self.value)
+
+
 def share_copies(plan: Plan) -> Plan:
     """Linear in the number of steps."""
     made: dict[int, Sequence[Launch]] = {}  # in place of the step at each position
-    renamed: dict[Value, Value] = {}
+    renamed: dict[Value, _Twin] = {}
     for group in _equal_copies(plan):
         fullest = max(group, key=lambda copy: len(copy.launches))
         for copy in group:
             made |= {copy.position + k: () for k in range(len(copy.launches))}
-            renamed[copy.result] = fullest.result
+            if copy is not fullest:
+                renamed[copy.result] = _Twin(fullest.result)
         made[group[0].position] = fullest.launches
     steps = (step for k, own in enumerate(plan.steps) for step in made.get(k, [own]))
-    return replace(plan, steps=tuple(_reading(step, renamed) for step in steps))
+    return replace(plan, steps=tuple(redirected(step, renamed) for step in steps))
 
 
 def _equal_copies(plan: Plan) -> Iterator[list[_Copy]]:
@@ -99,28 +113,9 @@ def _likeness(launch: Launch, plan: Plan) -> Hashable:
 def _may_join(group: Sequence[_Copy], copy: _Copy, source: Value, plan: Plan) -> bool:
     first = group[0].position
     margins = {_likeness(fill, plan) for each in (*group, copy) for fill in each.launches[1:]}
-    if copy.position - first > NEAR or len(margins) > 1:
+    if copy.position - first > KEPT_FOR or len(margins) > 1:
         return False
     return not any(
         source in step.overwrites if isinstance(step, Launch) else step.native is None
         for step in plan.steps[first : copy.position]
     )
-
-
-def _reading(step: Launch | Call, renamed: Mapping[Value, Value]) -> Launch | Call:
-    if all(renamed.get(value, value) is value for value in step.reads):
-        return step
-
-    def load(node: Expr) -> Expr:
-        if isinstance(node, Load) and node.value in renamed:
-            return ex.load(renamed[node.value], node.coords, node.mask)
-        return node
-
-    def port(x: Any) -> Any:
-        return replace(x, value=renamed.get(x.value, x.value)) if isinstance(x, Window) else x
-
-    if isinstance(step, Launch):
-        return step.running(step.kernel.rewritten({}, load))
-    assert step.native is not None
-    native = replace(step.native, arguments=tuple(map(port, step.native.arguments)))
-    return replace(step, operands=tuple(map(port, step.operands)), native=native)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from braze import sizes
 from braze.hardware import Targets
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, Load, Value
-from braze.ir.graph import Call, Port, Store, Window, coordinates
-from braze.ir.host import map_leaves
+from braze.ir.expr import Expr, Value
+from braze.ir.graph import Call, Store, Window, coordinates
 from braze.ir.kernel import Launch, Plan
+from braze.ir.redirect import redirected
 from braze.matmul.choices import VECTOR_BYTES
 from braze.matmul.regions import NEAR, Region, offset_in, product_of
 from braze.matmul.select import with_temporaries
@@ -32,6 +32,16 @@ class _Columns(NamedTuple):
 
     def offset(self, old: Size) -> Size:
         return self.start + old + sizes.floordiv(old, self.width) * (self.pitch - self.width)
+
+    def coords(self, old: tuple[Size, ...]) -> tuple[Size, ...]:
+        return (self.offset(old[0]),)
+
+    def window(self, old: Window) -> Window:
+        coords = coordinates(old.shape)
+        at = self.offset(old.offset + sizes.dot(coords, old.strides))
+        dims = zip(coords, old.strides, strict=True)
+        strides = tuple(sizes.coefficient(at, c) if isinstance(c, Axis) else s for c, s in dims)
+        return Window(self.value, old.shape, strides, at - sizes.dot(coords, strides))
 
 
 def merge_weights(plan: Plan, constants: set[Value], targets: Targets) -> Plan:
@@ -57,7 +67,7 @@ def merge_weights(plan: Plan, constants: set[Value], targets: Targets) -> Plan:
         return plan
     early = dict.fromkeys(s for s in plan.steps if s.writes and constants.issuperset(s.writes))
     late = (new for step in plan.steps if step not in early for new in replaced.get(step, [step]))
-    steps = (*early, *copies, *(_redirected(step, moved) for step in late))
+    steps = (*early, *copies, *(redirected(step, moved) for step in late))
     return with_temporaries(replace(plan, steps=steps))
 
 
@@ -137,29 +147,3 @@ def _joined(
     assert body is not None
     kernel = plain(order, (), [Store(value, order, (offset_in(window, axes),), body)])
     return Launch((kernel,), first.call.origins), window
-
-
-def _redirected(step: Launch | Call, moved: Mapping[Value, _Columns]) -> Launch | Call:
-    if moved.keys().isdisjoint(step.reads):
-        return step
-
-    def load(node: Expr) -> Expr:
-        if not isinstance(node, Load) or (columns := moved.get(node.value)) is None:
-            return node
-        return ex.load(columns.value, (columns.offset(node.coords[0]),), node.mask)
-
-    def port(item: Port) -> Port:
-        if not isinstance(item, Window) or (columns := moved.get(item.value)) is None:
-            return item
-        coords = coordinates(item.shape)
-        at = columns.offset(item.offset + sizes.dot(coords, item.strides))
-        dims = zip(coords, item.strides, strict=True)
-        strides = tuple(sizes.coefficient(at, c) if isinstance(c, Axis) else s for c, s in dims)
-        offset = at - sizes.dot(coords, strides)
-        return replace(item, value=columns.value, strides=strides, offset=offset)
-
-    if isinstance(step, Launch):
-        return step.running(step.kernel.rewritten({}, load))
-    assert step.native is not None
-    native = replace(step.native, arguments=map_leaves(port, step.native.arguments))
-    return replace(step, operands=tuple(map(port, step.operands)), native=native)
