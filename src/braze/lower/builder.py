@@ -138,6 +138,9 @@ class Like:
     def of(window: Window) -> Like:
         return Like(window.shape, window.strides, window.value.dtype, window.value.device)
 
+    def fits(self, value: Value) -> bool:
+        return (value.shape, value.dtype) == (self.shape, self.dtype)
+
     def packed(self) -> Like:
         """With no gap or overlap, and the dimensions in the same order where there is one."""
         steps = [sizes.hint(stride) for stride in self.strides]
@@ -180,7 +183,6 @@ class Builder:
         self.strides: dict[Value, tuple[Size, ...]] = {}
         self.seeds: dict[torch.device, tuple[View, Iterator[int]]] = {}  # with unused key numbers
         self._names = itertools.count()
-        self._copies: dict[tuple[View, Coords], Window] = {}
         self._made: dict[Hashable, Any] = {}
 
     def nested(self) -> Builder:
@@ -324,7 +326,7 @@ class Builder:
                 offset -= sizes.dot(coordinates(view.shape), strides)
                 if not sizes.varies(offset):
                     return Window(load.value, view.shape, strides, offset)
-        if (view, strides) not in self._copies:
-            copy = self.compute(view.shape, view.at, view.dtype)
-            self._copies[view, strides] = self.strided(copy, strides)
-        return self._copies[view, strides]
+        return self.once(Builder._copied, view, strides)
+
+    def _copied(self, view: View, strides: Shape) -> Window:
+        return self.strided(self.compute(view.shape, view.at, view.dtype), strides)

@@ -63,7 +63,6 @@ class TracedLayouts:
         self._b = builder
         self._symbols = symbols
         self._wholes: dict[Value, Window] = {}
-        self._flattened: dict[Value, Value] = {}
 
     def like(self, example: torch.Tensor) -> Like:
         shape = tuple(map(self._symbols.size, example.shape))
@@ -100,7 +99,7 @@ class TracedLayouts:
         if whole is None:
             element = ex.load(value, (offset,))
         elif (order := dense_order(whole.shape, whole.strides)) is None:
-            element = ex.load(self._flat(whole), (offset,))
+            element = ex.load(self._b.once(_flat, whole), (offset,))
         else:
             found = sizes.unflatten(offset, [whole.shape[dim] for dim in order])
             coords = dict(zip(order, found, strict=True))
@@ -122,7 +121,7 @@ class TracedLayouts:
     def claimed(self, view: View, like: Like) -> Window:
         """`view` as a traced result. A new value that it is all of takes that layout."""
         value = view.whole
-        if value is None or (value.shape, value.dtype) != (like.shape, like.dtype):
+        if value is None or not like.fits(value):
             return self.stored(view.at, like)
         self._b.strides.setdefault(value, like.packed().strides)
         return self.computed(value, like)
@@ -151,13 +150,12 @@ class TracedLayouts:
         self._b.device = whole.value.device
         return replace(window, value=self._b.strided(View.of(whole.value), whole.strides).value)
 
-    def _flat(self, whole: Window) -> Value:
-        """A copy of a value with gaps in its layout, which offsets can address directly."""
-        if whole.value not in self._flattened:
-            self._b.device = whole.value.device
-            flat = self._b.value([sizes.span(whole.shape, whole.strides)], whole.value.dtype)
-            coords = coordinates(whole.shape)
-            offset = sizes.dot(coords, whole.strides)
-            self._b.add(Store(flat, only_axes(coords), (offset,), ex.load(whole.value, coords)))
-            self._flattened[whole.value] = flat
-        return self._flattened[whole.value]
+
+def _flat(b: Builder, whole: Window) -> Value:
+    """A copy of a value with gaps in its layout, which offsets can address directly."""
+    b.device = whole.value.device
+    flat = b.value([sizes.span(whole.shape, whole.strides)], whole.value.dtype)
+    coords = coordinates(whole.shape)
+    offset = sizes.dot(coords, whole.strides)
+    b.add(Store(flat, only_axes(coords), (offset,), ex.load(whole.value, coords)))
+    return flat

@@ -115,18 +115,14 @@ class Stages:
         if result is None:
             raise Unsupported("it has a result that braze does not compute")
         value = result.whole if isinstance(result, View) else None
-        if (
-            value not in unclaimed
-            or value is None
-            or (value.shape, value.dtype) != (like.shape, like.dtype)
-        ):
-            formula = result.at if isinstance(result, View) else result
-            value = self._b.compute(like.shape, formula, like.dtype).whole
-            assert value is not None
-        unclaimed.discard(value)
+        if value is not None and value in unclaimed and like.fits(value):
+            unclaimed.remove(value)
+            window = self._layouts.computed(value, like)
+        else:
+            window = self._layouts.stored(result.at if isinstance(result, View) else result, like)
         if node in self.returned:
-            self._b.strides.setdefault(value, like.strides)
-        return self._layouts.computed(value, like)
+            self._b.strides.setdefault(window.value, like.strides)
+        return window
 
     def _round_always(self, values: set[Value], first: int) -> None:
         """What both passes compute must round in both, since only one of them may store it."""
