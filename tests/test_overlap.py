@@ -65,7 +65,7 @@ def test_siblings_prefetch_just_their_own_factors(gpu):
     x, *weights = (torch.ones(rows, 1024, dtype=BF16) for rows in (1, 192, 128))
     (kernel,) = gpu.matches_eager(project, x, *weights, options=only(Template(1, 8, 1024))).kernels
     asked = re.findall(r"prefetch\(\w+ \+ (\S+), (\d+),", kernel.source)
-    runs = [(int(first), int(lines) * overlap.LINE_BYTES) for first, lines in asked]
+    runs = [(int(first), int(lines) * hardware.GPU_LINE_BYTES) for first, lines in asked]
     assert runs == [(0, w.nbytes) for w in weights] or "griddepcontrol" not in kernel.source
 
 

@@ -13,7 +13,8 @@ from braze.fuse.split import holds_totals, starves
 from braze.hardware import Cpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
-from braze.ir.graph import Call, Graph, Stage, storage_owners
+from braze.ir.flow import readers_in, storage_owners
+from braze.ir.graph import Call, Graph, Stage
 from braze.ir.kernel import (
     Kernel,
     Launch,
@@ -58,10 +59,7 @@ class _Contraction:
             if isinstance(step, Stage)
         }
         self._group = {k: k for k in self._frames}
-        self._readers: dict[Value, list[int]] = defaultdict(list)
-        for k, step in enumerate(graph.steps):
-            for value in dict.fromkeys(step.reads):
-                self._readers[value].append(k)
+        self._readers = readers_in(graph.steps)
 
     def run(self) -> Plan:
         """Reductions cross last, since a crossing one takes no further consumers."""
@@ -93,7 +91,7 @@ class _Contraction:
     def _pairs(self) -> Iterator[_Pair]:
         writers = {frame.writes[0][0]: k for k, frame in self._frames.items()}
         for value, readers in self._readers.items():
-            stages = [k for k in readers if k in self._frames]
+            stages = [k for k in dict.fromkeys(readers) if k in self._frames]
             for n, k in enumerate(stages):
                 if value in writers:
                     yield _Pair(False, -value.bytes, k, writers[value])

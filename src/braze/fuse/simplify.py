@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load, Reduce, Test, Value
-from braze.ir.graph import Call, Graph, Stage, storage_owners
+from braze.ir.flow import storage_owners
+from braze.ir.graph import Call, Graph, Stage
 from braze.ir.kernel import step_along, volume
 from braze.ir.ops import SUM, TRANSCENDENTAL
 from braze.ir.walk import Rewriter, cost, masked, still_checked, walk

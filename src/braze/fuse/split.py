@@ -128,6 +128,7 @@ def _rows_per_program(kernel: Kernel, target: Target) -> Size | None:
         chunk = sizes.minimum(share, CPU_ROWS)
     else:
         width = sizes.power_of_two(volume(kernel.folded))
+        # Whole tiles fill a chunk, since this is a multiple of the height that they will get.
         step = max(16 if kernel.across_rows else 4, 4096 // width if width <= 128 else 1)
         programs = target.cores * _resident_programs(width)
         chunk = sizes.maximum(sizes.ceildiv(rows, programs * step), 1) * step

@@ -5,13 +5,13 @@ Tracing makes that a changed copy of the whole input, and then a write-back of a
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Load, Value
+from braze.ir.flow import readers_in
 from braze.ir.graph import Call, Graph, Patch, Stage, Store, Window, coordinates
 from braze.ir.kernel import Fused
 from braze.ir.redirect import redirected
@@ -57,10 +57,7 @@ class _Finder:
         self._graph = graph
         self._position = {step: k for k, step in enumerate(graph.steps)}
         self._writers = {stage.store.out: stage for stage in graph.stages}
-        self._readers: dict[Value, list[Stage | Call]] = defaultdict(list)
-        for step in graph.steps:
-            for value in dict.fromkeys(step.reads):
-                self._readers[value].append(step)
+        self._readers = readers_in(graph.steps)
 
     def change(self, back: Stage) -> tuple[Stage, Store, _Home] | None:
         """The stage that `back` writes back, and the store that is all its change."""
@@ -87,7 +84,7 @@ class _Finder:
 
     def _is_last_use(self, old: Value, stage: Stage, store: Store, back: Stage) -> bool:
         """Whether nothing needs the old elements once `stage` has begun."""
-        others = [step for step in self._readers[old] if step not in (stage, back)]
+        others = [step for step in self._reading(old) if step not in (stage, back)]
         return (
             old not in self._graph.interface.returned
             and all(
@@ -103,11 +100,13 @@ class _Finder:
         return (
             new not in graph.interface.returned
             and all(n == 1 or a == b for n, a, b in pinned)
-            and all(_only_reads(step, x) for x in (new, home.value) for step in self._readers[x])
+            and all(_only_reads(step, x) for x in (new, home.value) for step in self._reading(x))
         )
+
+    def _reading(self, value: Value) -> list[Stage | Call]:
+        return [self._graph.steps[k] for k in self._readers[value]]
 
 
 def _only_reads(step: Stage | Call, value: Value) -> bool:
-    """Any call but a library's may keep its operand, or return a view of it."""
-    is_known = isinstance(step, Stage | Fused) or (step.native is not None and not step.aliases)
+    is_known = isinstance(step, Stage | Fused) or step.lets_go
     return is_known and value not in step.overwrites

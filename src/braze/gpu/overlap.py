@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from braze import sizes
 from braze.build.toolchain import ALIGNMENT, Variant
-from braze.hardware import Gpu
+from braze.hardware import GPU_LINE_BYTES, Gpu
 from braze.ir.expr import Load
 from braze.ir.kernel import Kernel, traffic
 from braze.ir.tile import TileCode
@@ -20,7 +20,6 @@ from braze.sizes import Axis
 SHORT_BYTES = 64 << 20  # the most traffic of a kernel that overlaps; with 0, none does
 PREFETCHED_BYTES = 16 << 20  # the most that a product asks the L2 cache for before it waits
 FEWEST_PREFETCHED = 256 << 10  # bytes; a smaller factor is likely to be there already
-LINE_BYTES = 128
 
 _WAIT = (
     'tl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", '
@@ -32,11 +31,11 @@ PREFETCH = f"""
 @triton.jit
 def prefetch(first, lines, share, wanted):
     start = tl.minimum(tl.program_id(0).to(tl.int64) * share, lines)
-    length = tl.minimum(lines - start, wanted).to(tl.int32) * {LINE_BYTES}
+    length = tl.minimum(lines - start, wanted).to(tl.int32) * {GPU_LINE_BYTES}
     tl.inline_asm_elementwise(
         "{{ .reg .pred asks; mov.u32 $0, %tid.x; setp.eq.u32 asks, $0, 0; "
         "setp.gt.and.s32 asks, $2, 0, asks; @asks cp.async.bulk.prefetch.L2.global [$1], $2; }}",
-        "=&r,l,r", [first.to(tl.int64) + start * {LINE_BYTES}, length], tl.int32, False, 1,
+        "=&r,l,r", [first.to(tl.int64) + start * {GPU_LINE_BYTES}, length], tl.int32, False, 1,
     )
 """
 
@@ -62,7 +61,7 @@ def _prefetches(code: TileCode) -> Iterator[str]:
     runs = {load: run for load, run in runs.items() if len(run) >= FEWEST_PREFETCHED}
     total = sum(map(len, runs.values()))
     for load, run in runs.items():
-        lines, first = len(run) // LINE_BYTES, run.start // load.value.dtype.itemsize
+        lines, first = len(run) // GPU_LINE_BYTES, run.start // load.value.dtype.itemsize
         share = -(-lines // max(sizes.hint(code.schedule.grid), 1))
         if wanted := share * min(PREFETCHED_BYTES, total) // total:
             yield f"prefetch({load.value} + {first}, {lines}, {share}, {wanted})"

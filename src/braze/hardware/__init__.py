@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 import torch
 
-OLDEST_ARCH = 80  # on an earlier one, Triton does not use the matrix units
+GPU_VECTOR_BYTES = 16  # of a thread's widest access
+GPU_LINE_BYTES = 128  # of the caches
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Gpu:
     def has_tma(self) -> bool:
         """Whether it has a copy engine for tiles."""
         return isinstance(self.arch, int) and self.arch >= 90
+
+
+def has_matrix_units(arch: int | str) -> bool:
+    """Before sm_80, Triton does not use them."""
+    return not isinstance(arch, int) or arch >= 80
 
 
 Target: TypeAlias = Cpu | Gpu

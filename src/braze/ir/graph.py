@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -191,6 +191,11 @@ class Call:
     trusted: bool = True  # its results are taken to be as traced, but for their strides
 
     @property
+    def lets_go(self) -> bool:
+        """Whether it is sure to keep no operand, and to return no view of one."""
+        return self.native is not None and not self.aliases
+
+    @property
     def reads_bits(self) -> bool:
         kinds = [type(port) for port in (*self.operands, *self.results)]
         return self.run is None and self.control is None and kinds == [Window, Number]
@@ -297,13 +302,3 @@ class Graph:
             for body in step.control.bodies if isinstance(step, Call) and step.control else ():
                 yield body
                 yield from body.graph.bodies
-
-
-def storage_owners(steps: Iterable[object]) -> dict[Value, frozenset[Value]]:
-    """For each result of a call that may return a view, the first holders of its storage."""
-    owners: dict[Value, frozenset[Value]] = {}
-    for step in steps:
-        if isinstance(step, Call) and step.aliases:
-            shared = frozenset[Value]().union(*(owners.get(v) or [v] for v in step.reads))
-            owners.update(dict.fromkeys(step.writes, shared))
-    return owners

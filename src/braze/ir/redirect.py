@@ -1,18 +1,19 @@
-"""Has a step read some of its values in other places."""
+"""Has a step find some of its values in other places."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
+from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Value
-from braze.ir.graph import Call, Stage, Window
+from braze.ir.graph import Call, Stage, Store, Window, coordinates
 from braze.ir.host import map_leaves
-from braze.ir.kernel import Fused, Launch
+from braze.ir.kernel import Fused, Kernel, Launch
 from braze.ir.walk import Rewriter
-from braze.sizes import Size
+from braze.sizes import Axis, Size
 
 S = TypeVar("S", bound=Stage | Launch | Call)
 
@@ -29,8 +30,8 @@ class Place(Protocol):
 
 
 def redirected(step: S, places: Mapping[Value, Place]) -> S:
-    """A call that reads such a value must be a library's."""
-    if places.keys().isdisjoint(step.reads):
+    """A call that reads or writes such a value must be a library's."""
+    if places.keys().isdisjoint((*step.reads, *step.writes)):
         return step
 
     def load(node: Expr) -> Expr:
@@ -38,19 +39,43 @@ def redirected(step: S, places: Mapping[Value, Place]) -> S:
             return node
         return ex.load(place.value, place.coords(node.coords), node.mask)
 
+    def store(old: Store) -> Store:
+        if (place := places.get(old.out)) is None:
+            return old
+        return replace(old, out=place.value, coords=place.coords(old.coords))
+
+    def kernel(old: Kernel) -> Kernel:
+        new = old.rewritten({}, load)
+        return replace(new, stores=tuple(map(store, new.stores)))
+
     def port(x: Any) -> Any:
         return places[x.value].window(x) if isinstance(x, Window) and x.value in places else x
 
     new: Any
     if isinstance(step, Stage):
-        new = replace(step, store=step.store.rewritten(Rewriter(visit=load)))
+        new = replace(step, store=store(step.store.rewritten(Rewriter(visit=load))))
     elif isinstance(step, Launch):
-        new = step.running(step.kernel.rewritten({}, load))
+        new = step.running(kernel(step.kernel))
     elif isinstance(step, Fused):
-        new = Fused.of(step.kernel.rewritten({}, load), step.origins)
+        new = Fused.of(kernel(step.kernel), step.origins)
     else:
         assert isinstance(step, Call) and step.native is not None
         native = replace(step.native, arguments=map_leaves(port, step.native.arguments))
-        new = replace(step, operands=tuple(map(port, step.operands)), native=native)
+        operands, given = (tuple(map(port, ports)) for ports in (step.operands, step.given))
+        new = replace(step, operands=operands, given=given, native=native)
     result: S = new
     return result
+
+
+def window_at(
+    old: Window, value: Value, move: Callable[[Size], Size], idle: Sequence[Size]
+) -> Window:
+    """`old` in `value`, with each offset moved. Dimensions of size 1 get the `idle` strides.
+
+    If the moved elements are not evenly spaced, the result's offset varies.
+    """
+    coords = coordinates(old.shape)
+    at = move(old.offset + sizes.dot(coords, old.strides))
+    dims = zip(coords, idle, strict=True)
+    strides = tuple(sizes.coefficient(at, c) if isinstance(c, Axis) else s for c, s in dims)
+    return Window(value, old.shape, strides, at - sizes.dot(coords, strides))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from braze import sizes
-from braze.hardware import OLDEST_ARCH, Gpu
+from braze.hardware import Gpu, has_matrix_units
 from braze.ir.template import SMALLEST_MATRIX_TILE, Template
 from braze.ir.types import HALVES
 from braze.sizes import Size
@@ -19,11 +19,10 @@ NO_GRANULE = 1 << 30  # which every tile divides
 
 
 def has_attention(gpu: Gpu, dtype: torch.dtype, *widths: Size) -> bool:
-    is_recent = not isinstance(gpu.arch, int) or gpu.arch >= OLDEST_ARCH
     has_room = dtype in HALVES or gpu.shared_bytes >= WIDEST_FLOAT32_BYTES
     widest = WIDEST_HEAD if has_room else WIDEST_HEAD // 2
     fit = all(sizes.bounds(width)[1] <= widest for width in widths)
-    return is_recent and fit and dtype in (*HALVES, torch.float32)
+    return has_matrix_units(gpu.arch) and fit and dtype in (*HALVES, torch.float32)
 
 
 def attention_tile(

@@ -6,7 +6,6 @@ rows at a time, so the scores are never stored whole.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from braze.hardware import Gpu, Targets
 from braze.hardware.blas import has_own_products
 from braze.ir import expr as ex
 from braze.ir.expr import Apply, Const, Dot, Expr, Load, Reduce, Scores, Value, axes_of
+from braze.ir.flow import readers_in, writers_in
 from braze.ir.graph import Call, Store
 from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.ops import SUM
@@ -32,7 +32,7 @@ from braze.matmul.regions import (
     as_epilogue,
     as_prologue,
     is_pointwise,
-    product_of,
+    products_in,
 )
 from braze.matmul.steps import scaled, stores_of
 from braze.options import Options
@@ -56,9 +56,7 @@ class _Factors(NamedTuple):
 
 def join_chains(plan: Plan, targets: Targets, options: Options) -> Plan:
     """A chain takes the place of its last step. Linear in the number of steps."""
-    calls = [(k, step) for k, step in enumerate(plan.steps) if isinstance(step, Call)]
-    found = (product_of(k, call, targets) for k, call in calls)
-    products = {r.position: r for r in found if r and _may_join(r, targets, options)}
+    products = {r.position: r for r in products_in(plan, targets) if _may_join(r, targets, options)}
     if len(products) < 2:
         return plan
     finder, replaced = _Finder(plan, products, targets), dict[int, list[Launch]]()
@@ -92,11 +90,7 @@ class _Finder:
         self._plan = plan
         self._targets = targets
         self._products = products
-        self._writers = {value: k for k, step in enumerate(plan.steps) for value in step.writes}
-        self._readers: dict[Value, list[int]] = defaultdict(list)
-        for k, step in enumerate(plan.steps):
-            for value in step.reads:
-                self._readers[value].append(k)
+        self._writers, self._readers = writers_in(plan.steps), readers_in(plan.steps)
 
     def chain(self, second: Region) -> tuple[list[int], Launch] | None:
         """The positions of the steps that `second` ends, and the launch that does their work."""

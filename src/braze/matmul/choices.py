@@ -9,11 +9,10 @@ from typing import TypeAlias
 import torch
 
 from braze.errors import OptionError
-from braze.hardware import OLDEST_ARCH
+from braze.hardware import GPU_VECTOR_BYTES, has_matrix_units
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 
-VECTOR_BYTES = 16
 MOST_WARPS = 16
 PER_WARP = 4096  # totals, which leaves each thread half of its registers
 PER_PROGRAM = 32768  # and the multiprocessor
@@ -90,7 +89,7 @@ def ragged(problem: Problem) -> set[str]:
     return {
         dim
         for x, dim in runs(problem)
-        if lengths[dim] > 1 and lengths[dim] * x.dtype.itemsize % VECTOR_BYTES
+        if lengths[dim] > 1 and lengths[dim] * x.dtype.itemsize % GPU_VECTOR_BYTES
     }
 
 
@@ -167,9 +166,7 @@ def _obstacle_on_cpu(t: Template, problem: Problem) -> str | None:
 
 
 def _has_templates(dtype: torch.dtype, device: DeviceInfo) -> bool:
-    if dtype.itemsize > 4:
-        return False
-    if isinstance(device.arch, int) and device.arch < OLDEST_ARCH:
+    if dtype.itemsize > 4 or not has_matrix_units(device.arch):
         return False
     if device.kind == "hip" and dtype.itemsize == 1:
         return False  # its 8-bit floats are of other kinds

@@ -75,7 +75,7 @@ def _copies(plan: Plan) -> Iterator[_Copy]:
     """Those that nothing changes afterwards, and that only kernels and libraries read."""
     barred = set(plan.interface.returned | plan.interface.mutated)
     for step in plan.steps:
-        is_plain = isinstance(step, Launch) or (step.native is not None and not step.aliases)
+        is_plain = isinstance(step, Launch) or step.lets_go
         barred.update(step.overwrites if is_plain else step.reads)
     for k, step in enumerate(plan.steps):
         if not isinstance(step, Launch) or not _stores_only(step, Load) or step.overwrites:

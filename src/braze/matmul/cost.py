@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 
 from braze import sizes
+from braze.hardware import GPU_VECTOR_BYTES
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.matmul.choices import (
-    VECTOR_BYTES,
     Choice,
     External,
     Neighbour,
@@ -185,7 +185,7 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
     elements = t.k * (t.m, t.n)[side]
     tile = elements * x.dtype.itemsize
     if p.images:
-        pieces = max(VECTOR_BYTES / (p.images[1] * x.dtype.itemsize), 1)
+        pieces = max(GPU_VECTOR_BYTES / (p.images[1] * x.dtype.itemsize), 1)
         return _Feed(0, count, tile * pieces * (GATHERING, 1)[side], 0)
     if t.realign and not x.is_aligned:
         return _Feed(_realigning(count, device), count, tile, 0)

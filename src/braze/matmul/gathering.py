@@ -11,7 +11,8 @@ from braze.fuse.ordering import Ordering
 from braze.hardware import Gpu, Targets
 from braze.interning import derived
 from braze.ir.expr import Load, Value
-from braze.ir.graph import Call, Origin, storage_owners
+from braze.ir.flow import readers_in, storage_owners
+from braze.ir.graph import Call, Origin
 from braze.ir.kernel import Kernel, Launch, Plan
 from braze.ir.template import Template
 from braze.matmul import grafts
@@ -48,10 +49,7 @@ class _Gatherer:
             if isinstance(t := decision.winner, Template) and t.prologue and t.epilogue
         }
         self.products = {k for k, step in self._steps.items() if self._is_product(step, fusing)}
-        self._readers: dict[Value, set[int]] = defaultdict(set)
-        for k, step in self._steps.items():
-            for value in step.reads:
-                self._readers[value].add(k)
+        self._readers = defaultdict(set, {v: {*ks} for v, ks in readers_in(plan.steps).items()})
 
     @derived
     def _order(self) -> Ordering:

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from braze import sizes
+from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Reduce, Value
 from braze.ir.graph import Store
 from braze.ir.kernel import Kernel, step_along
 from braze.ir.template import SMALLEST_MATRIX_TILE, Template
 from braze.ir.walk import Rewriter, cost
-from braze.matmul.choices import VECTOR_BYTES
 from braze.sizes import Axis, Leaf, Size
 
 MOST_SUMS = 2  # that a program finds for each of its points
@@ -167,7 +167,7 @@ def _streams(product: Kernel) -> bool:
     along = (k,) if _template(product).is_vector else product.axes
 
     def is_aligned(node: Load) -> bool:
-        (at,), group = node.coords, VECTOR_BYTES // node.value.dtype.itemsize
+        (at,), group = node.coords, GPU_VECTOR_BYTES // node.value.dtype.itemsize
         runs = ((at - axis, axis.extent) for axis in along if step_along(at, axis) == 1)
         return any(math.gcd(*map(sizes.known_factor, run)) % group == 0 for run in runs)
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from braze import sizes
+from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir.expr import Expr, Load, Value, axes_of, lookups_in
 from braze.ir.kernel import Kernel, step_along
 from braze.ir.walk import cost
-from braze.matmul.choices import VECTOR_BYTES, Neighbour, Operand, Problem
+from braze.matmul.choices import Neighbour, Operand, Problem
 from braze.matmul.regions import Region
 from braze.sizes import Axis, Leaf, Size
 
@@ -29,7 +30,7 @@ def problem_at(region: Region, point: Point) -> Problem:
     dynamic = {name for name, extent in extents.items() if not isinstance(extent, int)}
     for name in "ab":
         window = region.window(name)
-        group = VECTOR_BYTES // window.value.dtype.itemsize
+        group = GPU_VECTOR_BYTES // window.value.dtype.itemsize
         places = (window.offset, *window.strides)
         if any(not isinstance(x, int) and sizes.known_factor(x) % group for x in places):
             dynamic.add("strides")
@@ -62,7 +63,7 @@ def _operand(region: Region, name: str, point: Point) -> Operand:
     dims = zip(window.shape, window.strides, strict=True)
     *outer, rows, columns = (0 if n == 1 else value_at(stride, point) for n, stride in dims)
     starts = [value_at(window.offset, point), *outer, *(x for x in (rows, columns) if x != 1)]
-    is_even = all(x * dtype.itemsize % VECTOR_BYTES == 0 for x in starts)
+    is_even = all(x * dtype.itemsize % GPU_VECTOR_BYTES == 0 for x in starts)
     before = None
     if prologue is not None:
         before = _neighbour(prologue.launch.kernel, window.value, False, point)

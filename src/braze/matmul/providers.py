@@ -16,10 +16,11 @@ from typing import TypeAlias
 
 from braze import sizes
 from braze.errors import OptionError, Unstorable
+from braze.hardware import GPU_VECTOR_BYTES
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.matmul import cost, cpu
-from braze.matmul.choices import VECTOR_BYTES, Choice, Problem, Vendor, obstacle, ragged, runs
+from braze.matmul.choices import Choice, Problem, Vendor, obstacle, ragged, runs
 from braze.options import Options
 
 Provider: TypeAlias = Callable[[Problem, DeviceInfo, Options], Iterable[Choice]]
@@ -84,7 +85,7 @@ def _split_counts(problem: Problem, device: DeviceInfo, options: Options) -> lis
     ideal = max(2, device.cores / (math.ceil(problem.m / 128) * math.ceil(problem.n / 128)))
 
     def rank(count: int) -> tuple[bool, float]:
-        is_uneven = k // count * problem.a.dtype.itemsize % VECTOR_BYTES != 0
+        is_uneven = k // count * problem.a.dtype.itemsize % GPU_VECTOR_BYTES != 0
         return is_uneven, abs(math.log(count / ideal))
 
     counts = (count for count in range(2, k // SHORTEST_SLICE + 1) if k % count == 0)

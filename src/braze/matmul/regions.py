@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,8 @@ from braze.fuse.ordering import Ordering
 from braze.hardware import Cpu, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load, Value
-from braze.ir.graph import Call, Store, Window, storage_owners
+from braze.ir.flow import readers_in, storage_owners, writers_in
+from braze.ir.graph import Call, Store, Window
 from braze.ir.kernel import Kernel, Launch, Plan, step_along
 from braze.ir.types import LOADABLE
 from braze.ir.walk import Rewriter
@@ -119,7 +119,7 @@ def find_regions(plan: Plan, targets: Targets) -> tuple[list[Region], list[int]]
     """
     calls = [(k, step) for k, step in enumerate(plan.steps) if isinstance(step, Call)]
     products = [
-        r for k, call in calls if (r := product_of(k, call, targets) or _patches(k, call, targets))
+        r for k, call in calls if (r := _product(k, call, targets) or _patches(k, call, targets))
     ]
     if not products:
         return [], list(range(len(plan.steps)))
@@ -129,7 +129,14 @@ def find_regions(plan: Plan, targets: Targets) -> tuple[list[Region], list[int]]
     return regions, finder.order()
 
 
-def product_of(position: int, step: Call, targets: Targets) -> Region | None:
+def products_in(plan: Plan, targets: Targets) -> Iterator[Region]:
+    """The library's matrix products, with no neighbours yet."""
+    for k, step in enumerate(plan.steps):
+        if isinstance(step, Call) and (region := _product(k, step, targets)):
+            yield region
+
+
+def _product(position: int, step: Call, targets: Targets) -> Region | None:
     if step.native is None or step.native.op not in ARGUMENTS:
         return None
     arguments = dict(zip(ARGUMENTS[step.native.op], step.native.arguments, strict=False))
@@ -171,11 +178,7 @@ class _Finder:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._order = Ordering(plan.steps, storage_owners(plan.steps))
-        self._writers = {value: k for k, step in enumerate(plan.steps) for value in step.writes}
-        self._readers: dict[Value, list[int]] = defaultdict(list)
-        for k, step in enumerate(plan.steps):
-            for value in step.reads:
-                self._readers[value].append(k)
+        self._writers, self._readers = writers_in(plan.steps), readers_in(plan.steps)
         self._leaders: dict[int, int] = {}  # by a product, the step that now stands for its region
         self._taken: set[int] = set()
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from braze.hardware.info import DeviceInfo
-from braze.ir.graph import Window
+from braze.ir.flow import writers_in
 from braze.ir.kernel import Plan
 from braze.ir.template import Template
 from braze.matmul import cost, providers
@@ -18,15 +18,28 @@ from braze.options import Options
 
 def sibling_groups(regions: Iterable[Region], plan: Plan) -> list[list[Region]]:
     """A GPU's nearby products of static sizes, whose operands all exist before the first runs."""
-    writers = {value: k for k, step in enumerate(plan.steps) for value in step.writes}
-    groups: dict[Window, list[list[Region]]] = defaultdict(list)
+    writers = writers_in(plan.steps)
+    return neighbours(
+        regions,
+        suits=lambda region: all(isinstance(a.extent, int) for a in (*region.rows, region.k)),
+        key=lambda region: region.window("a"),
+        ready=lambda region: max(writers.get(value, -1) for value in region.call.reads),
+    )
+
+
+def neighbours(
+    regions: Iterable[Region],
+    suits: Callable[[Region], bool],
+    key: Callable[[Region], Hashable],
+    ready: Callable[[Region], int] = lambda _: -1,
+) -> list[list[Region]]:
+    """Runs of a GPU's single products with equal keys. The first is after each one's `ready`."""
+    groups: dict[Hashable, list[list[Region]]] = defaultdict(list)
     for region in regions:
-        is_static = all(isinstance(axis.extent, int) for axis in (*region.rows, region.k))
-        if region.on_cpu or region.op not in ("mm", "addmm") or not is_static:
+        if region.on_cpu or region.op not in ("mm", "addmm") or not suits(region):
             continue
-        own = groups[region.window("a")]
-        ready = max(writers.get(value, -1) for value in region.call.reads)
-        if own and ready < own[-1][0].position >= region.position - NEAR:
+        own = groups[key(region)]
+        if own and ready(region) < own[-1][0].position >= region.position - NEAR:
             own[-1].append(region)
         else:
             own.append([region])

@@ -9,6 +9,7 @@ import torch
 
 from braze import sizes
 from braze.fuse.layouts import coalesced
+from braze.hardware import GPU_LINE_BYTES, GPU_VECTOR_BYTES
 from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Load, Reduce, Value
 from braze.ir.graph import Call, Store, Window
@@ -19,13 +20,11 @@ from braze.ir.template import Template
 from braze.ir.types import DTYPES, type_of
 from braze.ir.walk import Rewriter
 from braze.lower.calls import new_call
-from braze.matmul.choices import VECTOR_BYTES, Choice, External, Problem, Vendor, ragged
+from braze.matmul.choices import Choice, External, Problem, Vendor, ragged
 from braze.matmul.regions import Region, offset_in
 from braze.sizes import Axis, Leaf, Size
 
 aten = torch.ops.aten
-
-LINE_BYTES = 128  # that the rows of a copy start at multiples of
 
 
 def steps_for(choice: Choice, region: Region, problem: Problem) -> list[Launch | Call]:
@@ -80,7 +79,7 @@ class _Writer:
         region, problem = self._region, self._problem
         grown: dict[Axis, Size] = {}
         if vendor.padded:
-            group = VECTOR_BYTES // problem.a.dtype.itemsize
+            group = GPU_VECTOR_BYTES // problem.a.dtype.itemsize
             axes = {"m": region.rows[-2], "n": region.rows[-1], "k": region.k}
             uneven = (axes[dim] for dim in sorted(ragged(problem)))
             grown = {axis: sizes.ceildiv(axis.extent, group) * group for axis in uneven}
@@ -169,10 +168,8 @@ class _Writer:
             order[-2:] = reversed(order[-2:])
         room = list(shape)
         if room and is_padded:
-            line = LINE_BYTES // dtype.itemsize
-            unit = (
-                line if sizes.hint(room[order[-1]]) > 4 * line else VECTOR_BYTES // dtype.itemsize
-            )
+            is_long = sizes.hint(room[order[-1]]) * dtype.itemsize > 4 * GPU_LINE_BYTES
+            unit = (GPU_LINE_BYTES if is_long else GPU_VECTOR_BYTES) // dtype.itemsize
             room[order[-1]] = sizes.ceildiv(room[order[-1]], unit) * unit
         value = Value(f"{like}.{name}", (sizes.product(room),), dtype, like.device)
         return Window(value, tuple(shape), sizes.dense_strides(room, order))

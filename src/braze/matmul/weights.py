@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from braze import sizes
-from braze.hardware import Targets
+from braze.hardware import GPU_VECTOR_BYTES, Targets
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Value
+from braze.ir.flow import readers_in
 from braze.ir.graph import Call, Store, Window, coordinates
 from braze.ir.kernel import Launch, Plan
-from braze.ir.redirect import redirected
-from braze.matmul.choices import VECTOR_BYTES
-from braze.matmul.regions import NEAR, Region, offset_in, product_of
+from braze.ir.redirect import redirected, window_at
+from braze.matmul.regions import Region, offset_in, products_in
 from braze.matmul.select import with_temporaries
+from braze.matmul.siblings import neighbours
 from braze.matmul.steps import call_on, plain
 from braze.sizes import Axis, Size
 
@@ -37,11 +37,7 @@ class _Columns(NamedTuple):
         return (self.offset(old[0]),)
 
     def window(self, old: Window) -> Window:
-        coords = coordinates(old.shape)
-        at = self.offset(old.offset + sizes.dot(coords, old.strides))
-        dims = zip(coords, old.strides, strict=True)
-        strides = tuple(sizes.coefficient(at, c) if isinstance(c, Axis) else s for c, s in dims)
-        return Window(self.value, old.shape, strides, at - sizes.dot(coords, strides))
+        return window_at(old, self.value, self.offset, old.strides)
 
 
 def merge_weights(plan: Plan, constants: set[Value], targets: Targets) -> Plan:
@@ -71,32 +67,24 @@ def merge_weights(plan: Plan, constants: set[Value], targets: Targets) -> Plan:
     return with_temporaries(replace(plan, steps=steps))
 
 
-def _groups(plan: Plan, constants: set[Value], targets: Targets) -> Iterator[list[Region]]:
-    readers: dict[Value, list[Launch | Call]] = defaultdict(list)
-    for step in plan.steps:
-        for value in step.reads:
-            readers[value].append(step)
-    groups: dict[Hashable, list[list[Region]]] = defaultdict(list)
-    for k, step in enumerate(plan.steps):
-        region = product_of(k, step, targets) if isinstance(step, Call) else None
-        if region is None or not _has_fixed_columns(region, constants):
-            continue
+def _groups(plan: Plan, constants: set[Value], targets: Targets) -> list[list[Region]]:
+    readers = readers_in(plan.steps)
+
+    def may_move(region: Region) -> bool:
         out, width = region.window("out").value, sizes.hint(region.rows[1].extent)
         wider = _Columns(out, 0, width, 2 * width + 1)
-        if out in plan.interface.returned or not all(_follows(s, wider) for s in readers[out]):
-            continue
-        own = groups[tuple(x for name, x in region.arguments.items() if name not in ("b", "bias"))]
-        if own and k - own[-1][0].position <= NEAR:
-            own[-1].append(region)
-        else:
-            own.append([region])
-    return (group for own in groups.values() for group in own if len(group) > 1)
+        is_inside = out not in plan.interface.returned
+        return is_inside and all(_follows(plan.steps[k], wider) for k in readers[out])
+
+    return neighbours(
+        products_in(plan, targets),
+        suits=lambda region: _has_fixed_columns(region, constants) and may_move(region),
+        key=lambda r: tuple(x for name, x in r.arguments.items() if name not in ("b", "bias")),
+    )
 
 
 def _has_fixed_columns(region: Region, constants: set[Value]) -> bool:
     """Whether all but A is constant and the same for each row, and the result is whole vectors."""
-    if region.on_cpu or region.op not in ("mm", "addmm"):
-        return False
     (m, n), out = region.rows, region.window("out")
     fixed = [name for name in ("b", "bias") if name in region.arguments]
     return (
@@ -105,7 +93,7 @@ def _has_fixed_columns(region: Region, constants: set[Value]) -> bool:
         and all(sizes.leaves(region.offset(name)) <= {n, region.k} for name in fixed)
         and isinstance(n.extent, int)
         and isinstance(region.k.extent, int)
-        and n.extent * out.value.dtype.itemsize % VECTOR_BYTES == 0
+        and n.extent * out.value.dtype.itemsize % GPU_VECTOR_BYTES == 0
         and region.offset("out") == n + m * n.extent * (m.extent != 1)
     )
 
@@ -118,7 +106,7 @@ def _follows(reader: Launch | Call, columns: _Columns) -> bool:
     if isinstance(reader, Launch):
         loads = (node for node in reader.kernel.loads if node.value is value)
         offsets = [node.coords[0] for node in loads if reader.kernel.template is not None]
-    elif reader.native is None or reader.aliases:
+    elif not reader.lets_go:
         return False
     else:
         windows = (x for x in reader.operands if isinstance(x, Window) and x.value is value)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from braze.ir.expr import Value
-from braze.ir.graph import Call, storage_owners
+from braze.ir.flow import readers_in, storage_owners, writers_in
+from braze.ir.graph import Call
 from braze.ir.kernel import Launch, Plan
 from braze.memory.arena import SPARE_BYTES
 from braze.memory.footprint import live_bytes
@@ -33,7 +33,7 @@ def lower_peak(plan: Plan, owns_inputs: bool) -> Plan:
 class _Postponing:
     """A step waits until another needs it, or until it frees about as much as it takes.
 
-    All that a waiting step depends on has run.
+    All that a waiting step depends on has run. A value's readers are those that have yet to.
     """
 
     def __init__(self, plan: Plan, owns_inputs: bool) -> None:
@@ -43,15 +43,12 @@ class _Postponing:
         self._large = max(largest * LARGE, SPARE_BYTES)
         owners = storage_owners(plan.steps)
         self._shared = set(owners).union(*owners.values())
-        self._readers: dict[Value, set[int]] = defaultdict(set)  # that have yet to run
-        for k, step in enumerate(plan.steps):
-            for value in step.reads:
-                self._readers[value].add(k)
+        self._readers = defaultdict(set, {v: {*ks} for v, ks in readers_in(plan.steps).items()})
         self._waiting: set[int] = set()
         self._order: list[int] = []
 
     def run(self) -> tuple[Launch | Call, ...]:
-        writer = {value: k for k, step in enumerate(self._steps) for value in step.writes}
+        writer = writers_in(self._steps)
         for k, step in enumerate(self._steps):
             needed = {writer[value] for value in step.reads if value in writer}
             needed.update(*(self._readers[value] for value in step.overwrites))
@@ -65,9 +62,7 @@ class _Postponing:
 
     def _is_movable(self, step: Launch | Call) -> bool:
         """Nothing passes any other step, so effects, collectives and barriers keep their places."""
-        is_plain = isinstance(step, Launch) or (
-            step.native is not None and not (step.ordered or step.barrier or step.aliases)
-        )
+        is_plain = isinstance(step, Launch) or (step.lets_go and not (step.ordered or step.barrier))
         return is_plain and self._shared.isdisjoint(step.reads)
 
     def _grows(self, k: int) -> bool:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from braze.fuse.ordering import Ordering
 from braze.ir.expr import Apply
-from braze.ir.graph import Call, Join, storage_owners
+from braze.ir.flow import storage_owners
+from braze.ir.graph import Call, Join
 from braze.ir.kernel import Kernel, Launch, Plan, traffic
 from braze.tile.anonymise import Binding, anonymise
 from braze.tile.outline import outline
