@@ -1,44 +1,52 @@
 """A CPU's own products and convolutions, on each instruction set."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import LEVELS, Level, randn
+from harness import HALVES, LEVELS, Level, randn
 from test_products import forced, layouts, run_as, whole
 
+from braze import Options, Report
 from braze.hardware import host_cpu
-from braze.matmul import Template
+from braze.hardware.info import describe
+from braze.matmul import Operand, Problem, Template, template_choices
 
 on_x86 = pytest.mark.skipif(not host_cpu().features, reason="elsewhere the library is chosen")
 USABLE = [cpu for cpu in LEVELS if set(cpu.features) <= set(host_cpu().features)]
 SMALL = Template(16, 64, 32)
+wide_and_narrow = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 
 def ints(*shape, grad=False):
     return whole(*shape, dtype=torch.float32, grad=grad)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 @pytest.mark.parametrize("target", USABLE, ids=lambda cpu: f"{cpu.vector_bytes} bytes")
-def test_any_layout_with_ragged_edges(target):
+def test_any_layout_with_ragged_edges(target, dtype):
     m, k, n = 45, 83, 150
-    run_as(SMALL, Level("c", target), layouts, ints(m, k), ints(k, n), ints(k, m), ints(n, k))
+    args = (whole(*shape, dtype=dtype) for shape in ((m, k), (k, n), (k, m), (n, k)))
+    run_as(SMALL, Level("c", target), layouts, *args)
 
 
-def test_batches_strides_and_a_split(cpu):
+@wide_and_narrow
+def test_batches_strides_and_a_split(cpu, dtype):
     def fn(a, b, c):
         return torch.baddbmm(c, a, b, beta=2, alpha=-3), a[0, :, ::2] @ b[1, ::2, ::3]
 
-    run_as(
-        Template(32, 16, 16, splits=3), cpu, fn, ints(3, 20, 70), ints(3, 70, 40), ints(3, 1, 40)
-    )
+    args = (whole(*shape, dtype=dtype) for shape in ((3, 20, 70), (3, 70, 40), (3, 1, 40)))
+    run_as(Template(32, 16, 16, splits=3), cpu, fn, *args)
 
 
-def test_one_kernel_serves_any_sizes(cpu):
+@wide_and_narrow
+def test_one_kernel_serves_any_sizes(cpu, dtype):
     def fn(x, w, bias):
         return F.linear(x, w, bias).relu(), x.t() @ x
 
     sizes = [(40, 96, 48), (7, 3, 245), (301, 129, 2), (2, 2, 67)]
-    calls = [(ints(m, k), ints(n, k), ints(n)) for m, k, n in sizes]
+    calls = [[whole(*s, dtype=dtype) for s in ((m, k), (n, k), (n,))] for m, k, n in sizes]
     assert len(run_as(SMALL, cpu, fn, *calls[0], then=calls[1:], dynamic=True).kernels) == 2
 
 
@@ -52,9 +60,10 @@ def test_a_size_that_has_no_guards_may_be_0_or_1(cpu):
         torch.testing.assert_close(compiled(rows, w), fn(rows, w))
 
 
-def test_nothing_beyond_an_operand_reaches_a_result(cpu):
+@wide_and_narrow
+def test_nothing_beyond_an_operand_reaches_a_result(cpu, dtype):
     def fenced(rows, columns):
-        wider = torch.full((rows + 8, columns + 20), torch.nan)
+        wider = torch.full((rows + 8, columns + 20), torch.nan, dtype=dtype)
         return wider[:rows, :columns].copy_(ints(rows, columns))
 
     run_as(SMALL, cpu, layouts, fenced(7, 21), fenced(21, 19), fenced(21, 7), fenced(19, 21))
@@ -97,6 +106,32 @@ def test_a_vector_times_weights_that_are_dequantised_in_the_kernel(cpu, dtype):
     args = whole(1, 200, dtype=dtype), whole(170, 200, dtype=torch.int8), whole(170, 1, dtype=dtype)
     report = cpu.matches_eager(fn, *args)
     assert (len(report.kernels), len(report.library_calls)) == (2, 0)
+
+
+@on_x86
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_avx2_multiplies_and_convolves_16_bit_floats_without_the_library(dtype, freeze):
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(24, 37, 3, padding=1),
+        torch.nn.ReLU(),
+        torch.nn.Conv2d(37, 40, 1),
+        torch.nn.Flatten(2),
+        torch.nn.Linear(81, 50),
+    )
+    model, x, graphs = model.to(dtype).requires_grad_(False), randn(2, 24, 9, 9, dtype=dtype), []
+    compiled = Level("c", LEVELS[1]).compile(model, graphs, options={"freeze": freeze})
+    exact = copy.deepcopy(model).double()(x.double())
+    ours, eagers = ((f(x) - exact).norm() for f in (compiled, model))
+    assert ours <= 1.1 * eagers and not Report.of(graphs).library_calls
+
+
+@pytest.mark.parametrize("target", LEVELS[:2], ids=lambda cpu: cpu.arch)
+def test_16_bit_floats_stay_with_a_library_that_has_kernels_for_them(target):
+    x = Operand(dtype=torch.bfloat16, strides=(256, 1), is_aligned=True)
+    problem = Problem(op="mm", batch=1, m=256, k=256, n=256, a=x, b=x, out=x)
+    offered = template_choices(problem, describe(target, torch.device("cpu")), Options())
+    assert bool(offered) == (target.arch == "avx2")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

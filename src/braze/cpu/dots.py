@@ -14,6 +14,7 @@ from braze.cpu.vectors import Vectors
 from braze.ir.expr import Load, axes_of, lookups_in
 from braze.ir.kernel import step_along
 from braze.ir.tile import Span
+from braze.ir.types import FORMATS
 from braze.sizes import Axis, Size
 from braze.tile.text import Text
 
@@ -88,39 +89,62 @@ class Dots:
     def _left(self) -> tuple[str, str]:
         """Where the row `r` starts, and how to find its terms."""
         text, m, k, (offset,) = self._text, self._m, self._k, self._a.coords
-        row, depth = f"least({m} + r, {m}_end - 1)", self._panel.depth
-        if (step := step_along(offset, k)) is None:
+        step, across = step_along(offset, k), step_along(offset, m)
+        if step is not None and across == 1 and not sizes.proves_le(step, self._lanes):
+            return self._grouped(step)
+        if step is None:
             along = offset - sizes.substitute(offset, {k: 0})
-            text.line(f"i64 places[{depth}];")
+            text.line(f"i64 places[{self._panel.depth}];")
             with text.block("for (i64 term = 0; term < depth; term++)"):
                 text.line(f"places[term] = {self._spelled(along, {k: f'{k} + term'})};")
-            return f"{self._a.value} + ({self._spelled(offset - along, {m: row})})", "places, 0"
-        if step_along(offset, m) != 1 or sizes.proves_le(step, self._lanes):
-            return self._address(self._a, {m: row}), f"0, {self._v.size(step)}"
-        # Each term is in a cache line of its own, so gather the rows that fit one vector.
-        group = self._lanes // self._panel.rows * self._panel.rows
-        text.line(f"f32v groups[{self._rows.block} / {group} + 1][{depth} + 1];")
+            offset -= along
+        row = f"least({m} + r, {m}_end - 1)"
+        if _form(self._a) != "f32":
+            self._widen(f"{self._a.value} + ({self._v.size(offset)})", step)
+            return f"(float *)widened[{row} - {m}_start]", "0, 1"
+        start = f"{self._a.value} + ({self._spelled(offset, {m: row})})"
+        return start, "places, 0" if step is None else f"0, {self._v.size(step)}"
+
+    def _grouped(self, step: Size) -> tuple[str, str]:
+        """Each term is in a cache line of its own, so gather the rows that fit one vector."""
+        text, m, group = self._text, self._m, self._lanes // self._panel.rows * self._panel.rows
+        text.line(f"f32v groups[{self._rows.block} / {group} + 1][{self._panel.depth} + 1];")
         with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += {group})"):
             source = f"{self._address(self._a)}, {self._v.size(step)}, depth, {m}_end - {m}"
-            text.line(f"copy_runs(groups[({m} - {m}_start) / {group}], 1, {source});")
+            own = f"groups[({m} - {m}_start) / {group}]"
+            text.line(f"copy_runs_{_form(self._a)}({own}, 1, {source});")
         within = f"(u64)({m} - {m}_start)"
         return f"(float *)groups[{within} / {group}] + {within} % {group} + r", "0, LANES"
+
+    def _widen(self, start: str, step: Size | None) -> None:
+        """The rows are read once for each panel, so they are made float32 beforehand."""
+        text, m, vectors = self._text, self._m, self._panel.depth // self._lanes
+        row = f"widened[{m} - {m}_start]"
+        text.line(f"f32v widened[{self._rows.block}][{vectors} + 1];")
+        with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m}++)"):
+            if step == 1:
+                text.line(f"copy_runs_{_form(self._a)}({row}, {vectors}, {start}, 0, 1, depth);")
+                return
+            place = "places[term]" if step is None else f"term * ({self._v.size(step)})"
+            with text.block("for (i64 term = 0; term < depth; term++)"):
+                text.line(f"((float *){row})[term] = {_element(self._a, f'{start} + {place}')};")
 
     def _right(self) -> str:
         """Fills the panel, unless B is in panels already, and plans the fetches for the next."""
         text, n, k, (offset,) = self._text, self._n, self._k, self._b.coords
         depth, vectors, width = self._panel.depth, self._panel.vectors, self._width
         here, down, across = self._address(self._b), step_along(offset, k), step_along(offset, n)
+        form = _form(self._b)
         ends_evenly = across is None or self._columns.steps_evenly(self._lanes)
-        if ends_evenly and axes_of(offset - in_panels(n, k, width)).isdisjoint((n, k)):
+        is_packed = ends_evenly and axes_of(offset - in_panels(n, k, width)).isdisjoint((n, k))
+        if is_packed and form == "f32":
             self._plan_fetches(0, 1, depth * width)
             return here
         text.line(f"f32v panel[{depth}][{vectors}];")
-        if across == 1 and down is not None:
-            text.line(
-                f"copy_runs(*panel, {vectors}, {here}, {self._v.size(down)}, depth, columns);"
-            )
-            self._plan_fetches(down, depth, width)
+        if (is_packed or across == 1) and down is not None:
+            source = f"{here}, {self._v.size(down)}, depth, columns"
+            text.line(f"copy_runs_{form}(*panel, {vectors}, {source});")
+            self._plan_fetches(*((0, 1, depth * width) if is_packed else (down, depth, width)))
             return "(float *)panel"
         if not self._columns.steps_evenly(width):
             with text.block(f"for (i64 term = 0; term < depth && columns < {width}; term++)"):
@@ -128,17 +152,16 @@ class Dots:
                     f"UNROLLED (int v = 0; v < {vectors}; v++) panel[term][v] = splat_f32(0);"
                 )
         if down == 1 and across is not None:
-            text.line(
-                f"TRANSPOSE(f32, i32, panel, {here}, ({self._v.size(across)}), depth, columns, 0)"
-            )
+            source = f"{here}, ({self._v.size(across)}), depth, columns, 0"
+            text.line(f"TRANSPOSE(f32, i32, load_{form}, panel, {source})")
             self._plan_fetches(across, width, depth)
             return "(float *)panel"
-        element = self._address(self._b, {k: f"{k} + term", n: f"{n} + column"})
+        element = _element(self._b, self._address(self._b, {k: f"{k} + term", n: f"{n} + column"}))
         with (
             text.block("for (i64 term = 0; term < depth; term++)"),
             text.block("for (i64 column = 0; column < columns; column++)"),
         ):
-            text.line(f"((float *)panel[term])[column] = *({element});")
+            text.line(f"((float *)panel[term])[column] = {element};")
         text.line("upcoming next = {.per_run = 1};")
         return "(float *)panel"
 
@@ -150,7 +173,8 @@ class Dots:
         term = f"beside ? {k} : below ? {k} + depth : {k}_start"
         start = self._address(self._b, {n: column, k: term})
         terms = f"({m}_end - {m}_start + {panel.rows - 1}) / {panel.rows} * depth"
-        shape = f"{self._v.size(pitch)}, {runs}, {length}, {terms}"
+        size = self._b.value.dtype.itemsize
+        shape = f"{self._v.size(pitch * size)}, {runs}, {length * size}, {terms}"
         text.line(f"upcoming next = upcoming_of({start}, {shape});")
 
     def _address(self, load: Load, at: Mapping[Axis, str] = {}) -> str:
@@ -158,6 +182,14 @@ class Dots:
 
     def _spelled(self, size: Size, at: Mapping[Axis, str]) -> str:
         return self._v.size(size, instead={axis: f"({text})" for axis, text in at.items()})
+
+
+def _form(load: Load) -> str:
+    return FORMATS[load.value.dtype].name
+
+
+def _element(load: Load, address: str) -> str:
+    return f"widen_{_form(load)}(SPLAT({_form(load)}, *({address})))[0]"
 
 
 def _sides(span: Span, whole: int, unit: int) -> list[int]:

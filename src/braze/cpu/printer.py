@@ -166,7 +166,8 @@ class _Printer:
         corner = f"{load.value} + ({rest}) + {i}_start + {j}_start * {stride}"
         ahead = TURNED_AHEAD * self._code.schedule.prefetches
         extents = f"{i}_end - {i}_start, {j}_end - {j}_start, {ahead}"
-        line(f"TRANSPOSE({form}, i{load.type.bits}, {block}, {corner}, {stride}, {extents})")
+        kinds = f"{form}, i{load.type.bits}, read_{form}"
+        line(f"TRANSPOSE({kinds}, {block}, {corner}, {stride}, {extents})")
 
     def _statements(self, body: Sequence[Statement], lanes: Lanes) -> None:
         begun: set[Expr] = set()

@@ -24,6 +24,10 @@ class Cpu:
     features: tuple[str, ...]
     cores: int
 
+    @property
+    def arch(self) -> str:
+        return {64: "avx512", 32: "avx2"}.get(self.vector_bytes, platform.machine())
+
 
 @dataclass(frozen=True)
 class Gpu:

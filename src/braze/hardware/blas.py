@@ -16,6 +16,11 @@ def has_own_products(target: Target, options: Options) -> bool:
     return is_x86 and options.matmul_provider is None and is_full_precision()
 
 
+def has_slow_halves(arch: int | str) -> bool:
+    """Whether the library multiplies 16-bit floats in plain loops. From AVX-512 on it need not."""
+    return arch == "avx2"
+
+
 def is_full_precision() -> bool:
     """If it may round to bfloat16, a CPU's library has faster instructions than braze uses."""
     library: Any = torch.backends.mkldnn

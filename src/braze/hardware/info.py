@@ -110,9 +110,9 @@ def _of_gpu(name: str, gpu: Gpu, find: Callable[[], Peaks]) -> DeviceInfo:
 def _of_cpu(cpu: Cpu) -> DeviceInfo:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    arch = {64: "avx512", 32: "avx2"}.get(cpu.vector_bytes, platform.machine())
     rates = functools.cache(lambda: peaks.measured(torch.device("cpu")))
-    return DeviceInfo(next(names, platform.machine()), "cpu", arch, cpu.cores, _caches(), 0, rates)
+    name = next(names, platform.machine())
+    return DeviceInfo(name, "cpu", cpu.arch, cpu.cores, _caches(), 0, rates)
 
 
 def _caches() -> dict[int, int]:

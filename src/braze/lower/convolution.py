@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from braze import sizes
+from braze.hardware.blas import has_slow_halves
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load
 from braze.ir.graph import Stage, Window, coordinates
@@ -35,7 +36,7 @@ Pair = Sequence[Size]
 
 @RULES.lowers(aten.convolution.default)
 def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry: Any) -> Result:
-    """The bias is left to the kernel that reads the result."""
+    """The bias is left to the kernel that reads the result, unless that adds a rounding."""
     stride, padding, dilation, transposed, _, groups = geometry
     # A saved tensor keeps its traced strides, so training would pay for copies both ways.
     if x.ndim != 4 or transposed or not b.inference or x.dtype is torch.float64:
@@ -48,12 +49,16 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     is_depthwise = groups == x.shape[1] == weight.shape[0] != 1 and x.dtype.is_floating_point
     if is_depthwise and isinstance(taps, int) and taps <= most:
         y = _depthwise(b, x, weight, stride, padding, dilation)
+    elif bias is not None and x.dtype in HALVES and not b.on_gpu:
+        return View.of(_mixing(b, x, weight, b.strided(bias, (1,)), geometry).value)
     else:
-        y = View.of(_mixing(b, x, weight, geometry).value)
+        y = View.of(_mixing(b, x, weight, None, geometry).value)
     return y if bias is None else lambda i: y.at(i) + bias.at(i[1:2])
 
 
-def _mixing(b: Builder, x: View, weight: View, geometry: Sequence[Any]) -> Window:
+def _mixing(
+    b: Builder, x: View, weight: View, bias: Window | None, geometry: Sequence[Any]
+) -> Window:
     stride, padding, *rest, groups = geometry
     result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
     is_product = groups == 1 and _is_as_precise_as_a_product(b, x.dtype)
@@ -62,17 +67,18 @@ def _mixing(b: Builder, x: View, weight: View, geometry: Sequence[Any]) -> Windo
     # Patches that lie side by side cost no more to copy than padding their channels would.
     is_tiling = is_ragged and area == (stride[0], stride[-1]) and all(n == 1 for n in rest[0])
     if is_product and (area == (1, 1) or is_tiling) and all(n == 0 for n in padding):
-        _multiply(b, x, weight, stride, result)
+        _multiply(b, x, weight, bias, stride, result)
         return result
     if is_product and is_ragged:
         x, weight = _widened(x), _widened(weight)
-    if is_product and not b.on_gpu and x.dtype is torch.float32:
+    is_ours = x.dtype is torch.float32 or has_slow_halves(b.target.arch)
+    if is_product and is_ours and not b.on_gpu:
         # A CPU's template reads both where they are, but knows nothing of padding.
         operands = _pixels(b, x, padding), _packed(b, weight)
         geometry = (stride, [0] * len(padding), *rest, groups)
     else:
         operands = _channels_last(b, x), _channels_last(b, weight)
-    add_call(b, aten.convolution.default, (*operands, None, *geometry), {}, [result])
+    add_call(b, aten.convolution.default, (*operands, bias, *geometry), {}, [result])
     return result
 
 
@@ -168,7 +174,9 @@ def _stored(b: Builder, x: View) -> View:
     return b.laid_out(x, CHANNELS_LAST)
 
 
-def _multiply(b: Builder, x: View, weight: View, stride: Pair, result: Window) -> None:
+def _multiply(
+    b: Builder, x: View, weight: View, bias: Window | None, stride: Pair, result: Window
+) -> None:
     """Patches that do not overlap are the rows of a product, which can take in what follows it."""
     (batch, filters, height, width), patch = b.like.shape, weight.shape[1:]
     terms = sizes.product(patch)
@@ -180,7 +188,8 @@ def _multiply(b: Builder, x: View, weight: View, stride: Pair, result: Window) -
     pixels = _channels_last(b, replace(lazy((batch, terms, height, width), term), dtype=x.dtype))
     columns = _rows(_channels_last(b, weight.reshaped((filters, terms, 1, 1))))
     columns = replace(columns, shape=columns.shape[::-1], strides=columns.strides[::-1])
-    add_call(b, aten.mm.out, (_rows(pixels), columns), {}, [], given=_rows(result))
+    op, first = (aten.mm.out, ()) if bias is None else (aten.addmm.out, (bias,))
+    add_call(b, op, (*first, _rows(pixels), columns), {}, [], given=_rows(result))
 
 
 def _rows(x: Window) -> Window:

@@ -159,8 +159,8 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
 
 
 def _obstacle_on_cpu(t: Template, problem: Problem) -> str | None:
-    if problem.a.dtype.itemsize not in ((2, 4) if t.is_vector else (4,)):
-        return "the device has no such template for this dtype"
+    if problem.a.dtype.itemsize not in (2, 4):
+        return "the device has no templates for this dtype"
     is_large = not t.is_vector and max(t.m * t.n, t.m * t.k, 64 * t.k) > STACK_ELEMENTS
     return "its tile is too large for the device" if is_large else None
 

@@ -43,8 +43,8 @@ def as_product(call: Call, targets: Targets) -> Patches | None:
         return None
     assert isinstance(stride, list | tuple) and isinstance(dilation, list | tuple)
     assert isinstance(padding, list | tuple)
-    is_alike = x.value.dtype is weight.value.dtype
-    if len(x.shape) != 4 or not is_alike or bias is not None or transposed or groups != 1:
+    is_alike = len({value.dtype for value in call.reads}) == 1
+    if len(x.shape) != 4 or not is_alike or transposed or groups != 1:
         return None
     order = dense_order(weight.shape[1:], weight.strides[1:])
     steps_plainly = all(isinstance(n, int) and n > 0 for n in (*stride, *dilation))
@@ -53,7 +53,10 @@ def as_product(call: Call, targets: Targets) -> Patches | None:
     if order is None or not (is_plain and is_rows) or 0 in (*x.shape, *weight.shape, *out.shape):
         return None
     on_cpu = isinstance(targets(x.value.device), Cpu)
-    if not (x.value.dtype is torch.float32 and not any(padding) if on_cpu else _suits(x, weight)):
+    is_float = x.value.dtype in (torch.float32, *HALVES)
+    if not (is_float and not any(padding) if on_cpu else _suits(x, weight)):
+        return None
+    if isinstance(bias, Window) and not (on_cpu and bias.shape == weight.shape[:1]):
         return None
 
     (batch, filters, *area), group = out.shape, 1 if on_cpu else VECTOR
@@ -74,6 +77,8 @@ def as_product(call: Call, targets: Targets) -> Patches | None:
         "b": Window(weight.value, (k.extent, filters), (1, weight.strides[0]), weight.offset),
         "out": Window(out.value, (pixels, filters), (filters, 1)),
     }
+    if isinstance(bias, Window):
+        windows["bias"], masks["bias"] = bias, ex.TRUE
     offset = x.offset + sizes.dot((image, tap.get(0, 0), row.position, column.position), x.strides)
     return Patches(windows, (m, n, k), offset if on_cpu else sizes.recombine(offset), masks, x)
 

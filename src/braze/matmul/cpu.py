@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from braze.hardware.blas import is_full_precision
+from braze.hardware.blas import has_slow_halves, is_full_precision
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.matmul.choices import Problem
@@ -48,6 +48,8 @@ def is_promising(template: Template, problem: Problem, device: DeviceInfo) -> bo
         return False
     if template.is_vector:
         return True
+    if problem.a.dtype.itemsize == 2:
+        return has_slow_halves(device.arch)
     if problem.n < NARROWEST or problem.op == "convolution":
         return problem.n >= NARROWEST
     # MKL keeps its best kernels for Intel. Those are ahead with a transposed A or a short K.

@@ -1,25 +1,25 @@
-// The inner loop of a float32 matrix product, and the copies that feed it.
+// The inner loop of a matrix product, and the copies that feed it and widen 16-bit floats.
 //
 // A panel is a few vectors of B's columns, for one step of terms after another. A is read one
-// element at a time, so it can stay where it is.
+// element at a time, so in float32 it can stay where it is.
 
 #define UNROLLED _Pragma("GCC unroll 8") for
 #define EACH_LINE(rows, width) \
   UNROLLED (int r = 0; r < rows; r++) UNROLLED (int column = 0; column < width; column += LINE)
 enum { MOST_ROWS = 6, MOST_VECTORS = 4, LINE = 16, TERMS_PER_FETCH = 8 };
 
-// The memory that the next panel comes from: `lines` in all, in runs that are `pitch` apart.
+// The memory that the next panel comes from: `lines` in all, in runs that are `pitch` bytes apart.
 // Each fetch takes `rate` of them, which spreads them over the time that this panel takes.
-typedef struct { const float *start; i64 pitch; u32 per_run, lines, rate, done; } upcoming;
+typedef struct { const char *start; i64 pitch; u32 per_run, lines, rate, done; } upcoming;
 
-INLINE upcoming upcoming_of(const float *start, i64 pitch, u32 runs, u32 length, u32 terms) {
-  const u32 per_run = (length + LINE - 1) / LINE, lines = runs * per_run;
+INLINE upcoming upcoming_of(const void *start, i64 pitch, u32 runs, u32 bytes, u32 terms) {
+  const u32 per_run = (bytes + 4 * LINE - 1) / (4 * LINE), lines = runs * per_run;
   return (upcoming){start, pitch, per_run, lines, (lines - 1) / greatest(terms / TERMS_PER_FETCH, 1) + 1};
 }
 
 INLINE void fetch(upcoming *next) {
   for (u32 end = least(next->done + next->rate, next->lines); next->done < end; next->done++)
-    PREFETCH(next->start + next->done / next->per_run * next->pitch + next->done % next->per_run * LINE);
+    PREFETCH(next->start + next->done / next->per_run * next->pitch + next->done % next->per_run * 4 * LINE);
 }
 
 // Term `k` of a row is `a[row][places[k]]` or, with no `places`, `a[row][k * step]`.
@@ -45,16 +45,19 @@ INLINE void multiply(const int rows, const int vectors, f32v *totals, const i64 
 }
 
 // Row `k` of `panel` becomes `count` elements from `p + k * stride`, and then zeros.
-INLINE void copy_runs(f32v *panel, const int vectors, const float *p, i64 stride, i64 depth, i64 count) {
-  if (count >= vectors * LANES) {
-    for (i64 k = 0; k < depth; k++)
-      UNROLLED (int v = 0; v < vectors; v++) panel[k * vectors + v] = load_f32(p + k * stride + v * LANES);
-    return;
+#define COPY_RUNS(format)                                                                         \
+  INLINE void copy_runs_##format(f32v *panel, const int vectors, const format##_t *p, i64 stride, \
+                                 i64 depth, i64 count) {                                          \
+    if (count >= vectors * LANES) {                                                               \
+      for (i64 k = 0; k < depth; k++, p += stride)                                                \
+        UNROLLED (int v = 0; v < vectors; v++) *panel++ = load_##format(p + v * LANES);           \
+      return;                                                                                     \
+    }                                                                                             \
+    for (i64 k = 0; k < depth; k++, p += stride)                                                  \
+      for (int v = 0; v < vectors; v++)                                                           \
+        *panel++ = load_##format##_if(p + v * LANES, first_lanes(count - v * LANES));             \
   }
-  for (i64 k = 0; k < depth; k++)
-    for (int v = 0; v < vectors; v++)
-      panel[k * vectors + v] = load_f32_if(p + k * stride + v * LANES, first_lanes(count - v * LANES));
-}
+COPY_RUNS(f32) COPY_RUNS(bf16) COPY_RUNS(f16)
 
 // Declares `name`: `count` floats that start at a cache line and last for the scope, or else null.
 INLINE void release(void **block) { __builtin_free(*block); }

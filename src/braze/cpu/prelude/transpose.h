@@ -1,4 +1,4 @@
-// Turns a block of a strided operand into raw vectors, a square of LANES by LANES at a time.
+// Turns a block of a strided operand into vectors, a square of LANES by LANES at a time.
 
 // Of two vectors, the blocks of `step` lanes that are off the diagonal change places.
 #define UPPER_(lane) ((lane) & step ? LANES + (lane) - step : (lane))
@@ -18,18 +18,19 @@
     v[k + step] = PICK(format, Bits, a, b, LOWER_);                  \
   }
 
-// Element `column` of `block[row]` becomes `p[row + column * stride]`. `block` has whole squares.
+// Element `column` of `block[row]` becomes `p[row + column * stride]`. `block` has whole squares,
+// of the vectors of `format` that `read` gives.
 // Unless `ahead` is 0, it prefetches that many columns on, each of which may be in another page.
-#define TRANSPOSE(format, Bits, block, p, stride, height, width, ahead)                        \
+#define TRANSPOSE(format, Bits, read, block, p, stride, height, width, ahead)                  \
   for (i64 column = 0; column < (width); column += LANES)                                      \
     for (i64 row = 0; row < (height); row += LANES) {                                          \
-      const format##_t *corner = (p) + row + column * (stride);                                \
+      const __auto_type corner = (p) + row + column * (stride);                                \
       if (ahead) EACH_LANE PREFETCH(corner + (lane + ahead) * (stride));                       \
       format##_r v[LANES];                                                                     \
       if (row + LANES <= (height) && column + LANES <= (width)) {                              \
-        EACH_LANE v[lane] = read_##format(corner + lane * (stride));                           \
+        EACH_LANE v[lane] = read(corner + lane * (stride));                                    \
       } else {                                                                                 \
-        EACH_LANE v[lane] = read_##format##_if(                                                \
+        EACH_LANE v[lane] = read##_if(                                                         \
             corner + lane * (stride), first_lanes(column + lane < (width) ? (height) - row : 0)); \
       }                                                                                        \
       SWAP_BLOCKS(format, Bits, v, 1) SWAP_BLOCKS(format, Bits, v, 2)                          \
