@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from harness import Engine, randn
 from torch._subclasses import FakeTensorMode
 
+from braze.errors import FakeMismatch, InternalError, Unstorable
 from braze.explain.report import Report
 from braze.frontend.phases import Phase
 from braze.options import Options
@@ -29,6 +31,9 @@ INDEXED = {
     "read, then sliced away": lambda table, ids: table[ids][:5] + 1,
     "read, then cropped away": lambda table, ids: F.pad(table[ids], (0, 0, 3, -3)),
     "read, then not chosen": lambda table, ids: table[ids][ids[:2]] + 1,
+    "read, then missed by windows that overlap": lambda table, ids: (
+        table[ids][:19].unfold(0, 7, 6) + 1
+    ),
     "write": lambda table, ids: table.index_fill_(0, ids, 1.0),
     "accumulate": lambda table, ids: table.index_put_((ids,), table[0] * 2, accumulate=True),
     "target": lambda table, ids: F.cross_entropy(table.t().repeat(7, 1), ids),
@@ -82,6 +87,80 @@ def test_an_argument_that_tracing_lets_through_raises_as_in_eager(cpu, message):
     for fn in (REFUSED[message], cpu.compile(REFUSED[message])):
         with pytest.raises(RuntimeError, match=message):
             fn(randn(3, 3))
+
+
+def _put(x, indices, values):
+    return aten.index_put(x, indices, values) + 1
+
+
+MISFITS = {
+    "a short mask": lambda x, ids: _put(x, [x[:4, 0] > 0], x[0, 0]),
+    "too few values": lambda x, ids: _put(x, [ids], x[:2]),
+    "too many values": lambda x, ids: _put(x, [ids], x[:3].expand(2, 3, 6)),
+    "values of another dtype": lambda x, ids: _put(x, [ids], x[:3].double()),
+    "float indices": lambda x, ids: _put(x, [ids.float()], x[:3]),
+    "indices of two lengths": lambda x, ids: _put(x, [ids, ids[:2]], x[0, 0]),
+    "a short slice": lambda x, ids: x.slice_scatter(x[:2], 0, 1, 4),
+    "a long slice": lambda x, ids: x.slice_scatter(x.repeat(2, 1), 0, 1),
+    "a narrow slice": lambda x, ids: x.slice_scatter(x[:3, :2], 0, 1, 4),
+    "a short row": lambda x, ids: x.select_scatter(x[0, :2], 0, 1),
+    "a short diagonal": lambda x, ids: x.diagonal_scatter(x[0, :2]),
+    "too many targets": lambda x, ids: aten.nll_loss2d_forward(
+        x.view(1, 3, 3, 4), ids.expand(1, 5, 3), None, 1, -100
+    ),
+    "a matrix to select by": lambda x, ids: x.index_select(0, ids.expand(2, 3)),
+    "too few chances": lambda x, ids: x.clone().bernoulli_(x[:2].sigmoid()),
+}
+
+
+@pytest.mark.parametrize("name", MISFITS)
+def test_an_operand_that_does_not_fit_raises_as_in_eager(cpu, name):
+    args = randn(6, 6), torch.arange(3)
+    with pytest.raises((IndexError, RuntimeError)) as eager:
+        MISFITS[name](*args)
+    with pytest.raises(eager.type):
+        cpu.compile(MISFITS[name])(*args)
+
+
+def test_sizes_that_agree_only_in_the_example_are_compared_in_every_call(engine):
+    def fn(x, ids, values):
+        return _put(x, [ids], values[1:])
+
+    def arguments(ids, values):
+        return engine.copies([randn(9), torch.arange(ids), randn(values + 1)])
+
+    compiled = engine.compile(fn, dynamic=True)
+    for args in (arguments(4, 4), arguments(6, 6), arguments(6, 1)):
+        engine.agree(compiled, fn, args)
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        compiled(*arguments(6, 3))
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [lambda x, v: x[0].slice_scatter(v[1:], 0, 0, 99), lambda x, v: x.diagonal_scatter(v[1:])],
+    ids=["slice", "diagonal"],
+)
+def test_a_source_that_fits_only_in_the_example_is_refused_later(cpu, scatter):
+    compiled = cpu.compile(scatter, dynamic=True)
+    for n in (4, 6):
+        cpu.agree(compiled, scatter, (randn(n, n), randn(n + 1)))
+    with pytest.raises(RuntimeError, match="size"):
+        compiled(randn(6, 6), randn(4))
+
+
+def test_an_index_whose_symbolic_length_is_one_is_broadcast(engine):
+    def fn(y, i, j, v):
+        y[i[: len(i) // 2], j] = v
+        return y + 1
+
+    engine.matches_eager(fn, randn(6, 7), torch.arange(3), torch.arange(5), randn(5), dynamic=True)
+
+
+def test_errors_survive_the_way_to_another_process():
+    for error in (FakeMismatch("op", 1, 2), Unstorable("a lambda", "here"), InternalError("oops")):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
 
 
 def test_a_fault_in_any_thread_of_a_kernel_is_raised(cpu):

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class BrazeError(Exception):
     """The base of braze's own errors. Errors that eager would raise keep eager's types."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without calling `__init__`, which may take other arguments than the message."""
+        return Exception.__new__, (type(self), *self.args), self.__dict__
 
 
 class OptionError(BrazeError, ValueError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from braze import sizes
 from braze.ir import expr as ex
@@ -24,10 +24,9 @@ LAUNCH_COST = {"cpu": 50_000, "cuda": 100_000_000}  # instructions that take as 
 
 @dataclass
 class _Uses:
-    sites: int = 0  # distinct loads, over all readers
+    loads: list[Load] = field(default_factory=list)  # the distinct ones of each reader
     points: int = 0  # of the largest reader
     last: int = 0  # position of the last reader
-    whole: bool = False  # some load visits every element
 
 
 def simplify(graph: Graph) -> Graph:
@@ -83,14 +82,16 @@ def _count_uses(steps: Sequence[Stage | Call]) -> dict[Value, _Uses]:
             points = volume({*step.store.axes, *step.folded})
             for node in step.loads:
                 use = uses[node.value]
-                use.sites, use.points, use.last = use.sites + 1, max(use.points, points), position
-                use.whole = use.whole or _visits_all(node)
+                use.points, use.last = max(use.points, points), position
+                use.loads.append(node)
     return uses
 
 
 def _visits_all(load: Load) -> bool:
-    visited = sizes.product(axis.extent for axis in load.axes)
-    return not load.operands and visited == sizes.product(load.value.shape)
+    shape = load.value.shape
+    offset = sizes.recombine(sizes.flatten(load.coords, shape))
+    anywhere = Axis(-1, sizes.product(shape))
+    return not load.operands and sizes.solved(list(load.axes), offset, anywhere) is not None
 
 
 def _expiry(steps: Sequence[Stage | Call]) -> dict[Value, int]:
@@ -155,11 +156,12 @@ def _collapsed(total: Reduce) -> Expr:
 
 
 def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:
-    if not stage.is_dense or stage.folded or not uses.sites or len(stage.nodes) > LARGEST_INLINED:
+    if not stage.is_dense or stage.folded or not uses.loads or len(stage.nodes) > LARGEST_INLINED:
         return False
     if stage.is_kept:
         return False
-    if not (uses.whole or stored) and any(isinstance(node, Check) for node in stage.nodes):
+    may_raise = any(isinstance(node, Check) for node in stage.nodes)
+    if may_raise and not (stored or any(map(_visits_all, uses.loads))):
         return False  # eager raises for the elements that nothing reads, too
     out, axes = stage.store.out, frozenset(stage.store.axes)
     work = cost(node for node in stage.nodes if node.axes == axes)
@@ -171,4 +173,4 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool) -> bool:
         return False  # as for an optimizer's corrections, which then share one launch
     if stored:
         return work <= RECOMPUTED_COST and read * 4 <= out.bytes * 3
-    return uses.sites == 1 or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)
+    return len(uses.loads) == 1 or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)

@@ -49,7 +49,11 @@ def _kind(dtype: torch.dtype) -> int:
 def broadcast_shape(operands: Sequence[View]) -> Coords:
     rank = max(x.ndim for x in operands)
     padded = [(1,) * (rank - x.ndim) + x.shape for x in operands]
-    return tuple(next((n for n in extents if n != 1), 1) for extents in zip(*padded, strict=True))
+    # A size such as `n // 2` may be symbolic though tracing found it to be 1.
+    return tuple(
+        max(extents, key=lambda n: (sizes.hint(n) != 1, n != 1))
+        for extents in zip(*padded, strict=True)
+    )
 
 
 def _fits(x: float, dtype: torch.dtype) -> bool:

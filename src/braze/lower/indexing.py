@@ -20,6 +20,7 @@ from braze.lower.builder import (
     replaced,
 )
 from braze.lower.elementwise import broadcast_shape
+from braze.lower.shapes import broadcast
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -41,6 +42,8 @@ def embedding(b: Builder, table: View, ids: View, *args: Any, **kwargs: Any) -> 
 
 @RULES.lowers(aten.index_select.default)
 def index_select(b: Builder, x: View, dim: int, ids: View) -> Formula:
+    if ids.ndim > 1:
+        raise Unsupported("its index is not a vector")
     x = at_least_1d(x)
     dim %= x.ndim
 
@@ -59,13 +62,16 @@ def gather(b: Builder, x: View, dim: int, ids: View, sparse_grad: bool = False) 
 
 
 def advanced_index(
-    x: View, indices: Sequence[View | None]
+    b: Builder, x: View, indices: Sequence[View | None]
 ) -> tuple[Coords, Callable[[Coords], Coords]]:
     """The shape of `x[indices]`, and the map from its coordinates to those of `x`."""
     given = {dim: ids for dim, ids in enumerate(indices) if ids is not None}
-    if any(ids.dtype in (torch.bool, torch.uint8) for ids in given.values()):
-        raise Unsupported("it is indexed by a mask")
+    if any(ids.dtype not in (torch.int64, torch.int32) for ids in given.values()):
+        raise Unsupported("it is indexed by a mask, or by what is no index")
+    if len(indices) > x.ndim:
+        raise Unsupported("it has more indices than dimensions")
     picked = broadcast_shape(list(given.values()))
+    given = {dim: broadcast(b, ids, picked) for dim, ids in given.items()}
     rank = len(picked)
     # The indexed dimensions stay in place if they are adjacent, and otherwise go first.
     first = min(given) if max(given) - min(given) < len(given) else 0
@@ -83,5 +89,5 @@ def advanced_index(
 
 @RULES.lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(b: Builder, x: View, indices: Sequence[View | None]) -> Formula:
-    _, source = advanced_index(x, indices)
+    _, source = advanced_index(b, x, indices)
     return lambda i: x.at(source(i))

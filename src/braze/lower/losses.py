@@ -16,12 +16,13 @@ from braze.ir.types import F32, I64
 from braze.lower.activations import log_sigmoid, sigmoid
 from braze.lower.builder import Builder, Coords, Formula, Result, Rules, Shape, View, checked
 from braze.lower.elementwise import broadcast_shape, elementwise, overload
+from braze.lower.shapes import require_shape
 from braze.sizes import Size
 
 aten = torch.ops.aten
 RULES = Rules()
 
-NONE, MEAN, TOTAL = range(3)  # ATen's reductions
+NONE, MEAN = range(2)  # of ATen's reductions; the third is the sum
 
 BAD_TARGET = Fault(IndexError, "Target is out of bounds.")
 BAD_PROBABILITY = Fault(RuntimeError, "all elements of input and target should be between 0 and 1")
@@ -41,6 +42,11 @@ def _target_class(
 def nll_loss(
     b: Builder, x: View, targets: View, weight: View | None, reduction: int, ignored: Size
 ) -> Sequence[Result]:
+    if x.ndim > 1:
+        require_shape(b, targets.shape, (x.shape[0], *x.shape[2:]))
+    if weight is not None:
+        require_shape(b, [weight.numel], [x.shape[min(1, x.ndim - 1)]])
+
     def loss(i: Coords) -> Expr:
         chosen, scale, counts = _target_class(x, targets, weight, ignored, i)
         score = x.at((*i[:1], chosen, *i[1:]) if x.ndim > 1 else [chosen])

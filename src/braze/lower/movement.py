@@ -27,6 +27,7 @@ from braze.lower.builder import (
 )
 from braze.lower.elementwise import element
 from braze.lower.positions import checked_position, wrapped
+from braze.lower.shapes import require_shape
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -171,8 +172,12 @@ def slice_scatter(
     step: Size = 1,
 ) -> View:
     _require_apart(b)
-    dim, x = dim % x.ndim, _converted(x, base.dtype)
-    first = sizes.maximum(wrapped(0 if start is None else start, b.like.shape[dim]), 0)
+    shape = b.like.shape
+    dim, x = dim % len(shape), _converted(x, base.dtype)
+    first = sizes.maximum(wrapped(0 if start is None else start, shape[dim]), 0)
+    last = shape[dim] if end is None else sizes.minimum(wrapped(end, shape[dim]), shape[dim])
+    length = sizes.ceildiv(sizes.maximum(last - first, 0), step)
+    require_shape(b, x.shape, replaced(shape, dim, length))
 
     def updated(i: Coords) -> Expr:
         moved = i[dim] - first
@@ -188,6 +193,7 @@ def slice_scatter(
 def select_scatter(b: Builder, base: View, x: View, dim: int, position: Size) -> View:
     _require_apart(b)
     dim %= len(b.like.shape)
+    require_shape(b, x.shape, b.like.shape[:dim] + b.like.shape[dim + 1 :])
     chosen = checked_position(b, position, b.like.shape[dim])
 
     def updated(i: Coords) -> Expr:
@@ -222,10 +228,13 @@ def diagonal_scatter(
     b: Builder, base: View, x: View, offset: int = 0, rows: int = 0, columns: int = 1
 ) -> Formula:
     _require_apart(b)
-    rank = len(b.like.shape)
+    shape = b.like.shape
+    rest = sorted({*range(len(shape))} - {rows % len(shape), columns % len(shape)})
+    length = sizes.minimum(shape[rows] + min(offset, 0), shape[columns] - max(offset, 0))
+    require_shape(b, x.shape, [*(shape[dim] for dim in rest), sizes.maximum(length, 0)])
 
     def updated(i: Coords) -> Expr:
-        others = [c for dim, c in enumerate(i) if dim not in (rows % rank, columns % rank)]
+        others = [i[dim] for dim in rest]
         along = i[rows if offset >= 0 else columns]
         on_it = ex.same(i[rows] + offset, i[columns]) & ex.within(along, x.shape[-1])
         return ex.where(on_it, _converted(x, base.dtype).at([*others, along], on_it), base.at(i))

@@ -36,6 +36,7 @@ from braze.lower.calls import add_call, new_window
 from braze.lower.elementwise import element
 from braze.lower.factories import refuse_pinned
 from braze.lower.pointwise import fmod
+from braze.lower.shapes import broadcast
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -218,6 +219,8 @@ def exponential(b: Builder, x: View, rate: float = 1, generator: object = None) 
 @RULES.lowers(aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli(b: Builder, x: View, p: View | Scalar = 0.5, generator: object = None) -> Formula:
     _require(isinstance(p, View) or 0 <= static(p) <= 1)
+    if isinstance(p, View):
+        p = broadcast(b, p, x.shape)
     draw = _uniform(b, torch.float32, generator)
 
     def hit(i: Coords) -> Expr:

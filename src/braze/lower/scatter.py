@@ -31,6 +31,7 @@ from braze.lower.builder import (
 from braze.lower.elementwise import element
 from braze.lower.indexing import BAD_INDEX, BAD_POSITION, BAD_ROW, advanced_index, at_least_1d
 from braze.lower.pointwise import floor_divide, is_nan
+from braze.lower.shapes import broadcast, require_shape
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -91,8 +92,11 @@ def _exact_sum(b: Builder, target: Shape, shape: Shape, update: Update) -> View:
 def index_put(
     b: Builder, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False
 ) -> Result:
+    if values.dtype is not x.dtype:
+        raise Unsupported("its values have another dtype")
     mask = indices[0]
     if len(indices) == 1 and mask and mask.dtype is torch.bool and values.numel == 1:
+        require_shape(b, mask.shape, x.shape[: mask.ndim])
 
         def filled(i: Coords) -> Expr:
             new = element(values, (), x.dtype)
@@ -100,7 +104,8 @@ def index_put(
 
         if not (accumulate and x.dtype is torch.bool):
             return filled
-    shape, place = advanced_index(x, indices)
+    shape, place = advanced_index(b, x, indices)
+    values = broadcast(b, values, shape)
 
     def update(i: Coords) -> tuple[Shape, Expr, Expr]:
         return place(i), element(values, i, x.dtype), ex.TRUE
@@ -204,8 +209,6 @@ def _by_rows(x: View, dim: int, ids: View, source: Formula) -> tuple[Shape, Upda
 @RULES.lowers(aten.index_add.default)
 def index_add(b: Builder, x: View, dim: int, ids: View, source: View, *, alpha: Scalar = 1) -> View:
     x = at_least_1d(x)
-    if x.dtype is torch.bool:
-        raise Unsupported("it accumulates booleans")
     rows = _by_rows(x, dim, ids, lambda i: source.at(i) * number(alpha, x.type))
     return accumulated(b, x, *rows, repeatable=False)
 
