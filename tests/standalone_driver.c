@@ -119,7 +119,7 @@ static void use_odd_ops(const char *weights) {
     row = 5;
     check(!odd_ops_run(model, given, outputs, NULL));
     printf("row: %s\n", odd_ops_error());
-    given[1].data = given[0].data;
+    given[1].data = (float *)given[0].data + 1;  // off its boundary, so it would be copied
     check(!odd_ops_run(model, given, outputs, NULL));
     printf("overlap: %s\n", odd_ops_error());
   }

@@ -188,6 +188,19 @@ def test_the_backward_sees_an_input_as_it_was_before_a_mutation(native, fn):
     native.matches_eager(fn, randn(6, 4), randn(6, 4, grad=True), **SUMS)
 
 
+def test_a_foreach_update_reaches_a_gradient_that_the_function_itself_enables(native):
+    @torch.enable_grad()
+    def fn(x):
+        product = x @ x
+        torch._foreach_mul_([product], [x])
+        return product[-1]
+
+    x = native.copies([randn(2, 3, 3, grad=True)])[0]
+    with torch.no_grad():
+        results = native.compile(fn)(x), fn(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results), **SUMS)
+
+
 def test_a_foreach_update_of_a_view_reaches_the_gradient(native):
     def fn(x):
         product, row, whole = x @ x, (x + 1)[0], x.sin()

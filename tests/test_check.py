@@ -135,3 +135,30 @@ def test_custom_ops_branches_and_sizes_from_data_are_checked(cpu, monkeypatch):
         planted.plant(planted.wrong, monkeypatch.setitem)
         with pytest.raises(BrazeError, match="the kernel braze_atan"):
             cpu.compile(fn, dynamic=True, **CHECK)(x)
+
+
+def test_a_mutated_input_takes_no_blame_for_a_later_fault(native, monkeypatch):
+    def fn(cache, x):
+        cache[:, 2] = x
+        return cache.sum(0).atan()
+
+    planted.plant(planted.wrong, monkeypatch.setitem)
+    with pytest.raises(BrazeError, match=r"first step to go wrong is the kernel \w*atan"):
+        native.compile(fn, **CHECK)(*native.copies([randn(9, 8), randn(9)]))
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_each_of_attentions_gradients_is_checked(cpu, monkeypatch, position):
+    op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+    def one_wrong(*args, **kwargs):
+        found = list(planted.RIGHT[op](*args, **kwargs))
+        found[position] = lambda i, right=found[position]: right(i) + 1
+        return found
+
+    monkeypatch.setitem(RULES, op, one_wrong)
+    monkeypatch.setattr("braze.lower.attention.has_own_products", lambda *_: True)
+    qkv = [randn(1, 2, 32, 16, grad=True) for _ in range(3)]
+    result = cpu.compile(lambda *x: F.scaled_dot_product_attention(*x), **CHECK)(*qkv)
+    with pytest.raises(BrazeError, match="wrong result in this backward graph"):
+        result.sum().backward()

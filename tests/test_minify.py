@@ -10,8 +10,10 @@ import pytest
 import torch
 from harness import randn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
 
-from braze import cli
+import braze
+from braze import cli, pipeline
 from braze.cpu import toolchain
 from braze.debug import notation
 from braze.debug.attempts import attempt
@@ -19,6 +21,7 @@ from braze.debug.case import Case
 from braze.debug.minifier import minify, shrink
 from braze.debug.repro import Repro
 from braze.errors import InputError
+from braze.hardware import blas
 from braze.tile import tiler
 
 
@@ -68,6 +71,33 @@ def test_a_late_failure_is_traced_to_the_line_too(cpu, monkeypatch, name):
         monkeypatch.setattr(tiler, "TileCode", None)
     text, path = failure_of(cpu.compile(small), randn(4, 3))
     assert re.search(f"the pass '{name}', on aten.*the culprit", text) and path.exists()
+
+
+def test_a_repro_keeps_frozen_weights_size_hints_and_precision(cpu, monkeypatch):
+    def fails_with_all_three(plan, constants, targets):
+        assert not (constants and plan.interface.hints and not blas.is_full_precision())
+        return plan
+
+    monkeypatch.setattr(pipeline, "pack_panels", fails_with_all_three)
+    model, x = torch.nn.Linear(8, 8).requires_grad_(False), randn(5, 8)
+    braze.size_hints(x, 0, [2, 64])
+    torch.backends.mkldnn.conv.fp32_precision = "bf16"
+    try:
+        _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
+    finally:
+        torch.backends.mkldnn.conv.fp32_precision = "none"
+    shrunk = minify(Repro.read(path), attempt)
+    assert "the pass 'freeze'" in shrunk.outcome.message and shrunk.ops < shrunk.ops_before
+
+
+def test_a_repro_of_flex_attention_runs(cpu, monkeypatch):
+    def fn(q):
+        return flex_attention(q, q, q, lambda score, b, h, i, j: score + (i - j) / 8).atan()
+
+    with monkeypatch.context() as patch:
+        planted.plant(planted.crash, patch.setitem)
+        _, path = failure_of(cpu.compile(fn), randn(1, 1, 32, 16))
+    assert attempt(Repro.read(path)) is None
 
 
 def test_a_repro_that_cannot_be_saved_hides_nothing(cpu, monkeypatch):

@@ -213,8 +213,9 @@ def test_buffers_and_inputs_are_mutated_as_in_eager(tmp_path, decomposed):
         torch.testing.assert_close(model(x, mine), module(x, eagers))
         torch.testing.assert_close((mine, model.state_dict()["total"]), (eagers, module.total))
     log = torch.zeros(2, 3)
-    with pytest.raises(InputError, match="share memory"):
-        model(log[0], log)
+    for x in (log[0], log[1], log.view(-1)[::2]):  # the last two would be copied
+        with pytest.raises(InputError, match="share memory"):
+            model(x, log)
 
 
 def test_derived_sizes_numbers_and_constants(tmp_path):

@@ -9,10 +9,12 @@ import pytest
 import torch
 from harness import randn
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import braze
 from braze import cli, cold, progress
 from braze.dumps import wants_provenance
+from braze.matmul import Template, Vendor
 
 
 class Block(nn.Module):
@@ -54,6 +56,29 @@ def test_bytes_flops_choices_and_peak_memory_are_counted():
     assert min(report.timings.values()) >= 0
     for part in ("1.09 kB", "runs as Vendor()", "Peak memory: 3.", "Compile time"):
         assert part in str(report)
+
+
+@pytest.mark.parametrize("convolve", [torch.conv2d, torch.conv_transpose2d])
+def test_a_convolutions_flops_are_torchs(convolve):
+    def fn(x, w):
+        return convolve(x, w, stride=2)
+
+    args = randn(1, 16, 8, 8, grad=True), randn(16, 16, 2, 2, grad=True)
+    with FlopCounterMode(display=False) as counter:
+        fn(*args).sum().backward()
+    report = braze.explain(fn, *args)
+    assert sum(call.flops for call in report.library_calls) == counter.get_total_flops()
+
+
+def test_a_step_that_the_cases_of_a_product_share_is_listed_once(tmp_path):
+    def by_rows(problem, device, options):
+        return [Vendor() if problem.m < 64 else Template(16, 64, 32)]
+
+    braze.size_hints(x := randn(8, 64), 0, [2, 4096])
+    options = {"matmul_provider": by_rows}
+    report = braze.explain(lambda x, w: x.sin() @ w, x, randn(64, 64), options=options)
+    report.save_html(tmp_path / "report.html")
+    assert sorted(kernel.name for kernel in report.kernels) == ["braze_mm", "braze_sin"]
 
 
 def test_equal_layers_share_a_row_and_keep_their_modules():

@@ -49,14 +49,16 @@ def compile_module(
     if options.check:
         options, waits = replace(options, eager_random=True, freeze=False), True
 
-    arguments = weights.among_arguments(module, inputs) if options.freeze else []
+    arguments = set(weights.among_arguments(module, inputs) if options.freeze else ())
 
     def compile_aten(graph: GraphModule, phase: Phase, waits: bool) -> Compiled:
         activity = f"compiling the {phase.value} graph, of {len(graph.graph.nodes):,} nodes"
-        freezes = options.freeze and phase is Phase.INFERENCE
-        frozen = weights.among_inputs(graph, module, arguments) if freezes else None
+        if options.freeze:
+            weights.mark(graph, module, arguments)
         with saving_repro(graph, phase, options), waiting(activity):
-            return compile_graph(graph, phase, options, toolchains, waits=waits, weights=frozen)
+            return compile_graph(
+                graph, phase, options, toolchains, waits=waits, freezes=options.freeze
+            )
 
     def compile_phase(graph: GraphModule, phase: Phase) -> Executable:
         compiled = compile_aten(graph, phase, waits)
@@ -76,7 +78,7 @@ def compile_module(
         if options.check:
             from braze.debug.check import Checked
 
-            return Checked(compiled, options, toolchains)
+            return Checked(compiled, options)
         return Loaded(compiled.program, provenance, diagnose)
 
     try:

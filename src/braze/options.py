@@ -70,6 +70,11 @@ MODES: Mapping[str, Mapping[str, object]] = {
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
+def changed(options: Options) -> dict[str, object]:
+    """Those that differ from their defaults."""
+    return {k: x for k, x in vars(options).items() if x != getattr(Options, k)}
+
+
 def resolve(
     mode: str | None = None, given: Options | Mapping[str, object] | None = None
 ) -> Options:

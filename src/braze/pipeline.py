@@ -19,6 +19,7 @@ from braze.build.toolchain import Toolchain
 from braze.cpu.toolchain import CToolchain
 from braze.failures import blaming
 from braze.frontend.phases import Phase
+from braze.frontend.weights import marked
 from braze.fuse.constants import Setup, constant_values, split_setup
 from braze.fuse.contract import fuse
 from braze.fuse.layouts import choose_layouts
@@ -32,8 +33,9 @@ from braze.hardware import Targets
 from braze.ir.graph import Body
 from braze.ir.kernel import Launch, Plan
 from braze.ir.program import Program
-from braze.lower import lower
+from braze.lower import new_lowering
 from braze.lower.attention import ATTENTION
+from braze.lower.graph import Lowering
 from braze.matmul.chains import join_chains, stores_scores
 from braze.matmul.copies import share_copies
 from braze.matmul.gathering import gather_products
@@ -61,17 +63,18 @@ class Compiled:
     module: GraphModule
     phase: Phase
     plan: Plan
-    routines: dict[Body, Plan]  # of its branches, loops and regions
+    bodies: dict[Body, Plan]  # of its branches, loops and regions
     program: Program
     catalogue: Catalogue
     listings: dict[Launch, Listing]
     timings: dict[str, float]  # seconds, by pass
+    lowering: Callable[[], Lowering]  # makes one that gives the values of `plan` again
     setup: Compiled | None = None  # from the inputs at `weights`, to more inputs that go last
     weights: tuple[int, ...] = ()
 
     @property
-    def bodies(self) -> tuple[Plan, ...]:
-        return tuple(self.routines.values())
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan, *self.bodies.values())
 
 
 def native_toolchain(device: torch.device) -> Toolchain:
@@ -99,11 +102,11 @@ def compile_graph(
     toolchains: Toolchains,
     *,
     waits: bool = True,
-    weights: Sequence[int] | None = None,
+    freezes: bool = False,
 ) -> Compiled:
     """Unless it `waits`, the Program has no binaries: its kernels are still being built.
 
-    `weights` are the positions of the inputs to freeze.
+    If it `freezes`, an inference graph gets a setup from the inputs that are marked as weights.
     """
 
     def targets(device: torch.device) -> hardware.Target:
@@ -176,22 +179,24 @@ def compile_graph(
         )
         if waits:
             program = replace(program, kernels=timed("build", catalogue.built))
-        return Compiled(module, phase, plan, bodies, program, catalogue, listings, timings)
+        return Compiled(
+            module, phase, plan, bodies, program, catalogue, listings, timings, lowering
+        )
 
-    def fused(*whole: Any) -> tuple[Plan, dict[Body, Plan]]:
+    def fused(lowering: Callable[[], Lowering]) -> tuple[Plan, dict[Body, Plan]]:
         # FX -> Graph: one stage per op; views become coordinate maps
-        inference = phase is Phase.INFERENCE
-        graph = timed("lower", lower, module, options, targets, inference=inference, whole=whole)
+        graph = timed("lower", lowering().run, module)
         bodies = dict.fromkeys(graph.bodies)
         return through(kernel_passes, graph), {b: through(kernel_passes, b.graph) for b in bodies}
 
-    plan, bodies = fused()
+    lowering = functools.partial(new_lowering, options, targets, inference=phase is Phase.INFERENCE)
+    plan, bodies = fused(lowering)
     if any(map(stores_scores, (plan, *bodies.values()))):
-        plan, bodies = fused(ATTENTION)
+        plan, bodies = fused(lowering := functools.partial(lowering, whole=[ATTENTION]))
     plan, setup = through(product_passes, plan), None
-    if weights is not None:
+    if freezes and phase is Phase.INFERENCE:
         # Plan -> two Plans: what depends on the weights alone, and the rest
-        setup, plan = timed("freeze", _frozen, plan, weights, targets)
+        setup, plan = timed("freeze", _frozen, plan, list(marked(module)), targets)
     plan = placed(plan, owns_inputs=phase is Phase.BACKWARD)
     bodies = {b: placed(through(product_passes, own)) for b, own in bodies.items()}
     compiled = generated(plan, bodies)

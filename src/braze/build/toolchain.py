@@ -11,7 +11,8 @@ from braze.ir.program import Request
 from braze.ir.tile import Schedule, TileCode
 from braze.tile.anonymise import Binding
 
-ALIGNMENT = 16  # bytes for pointers, elements for sizes
+MISALIGNED, WIDE, INDIVISIBLE = 1, 2, 4  # bits of a variant's number
+VARIANTS = 8
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class Variant:
 
     @staticmethod
     def numbered(failures: int) -> Variant:
-        """Bit k of `failures` is set if the k-th assumption fails."""
-        return Variant(*(not failures >> k & 1 for k in range(3)))
+        return Variant(*(not failures & bit for bit in (MISALIGNED, WIDE, INDIVISIBLE)))
 
 
 class Toolchain(Protocol):

@@ -22,7 +22,7 @@ from braze.build import cache
 from braze.build.cache import MEGABYTE
 from braze.errors import BrazeError
 from braze.hardware.info import device_info
-from braze.options import Options, resolve
+from braze.options import changed, resolve
 
 # The oldest release that works, and the newest that was tested.
 RELEASES = {"torch": ((2, 11), (2, 14)), "triton": ((3, 6), (3, 8))}
@@ -98,8 +98,7 @@ def _installation() -> Finding:
 
 
 def _options() -> Finding:
-    changed = {k: x for k, x in vars(resolve()).items() if x != getattr(Options, k)}
-    return Finding(", ".join(f"{k}={x}" for k, x in changed.items()) or "the defaults")
+    return Finding(", ".join(f"{k}={x}" for k, x in changed(resolve()).items()) or "the defaults")
 
 
 def _compiler() -> Finding:

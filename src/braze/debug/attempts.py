@@ -42,14 +42,15 @@ def replay(path: str) -> None:
 
 def run(repro: Repro) -> None:
     case = Case(repro)
-    options = replace(case.options, eager_random=True)
+    options = replace(case.options, eager_random=True, freeze=False)
     with case.fakes.context():
-        compiled = compile_graph(case.module, case.phase, case.options, native_toolchain)
-        if options != case.options:
-            compiled = compile_graph(case.module, case.phase, options, native_toolchain)
+        for each in dict.fromkeys((case.options, options)):  # either may fail; the last is checked
+            compiled = compile_graph(
+                case.module, case.phase, each, native_toolchain, freezes=each.freeze
+            )
     inputs = copies(valid_inputs(case))
     with torch.no_grad():
-        Checked(compiled, options, native_toolchain).judged(inputs, Snapshot(case.module, inputs))
+        Checked(compiled, options).judged(inputs, Snapshot(case.module, inputs))
 
 
 def valid_inputs(case: Case) -> list[Any]:

@@ -20,12 +20,13 @@ from braze.errors import BrazeError, InputError
 from braze.frontend import nodes
 from braze.frontend.fakes import Extent, Fakes, spelled
 from braze.frontend.phases import Phase
+from braze.frontend.weights import WEIGHT
 from braze.options import resolve
 
 FIRST_SIZE, SIZE_STEP = 16, 8  # of the symbols that nothing gives a value
 
 _IMPORTS = ast.parse("import braze, torch").body  # which a printed graph leaves out
-_SETTINGS = ("PHASE", "OPTIONS", "SIZES")
+_SETTINGS = ("PHASE", "OPTIONS", "SIZES", "WEIGHTS")
 _CLASS = re.compile(r"^(\s*class )<\w+>", re.MULTILINE)  # torch prints a lambda's name
 _ANNOTATION = re.compile(r'\w: "(\w+[\[(][^"]*)"')
 
@@ -59,6 +60,8 @@ class Case:
         assert isinstance(classes[-1], ast.ClassDef)
         self.module = read_class(classes[-1], text.split("\n"), names | symbols, self._constant)
         self._trace(symbols)
+        for node in self.module.graph.find_nodes(op="placeholder"):
+            node.meta[WEIGHT] = node.name in names.get("WEIGHTS", ())
 
     def inputs(self, integers: range) -> list[Any]:
         """The saved ones. The rest are random, the same each time."""

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from braze.debug.probes import probe, probed
+from braze.debug.probes import in_every_case, probe, probed
 from braze.debug.reference import Eager, Key
 from braze.debug.repro import saving_repro
 from braze.debug.snapshot import Snapshot, is_repeatable
@@ -21,15 +21,11 @@ from braze.debug.verdict import Verdict, judge
 from braze.errors import Unstorable
 from braze.failures import Failure, blaming
 from braze.frontend import nodes, origins, storage
-from braze.frontend.phases import Phase
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Origin, Window
-from braze.ir.kernel import Dispatch, Launch
-from braze.lower import FORMS, RULES
-from braze.lower.builder import Builder
-from braze.lower.graph import Lowering
+from braze.ir.kernel import Launch
 from braze.options import Options
-from braze.pipeline import Compiled, Toolchains
+from braze.pipeline import Compiled
 from braze.runtime.loader import load
 
 log = logging.getLogger("braze")
@@ -40,11 +36,10 @@ WRONG = "a wrong result"
 class Checked:
     """An executable. `compiled` must draw eager's random numbers."""
 
-    def __init__(self, compiled: Compiled, options: Options, toolchains: Toolchains) -> None:
+    def __init__(self, compiled: Compiled, options: Options) -> None:
         self._compiled = compiled
         self._module = compiled.module
         self._options = options
-        self._toolchains = toolchains
         self._run = load(compiled.program)
 
     def __reduce__(self) -> NoReturn:
@@ -103,10 +98,7 @@ class Checked:
         def expand(step: Launch | Call) -> list[Launch | Call]:
             stored = (results[value] for value in step.writes if value in results)
             probes = [probe(functools.partial(keep, key, w.value), [w]) for key, w in stored]
-            if not isinstance(step, Dispatch):
-                return [*noted(step), *probes]
-            cases = (tuple(x for inner in case for x in noted(inner)) for case in step.cases)
-            return [replace(step, cases=tuple(cases)), *probes]
+            return [*in_every_case(step, noted), *probes]
 
         with start.restored() as inputs:
             probed(self._compiled, expand)(inputs)
@@ -131,15 +123,13 @@ class Checked:
 
     def _results(self) -> dict[Value, tuple[Key, Window]]:
         """The values in use that hold a node's result. Lowering again gives the same values."""
-        plan, is_inference = self._compiled.plan, self._compiled.phase is Phase.INFERENCE
-        builder = Builder(
-            self._options, lambda d: self._toolchains(d).target, inference=is_inference
-        )
-        lowering = Lowering(RULES, FORMS, builder)
+        plan, lowering = self._compiled.plan, self._compiled.lowering()
         lowering.run(self._module)
         used = plan.interface.returned.union(plan.interface.mutated, *(s.reads for s in plan.steps))
         found: dict[Value, tuple[Key, Window]] = {}
         for node in self._module.graph.nodes:
+            if node.op == "placeholder":  # by now it stands for its value after any mutation
+                continue
             for k, window in enumerate(nodes.leaves(lowering.env.get(node))):
                 if not isinstance(window, Window) or window.value not in used:
                     continue
@@ -174,8 +164,9 @@ def _origin(module: GraphModule, key: Key) -> Origin:
 
 
 def _is_scratch(node: Node, position: int) -> bool:
-    """Attention leaves parts of its other results unset."""
-    return position > 0 and "attention" in nodes.op_name(node.target)
+    """Attention's forward pass leaves parts of its other results unset."""
+    name = nodes.op_name(node.target)
+    return position > 0 and "attention" in name and "backward" not in name
 
 
 def _is_opaque(node: Node) -> bool:

@@ -21,6 +21,7 @@ from braze.debug.repro import Repro, constants
 from braze.debug.snapshot import copies
 from braze.errors import InputError
 from braze.frontend import fakes, nodes
+from braze.frontend.weights import WEIGHT
 from braze.progress import waiting
 
 T = TypeVar("T")
@@ -122,7 +123,7 @@ class _Minifier:
         new: dict[Node, Any] = {}
         for node in inputs:
             new[node] = graph.placeholder(node.name)
-            new[node].meta["val"] = node.meta.get("val")
+            new[node].meta.update({key: node.meta.get(key) for key in ("val", WEIGHT)})
         for node in (*(x for x in outside if x.op == "get_attr"), *members):
             new[node] = graph.node_copy(node, new.__getitem__)
         graph.output(tuple(new[node] for node in results))

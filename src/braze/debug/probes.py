@@ -8,7 +8,7 @@ from dataclasses import replace
 from braze.frontend.phases import Phase, Run
 from braze.ir.graph import Call, Origin, Window
 from braze.ir.host import Hole, Invoke
-from braze.ir.kernel import Launch, Plan
+from braze.ir.kernel import Dispatch, Launch, Plan
 from braze.pipeline import Compiled
 from braze.runtime.assemble import assemble
 from braze.runtime.loader import load
@@ -23,9 +23,17 @@ def probe(function: Callable[..., object], windows: Sequence[Window] = ()) -> Ca
     return Call(run, tuple(windows), (), (Origin("probe", "probe"),), "it is a probe")
 
 
+def in_every_case(step: Launch | Call, expand: Expand) -> Sequence[Launch | Call]:
+    """A dispatch has the steps of its cases expanded instead."""
+    if not isinstance(step, Dispatch):
+        return expand(step)
+    cases = (tuple(x for inner in case for x in expand(inner)) for case in step.cases)
+    return [replace(step, cases=tuple(cases))]
+
+
 def probed(compiled: Compiled, expand: Expand) -> Run:
     """It launches the very kernels of `compiled`, and records no CUDA graph."""
-    bodies = {body: _expanded(plan, expand) for body, plan in compiled.routines.items()}
+    bodies = {body: _expanded(plan, expand) for body, plan in compiled.bodies.items()}
     program, _ = assemble(
         _expanded(compiled.plan, expand),
         bodies,

@@ -31,11 +31,15 @@ def aten_nodes(module: GraphModule) -> Iterator[Node]:
     return (node for node in nodes.within(module) if node.op == "call_function")
 
 
-def working(graph: Compiled) -> Iterator[Launch | Call]:
-    """Its launches, and the calls that run an op."""
-    for step in (step for plan in (graph.plan, *graph.bodies) for step in plan.all_steps):
-        if isinstance(step, Launch) or (step.run is not None and step.unless is None):
-            yield step
+def does_work(step: Launch | Call) -> bool:
+    """Whether it is a launch, or a call that runs an op."""
+    return isinstance(step, Launch) or (step.run is not None and step.unless is None)
+
+
+def working(graph: Compiled) -> list[Launch | Call]:
+    """Each such step once, though the cases of a product may share it."""
+    steps = (step for plan in graph.plans for step in plan.all_steps)
+    return list(dict.fromkeys(filter(does_work, steps)))
 
 
 def links(compiled: Compiled) -> tuple[dict[str, Any], dict[str, str]]:

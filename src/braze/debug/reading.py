@@ -59,6 +59,10 @@ def read_class(
     if forward is None:
         raise InputError(f"the class {tree.name} has no forward method")
     graph = _Reader(lines, {**_NAMES, **_CONSTANTS, **names}).read(forward)
+    output = graph.output_node()
+    if not prefix:  # a score function, for one, returns a bare value
+        (results,) = output.args
+        output.args = (tuple(results) if isinstance(results, list | tuple) else (results,),)
     for node in graph.find_nodes(op="get_attr"):
         if node.target not in attributes:
             attributes[node.target] = constant(prefix + node.target, node.meta[ANNOTATION])
@@ -96,10 +100,7 @@ class _Reader:
     def _statement(self, line: ast.stmt, trace: str | None) -> None:
         match line:
             case ast.Return(value=ast.expr() as value):
-                results = self._value(value)
-                self._graph.output(
-                    tuple(results) if isinstance(results, list | tuple) else (results,)
-                )
+                self._graph.output(self._value(value))
             case ast.Assign(value=ast.Constant(value=None)):
                 pass  # FX drops each value after its last use
             case ast.Assign(targets=[ast.Name(id=name)], value=value):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,13 +19,17 @@ from braze import dumps
 from braze.debug.printing import comment, print_class
 from braze.errors import InputError
 from braze.failures import Failure
-from braze.frontend import fakes, nodes
+from braze.frontend import fakes, nodes, weights
 from braze.frontend.phases import Phase
 from braze.frontend.tensors import outside_tracing
-from braze.options import Options
+from braze.options import Options, changed
 
 MOST_SAVED_BYTES = 1 << 30  # larger inputs are left out, and rebuilt from their annotations
 NOTE_LINES = 8
+PRECISIONS = [
+    f"backends.{op}.fp32_precision"
+    for op in ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
+]
 
 _MAIN = """
 if __name__ == "__main__":
@@ -112,7 +117,7 @@ def script(
     """`values` are those of symbols in the call to repeat. The others take their hints."""
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     sizes = {name: dataclasses.asdict(x) for name, x in fakes.extents(examples, values).items()}
-    changed = {k: x for k, x in vars(options).items() if x != getattr(Options, k)}
+    frozen = [node.name for node in weights.marked(module).values()]
     lines = [
         "# Running this file compiles the graph with braze, and checks its results.",
         "# `python -m braze minify` shrinks it, if it fails.",
@@ -121,8 +126,9 @@ def script(
         *(_preamble(module, options) if preamble is None else preamble),
         "",
         f"PHASE = {phase.value!r}",
-        f"OPTIONS = { {k: x for k, x in changed.items() if not callable(x)}!r}",
+        f"OPTIONS = { {k: x for k, x in changed(options).items() if not callable(x)}!r}",
         f"SIZES = {sizes!r}",
+        *([f"WEIGHTS = {frozen!r}"] if frozen else []),
         "\n",
         *print_class(module),
         "",
@@ -133,12 +139,13 @@ def script(
 
 def _preamble(module: GraphModule, options: Options) -> Iterator[str]:
     yield "import torch"
-    targets = dict.fromkeys(node.target for node in module.graph.nodes)
+    targets = dict.fromkeys(node.target for node in nodes.within(module))
     for op in (x for x in targets if nodes.is_overload(x) and not nodes.is_builtin(x)):
         yield comment(f"Import here the library that defines {op}.")
     if options.matmul_provider is not None:
         yield "# Add your matmul_provider to OPTIONS, if it matters."
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
-        yield 'torch.backends.cuda.matmul.fp32_precision = "tf32"'
+    for setting in PRECISIONS:
+        if (value := operator.attrgetter(setting)(torch)) != "none":
+            yield f"torch.{setting} = {value!r}"
     if torch.are_deterministic_algorithms_enabled():
         yield "torch.use_deterministic_algorithms(True)"

@@ -11,7 +11,7 @@ import torch
 
 from braze import sizes
 from braze.hardware.info import device_info
-from braze.ir.expr import Apply, Dot, Expr, Fold, Load, Value, axes_of
+from braze.ir.expr import Apply, Dot, Expr, Fold, Value, axes_of
 from braze.ir.graph import Call, Window
 from braze.ir.kernel import Kernel, Launch, volume
 from braze.ir.types import F32, F64
@@ -37,7 +37,7 @@ class Cost:
 def cost(step: Launch | Call) -> Cost:
     if isinstance(step, Launch):
         kernels = step.kernels
-        dots = (node.dtype for node in kernels[0].nodes if isinstance(node, Dot))
+        dots = (dot.dtype for dot in kernels[0].dots)
         is_double = any(node.type is F64 for node in kernels[0].nodes)
         dtype = next(dots, torch.float64 if is_double else torch.float32)
         return Cost(sum(map(_bytes, kernels)), sum(map(_flops, kernels)), dtype, step.device)
@@ -49,11 +49,20 @@ def cost(step: Launch | Call) -> Cost:
         return Cost(0, 0, torch.float32, torch.device("cpu"))
     windows = dict.fromkeys([*operands, *results])
     moved = sum(_distinct(window) * window.value.dtype.itemsize for window in windows)
-    op = str(step.native.op) if step.native else ""  # which need not be the user's
+    op = _library_op(step)
     count = next((count for word, count in _LIBRARY_FLOPS.items() if word in op), None)
     flops = count(_shapes(operands), _shapes(results)) if count else 0
     first = next(iter(windows)).value
     return Cost(moved, flops, first.dtype, first.device)
+
+
+def _library_op(call: Call) -> str:
+    """It need not be the user's op."""
+    if call.native is None:
+        return ""
+    name = call.native.op.__name__
+    is_transposed = "convolution" in name and call.native.arguments[6 + ("backward" in name)]
+    return f"transposed {name}" if is_transposed else str(call.native.op)
 
 
 def _points(kernel: Kernel, axes: frozenset[Axis]) -> int:
@@ -71,7 +80,7 @@ def _bytes(kernel: Kernel) -> int:
             touched[value] += _points(kernel, axes_of(offset)) * value.dtype.itemsize
         return sum(min(amount, value.bytes) for value, amount in touched.items())
 
-    reads = sum(isinstance(node, Load) for node in kernel.nodes)
+    reads = len(kernel.loads)
     return total(kernel.accesses[:reads]) + total(kernel.accesses[reads:])
 
 
@@ -104,8 +113,14 @@ def _product(operands: Shapes, results: Shapes) -> int:
     return 2 * math.prod(results[0]) * operands[-2][-1]
 
 
-def _convolution(output: Sequence[int], weight: Sequence[int]) -> int:
-    return 2 * math.prod(output) * math.prod(weight[1:])
+def _convolution(image: Sequence[int], weight: Sequence[int]) -> int:
+    """`image` has a channel for each filter. It is the result, unless the op is transposed."""
+    return 2 * math.prod(image) * math.prod(weight[1:])
+
+
+def _gradients(results: Shapes) -> int:
+    """Apart from the bias's."""
+    return sum(len(shape) > 1 for shape in results)
 
 
 def _attention(query: Sequence[int], key: Sequence[int]) -> int:
@@ -114,7 +129,9 @@ def _attention(query: Sequence[int], key: Sequence[int]) -> int:
 
 # By a word of the op's name, from the shapes of its operands and results. The first match counts.
 _LIBRARY_FLOPS: Mapping[str, Callable[[Shapes, Shapes], int]] = {
-    "convolution_backward": lambda x, y: sum(len(g) > 1 for g in y) * _convolution(x[0], x[2]),
+    "transposed convolution_backward": lambda x, y: _gradients(y) * _convolution(x[1], x[2]),
+    "transposed convolution": lambda x, y: _convolution(x[0], x[1]),
+    "convolution_backward": lambda x, y: _gradients(y) * _convolution(x[0], x[2]),
     "convolution": lambda x, y: _convolution(y[0], x[1]),
     "_backward": lambda x, y: 5 * _attention(x[1], x[2]) // 2,
     "attention": lambda x, y: _attention(x[0], x[1]),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from braze.debug.provenance import working
 from braze.explain.costs import cost
+from braze.explain.profile import Samples
 from braze.explain.report import CallReport, KernelReport, Report
 from braze.frontend.phases import Phase
 from braze.ir.graph import Call, Origin
@@ -17,13 +18,11 @@ from braze.ir.tile import Schedule
 from braze.memory.footprint import live_bytes
 from braze.pipeline import Compiled
 
-Samples = Mapping[Launch | Call, Sequence[float]]
 
-
-def gather(graphs: Sequence[Compiled], samples: Any) -> Report:
+def gather(graphs: Sequence[Compiled], samples: Samples) -> Report:
     reports = [report_on(step, graph, samples) for graph in graphs for step in working(graph)]
     calls = [report for report in reports if isinstance(report, CallReport)]
-    plans = [(graph.phase.value, plan) for graph in graphs for plan in (graph.plan, *graph.bodies)]
+    plans = [(graph.phase.value, plan) for graph in graphs for plan in graph.plans]
     timings: dict[str, float] = defaultdict(float)
     for name, seconds in (item for graph in graphs for item in graph.timings.items()):
         timings[name] += seconds

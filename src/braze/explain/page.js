@@ -58,7 +58,7 @@ function pick(nodes, steps, clicked) {
 function showCode(step) {
   byId("heading").textContent = step ? `${step.name}: ${step.schedule ?? step.kind}` : "Generated code";
   byId("code").textContent = !step
-    ? "No step computes this. It is a view, arithmetic on sizes, or unused."
+    ? "No step computes this. It is a view, arithmetic on sizes, unused, or computed once under freeze."
     : graph.sources[step.source] ?? (step.reason ? `It runs in ATen, because ${step.reason}.` : "It runs in the vendor's library.");
 }
 

@@ -11,7 +11,8 @@ from typing import Any
 from braze.debug.printing import statement
 from braze.debug.provenance import aten_nodes, links, working
 from braze.explain.costs import cost
-from braze.explain.gather import Samples, memory, report_on
+from braze.explain.gather import memory, report_on
+from braze.explain.profile import Samples
 from braze.explain.report import Report
 from braze.explain.tables import remarks
 from braze.frontend import origins

@@ -6,16 +6,16 @@ import functools
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from braze.debug.probes import probe, probed
+from braze.debug.probes import in_every_case, probe, probed
+from braze.debug.provenance import does_work
 from braze.debug.snapshot import Snapshot
 from braze.frontend.cuda import keep_busy
 from braze.ir.graph import Call
-from braze.ir.kernel import Dispatch, Launch
+from braze.ir.kernel import Launch
 from braze.pipeline import Compiled
 from braze.runtime.loader import load
 
@@ -44,7 +44,7 @@ class Profiled:
 
     def _measure(self, start: Snapshot) -> None:
         """Each step follows an empty lap, which shows what timing itself costs."""
-        run = probed(self._compiled, self._expand)
+        run = probed(self._compiled, lambda step: in_every_case(step, self._expand))
         for turn in range(1 + ROUNDS):
             with start.restored() as inputs:
                 run(inputs)
@@ -64,10 +64,7 @@ class Profiled:
         self._laps.clear()
 
     def _expand(self, step: Launch | Call) -> Sequence[Launch | Call]:
-        if isinstance(step, Dispatch):
-            cases = (tuple(x for inner in case for x in self._expand(inner)) for case in step.cases)
-            return [replace(step, cases=tuple(cases))]
-        if isinstance(step, Call) and (step.run is None or step.unless is not None):
+        if not does_work(step):
             return [step]
         gpus = (v.device for v in (*step.writes, *step.reads) if v.device.type == "cuda")
         device = next(gpus, torch.device("cpu"))

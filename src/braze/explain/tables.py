@@ -113,7 +113,7 @@ def _measured(steps: Sequence[Work]) -> tuple[str, str]:
 
 
 def _kernel(kernel: KernelReport) -> tuple[str, ...]:
-    ops = _some(map(_op, kernel.origins), MOST_OPS)
+    ops = _some((origin.short_op for origin in kernel.origins), MOST_OPS)
     lines = _some(map(_line, sorted(kernel.origins, key=lambda x: (x.file, x.line))), MOST_LINES)
     return f"{kernel.name}\n{kernel.phase}; {kernel.schedule}", " ".join(ops), "\n".join(lines)
 
@@ -126,10 +126,6 @@ def _call(call: CallReport) -> tuple[str, ...]:
 def _some(items: Iterable[str], most: int) -> list[str]:
     distinct = list(dict.fromkeys(items))
     return distinct[:most] + [f"and {len(distinct) - most} more"] * (len(distinct) > most)
-
-
-def _op(origin: Origin) -> str:
-    return origin.op.split(".")[:2][-1]
 
 
 def _line(origin: Origin) -> str:

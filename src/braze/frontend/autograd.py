@@ -80,8 +80,7 @@ def trace(
     counters["aot_autograd"]["total"] += 1  # by which DDP knows to make the first, fake call
     keep_equalities(module)
     mark_windows(module)
-    if trains:
-        keep_history_of_views(module)
+    keep_history_of_views(module)
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
     with config.patch(_SETTINGS), collecting_entries(storable and not nested) as entries:
         if nested:

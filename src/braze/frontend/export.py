@@ -110,6 +110,7 @@ class _Flattened:
         self._root = program.graph_module
         self._graph = copy.deepcopy(program.graph)
         self.weights: dict[object, tuple[str, Node]] = {}  # tied ones occur once
+        self._places: dict[object, int] = {}
         self.tensors: list[Tensor] = []
         self.inputs: list[tuple[str, Node]] = []
         self.state: dict[str, int] = {}
@@ -146,11 +147,12 @@ class _Flattened:
         key += (tensor.shape, tensor.stride())  # type: ignore[assignment]
         if key not in self.weights:
             self.weights[key] = (name, node)
+            self._places[key] = len(self.tensors)
             self.tensors.append(tensor)
         first = self._by_target[name] = self.weights[key][1]
         if first is not node:
             node.replace_all_uses_with(first)
-        return list(self.weights).index(key)
+        return self._places[key]
 
     def _take_outputs(self, program: ExportedProgram) -> list[Tree]:
         """A program that was decomposed returns the new values of what it mutates."""

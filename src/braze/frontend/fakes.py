@@ -18,6 +18,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_sym
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._dtype_abbrs import dtype_abbrs
 
+from braze.frontend import hints
+
 DTYPE_NAMES: Mapping[torch.dtype, str] = dtype_abbrs  # as in a printed graph
 
 
@@ -29,6 +31,7 @@ class Extent:
     hint: int
     low: int = 2
     high: int | None = None
+    tuned: tuple[int, ...] = ()  # its size hints
 
 
 class Fakes:
@@ -49,6 +52,7 @@ class Fakes:
         if limits is not None:
             high = limits.upper if extent.high is None else extent.high
             self._env.constrain_symbol_range(symbol, extent.low, high)
+        hints.note_size(symbol, self._env, extent.tuned)
         return self._env.create_symintnode(symbol, hint=extent.hint, source=source)
 
     @contextlib.contextmanager
@@ -89,7 +93,9 @@ def extents(examples: Sequence[Any], values: Mapping[str, int]) -> dict[str, Ext
                 low = int(limits.lower) if limits.lower.is_Integer else min(int(hint), 0)
                 high = int(limits.upper) if limits.upper.is_Integer else None
                 value = values.get(symbol.name, int(hint))
-                found[symbol.name] = Extent(value, int(hint), low, high)
+                found[symbol.name] = Extent(
+                    value, int(hint), low, high, hints.hints_for(symbol, env)
+                )
     return found
 
 

@@ -58,9 +58,13 @@ def note_examples(examples: Sequence[Any], inputs: Sequence[Any]) -> None:
         for dim, hints in marks(real).items():
             size = example.shape[dim]
             if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
-                _noted.setdefault(size.node.shape_env, []).append((size.node.expr, hints))
+                note_size(size.node.expr, size.node.shape_env, hints)
             else:
                 warnings.warn(_UNUSED.format(dim=dim, shape=tuple(real.shape)), stacklevel=1)
+
+
+def note_size(size: Any, env: Any, hints: tuple[int, ...]) -> None:
+    _noted.setdefault(env, []).append((size, hints))
 
 
 def hints_for(symbol: Any, env: Any) -> tuple[int, ...]:

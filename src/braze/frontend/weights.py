@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from braze.frontend.inputs import held
+
+WEIGHT = "braze_weight"  # a key of an input's `meta`
 
 
 def among_arguments(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
@@ -33,13 +35,17 @@ def _is_buffer(source: object) -> bool:
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
-def among_inputs(graph: GraphModule, module: GraphModule, arguments: Container[int]) -> list[int]:
-    """Of an ATen `graph` that was traced from `module`. Tracing may merge and unwrap inputs."""
-    found, first = [], len(held(module))
+def mark(graph: GraphModule, module: GraphModule, arguments: Container[int]) -> None:
+    """The inputs of an ATen `graph` that was traced from `module`. Tracing may merge and unwrap."""
+    first = len(held(module))
     for k, node in enumerate(graph.graph.find_nodes(op="placeholder")):
         source = node.meta.get("desc", PlainAOTInput(k - first))
         while isinstance(source, SubclassGetAttrAOTInput):
             source = source.base
-        if isinstance(source, PlainAOTInput) and source.idx in arguments:
-            found.append(k)
-    return found
+        node.meta[WEIGHT] = isinstance(source, PlainAOTInput) and source.idx in arguments
+
+
+def marked(graph: GraphModule) -> dict[int, Node]:
+    """By position."""
+    inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
+    return {k: node for k, node in inputs if node.meta.get(WEIGHT)}

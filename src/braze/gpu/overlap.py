@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from braze import sizes
-from braze.build.toolchain import ALIGNMENT, Variant
+from braze.build.toolchain import Variant
 from braze.hardware import GPU_LINE_BYTES, Gpu
 from braze.ir.expr import Load
 from braze.ir.kernel import Kernel, traffic
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import TileCode
 from braze.sizes import Axis
 

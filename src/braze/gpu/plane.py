@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from braze import sizes
-from braze.build.toolchain import ALIGNMENT
 from braze.ir.expr import axes_of, lookups_in
 from braze.ir.kernel import Kernel, step_along, traffic
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Span
 from braze.sizes import Axis, Leaf, Size, Symbol
 from braze.tile.anonymise import Binding

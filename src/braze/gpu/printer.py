@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from braze.build.toolchain import ALIGNMENT, Variant
+from braze.build.toolchain import Variant
 from braze.gpu import instructions, overlap
 from braze.gpu.dots import LOAD_SHIFTED, Dots
 from braze.gpu.folds import PER_THREAD, Folds
@@ -30,6 +30,7 @@ from braze.ir.expr import (
 from braze.ir.graph import Store
 from braze.ir.kernel import step_along
 from braze.ir.ops import MAX, MIN, SUM
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import (
     PROGRAM,
     Accumulate,

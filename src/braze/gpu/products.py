@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from braze import sizes
-from braze.build.toolchain import ALIGNMENT
 from braze.gpu.plane import Plane
 from braze.hardware import Gpu
 from braze.ir.expr import Value, lookups_in
 from braze.ir.kernel import Kernel, step_along
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Matrix, Schedule, Span
 from braze.sizes import Size, Symbol
 

@@ -14,10 +14,11 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from braze import sizes
-from braze.build.toolchain import ALIGNMENT, Variant
+from braze.build.toolchain import Variant
 from braze.ir.expr import Const, Expr, Load, Lookup, Value, axes_of, const, lookups_in
 from braze.ir.kernel import step_along
 from braze.ir.ops import Op
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Loop, Schedule, Span
 from braze.ir.types import BOOL, F32, F64, I32, I64, Type
 from braze.sizes import Axis, Div, Leaf, Max, Min, Mod, Size

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from braze.build.toolchain import ALIGNMENT, Variant
+from braze.build.toolchain import Variant
 from braze.gpu.compiler import TritonSource
 from braze.gpu.overlap import overlaps
 from braze.gpu.printer import print_triton
 from braze.gpu.schedule import schedules
 from braze.hardware import Gpu
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Schedule, TileCode
 from braze.ir.types import LOADABLE
 from braze.tile.anonymise import Binding

@@ -26,6 +26,11 @@ class Origin:
     module: str = ""  # the path of the innermost `nn.Module`, such as "layers.0.mlp"
     twins: tuple[Origin, ...] = ()  # other lines that asked for the same value
 
+    @property
+    def short_op(self) -> str:
+        """Without its namespace and overload."""
+        return self.op.split(".")[:2][-1]
+
     def __str__(self) -> str:
         if self.file:
             return f"{self.op} at {self.file}:{self.line}: {self.text}"

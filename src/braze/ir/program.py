@@ -10,6 +10,8 @@ from typing import Protocol
 from braze.ir.host import HostCall
 from braze.ir.ops import Fault
 
+ALIGNMENT = 16  # that a kernel's variant may assume: bytes for pointers, elements for sizes
+
 
 class Step(enum.IntEnum):
     ADD = 0

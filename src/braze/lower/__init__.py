@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any
 
-from torch.fx import GraphModule
-
 from braze.hardware import Targets
-from braze.ir.graph import Graph
 from braze.lower import (
     activations,
     associative,
@@ -62,17 +59,9 @@ FORMS = {
 }
 
 
-def lower(
-    module: GraphModule,
-    options: Options,
-    targets: Targets,
-    *,
-    inference: bool,
-    whole: Container[Any] = (),
-) -> Graph:
-    """One stage per op; views become coordinate maps. Linear in the number of nodes.
-
-    The ops in `whole` run in ATen.
-    """
+def new_lowering(
+    options: Options, targets: Targets, *, inference: bool, whole: Container[Any] = ()
+) -> Lowering:
+    """For one graph, in time linear in its nodes. The ops in `whole` run in ATen."""
     rules = {op: rule for op, rule in RULES.items() if op not in whole}
-    return Lowering(rules, FORMS, Builder(options, targets, inference=inference)).run(module)
+    return Lowering(rules, FORMS, Builder(options, targets, inference=inference))

@@ -46,7 +46,12 @@ class Course(NamedTuple):
 
 def settings() -> tuple[Any, ...]:
     """Those of torch's that change how fast its products are."""
-    return torch.backends.cuda.matmul.fp32_precision, torch.get_num_threads()
+    return torch.get_num_threads(), *(library.fp32_precision for library in _libraries())
+
+
+def _libraries() -> tuple[Any, ...]:
+    backends: Any = torch.backends
+    return backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
 
 
 def run(course: Course, reference: Program, candidate: Program) -> float:
@@ -139,8 +144,10 @@ _latest: dict[object, _Baseline] = {}
 def answer(request: Mapping[str, Any]) -> bytes:
     """The seconds, or the reason why there are none. A hang or a GPU's fault ends the process."""
     course, (first, second) = Course(*request["course"]), request["programs"]
-    torch.backends.cuda.matmul.fp32_precision, threads = course.settings
+    threads, *precisions = course.settings
     torch.set_num_threads(threads)
+    for library, precision in zip(_libraries(), precisions, strict=True):
+        library.fp32_precision = precision
     if (course, first) not in _latest:
         _latest.clear()
         _latest[course, first] = _baseline(course, codec.decode(first, request["blobs"]))

@@ -78,7 +78,7 @@ def _compile(module: GraphModule, arch: str, device: torch.device, options: Opti
 
 
 def _calls(compiled: Compiled) -> Iterator[Call]:
-    plans = (compiled.plan, *compiled.bodies)
+    plans = compiled.plans
     return (step for plan in plans for step in plan.steps if isinstance(step, Call))
 
 

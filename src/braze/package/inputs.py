@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from braze.errors import InputError
+from braze.ir.program import ALIGNMENT
 from braze.ir.signature import Dynamic, Operand, Range, Signature
 
-ALIGNMENT = 16  # bytes; what kernels take for granted of their pointers
 REMEMBERED = 256  # combinations of shapes that passed the checks
 
 Facts: TypeAlias = tuple[Any, ...]
@@ -30,12 +30,12 @@ class Inputs:
     def prepare(self, given: Sequence[Any]) -> tuple[Sequence[int], list[Any]]:
         """The dynamic sizes, and the inputs or copies of them."""
         sizes, ready = self._check(*map(_facts, given))
+        if self.mutated:
+            self._refuse_overlap(given)
         operands = [
             x if type(x) is int or (fits and _is_usable(x)) else packed_copy(x, operand)
             for x, fits, operand in zip(given, ready, self._operands, strict=True)
         ]
-        if self.mutated:
-            self._refuse_overlap(operands)
         return sizes, operands
 
     def _check_all(self, *facts: Facts) -> tuple[Sequence[int], Sequence[bool]]:
@@ -52,9 +52,9 @@ class Inputs:
             ready.append(_is_packed(shape, strides, operand.order))
         return solved.values(), ready
 
-    def _refuse_overlap(self, operands: Sequence[Any]) -> None:
-        tensors = ((k, x) for k, x in enumerate(operands) if type(x) is not int)
-        spans = sorted((x.data_ptr(), x.nbytes, k) for k, x in tensors if x.nbytes)
+    def _refuse_overlap(self, given: Sequence[Any]) -> None:
+        tensors = ((k, x) for k, x in enumerate(given) if type(x) is not int)
+        spans = sorted((x.data_ptr(), _reach(x), k) for k, x in tensors if x.nbytes)
         if all(a + length <= b for (a, length, _), (b, *_) in itertools.pairwise(spans)):
             return
         for (a, length, first), (b, _, second) in itertools.combinations(spans, 2):
@@ -126,6 +126,14 @@ def _is_packed(shape: Sequence[int], strides: Sequence[int], order: Sequence[int
             return False
         step *= shape[dim]
     return True
+
+
+def _reach(x: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if x.is_contiguous():
+        return x.nbytes
+    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.itemsize
 
 
 def _is_usable(x: Tensor) -> bool:

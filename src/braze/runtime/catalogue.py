@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from braze.build.toolchain import Toolchain, Variant
+from braze.build.toolchain import MISALIGNED, VARIANTS, Toolchain, Variant
 from braze.gpu import table
 from braze.hardware import Gpu
 from braze.interning import derived
@@ -18,7 +18,7 @@ from braze.ir.program import Binary, Entry, KernelSlot
 from braze.ir.tile import TileCode
 from braze.options import Options
 from braze.runtime.tuning import fastest
-from braze.runtime.variants import MISALIGNED, VARIANTS, Conditions, conditions
+from braze.runtime.variants import Conditions, conditions
 from braze.tile.anonymise import Binding
 from braze.tile.tiler import tile
 
@@ -95,5 +95,5 @@ class Catalogue:
 
 def _name(origins: Sequence[Origin]) -> str:
     """The last few ops, which are usually the ones that the kernel is for."""
-    ops = (re.sub(r"[^a-z0-9]+", "_", o.op.split(".")[:2][-1].lower()).strip("_") for o in origins)
+    ops = (re.sub(r"[^a-z0-9]+", "_", o.short_op.lower()).strip("_") for o in origins)
     return "_".join(["braze", *list(dict.fromkeys(ops))[-NAMED_OPS:]])

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from braze import sizes
 from braze.build import cache
-from braze.build.toolchain import ALIGNMENT, Toolchain, Variant
+from braze.build.toolchain import Toolchain, Variant
 from braze.errors import InternalError
 from braze.frontend.tensors import outside_tracing
 from braze.ir.expr import Value
-from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
+from braze.ir.program import ALIGNMENT, Binary, Entry, KernelSlot, Program, Step
 from braze.ir.tile import TileCode
 from braze.runtime.emitter import Emitter
 from braze.runtime.loader import load

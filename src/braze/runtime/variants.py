@@ -6,15 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from braze import sizes
-from braze.build.toolchain import ALIGNMENT
+from braze.build.toolchain import INDIVISIBLE, MISALIGNED, VARIANTS, WIDE
 from braze.ir.expr import INT32_LIMIT
-from braze.ir.program import Step
+from braze.ir.program import ALIGNMENT, Step
 from braze.ir.tile import TileCode
 from braze.runtime.emitter import Emitter
 from braze.sizes import Atom, Binary, Div, Leaf, Mod, Position, Size, Symbol
-
-MISALIGNED, WIDE, INDIVISIBLE = 1, 2, 4  # bits of a variant's number
-VARIANTS = 8
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,7 @@ static int execute(inference *self) {
     case BRAZE_HOST_FAILED: return 1;
     case BRAZE_KERNEL_FAULT: return braze_fail("%s", self->model->target->binaries[run->kernel].faults.items[run->detail - 1]);
     case BRAZE_DRIVER_FAILED: return braze_driver_failed(run->detail);
+    case BRAZE_NO_TENSOR: return braze_fail("an op returned no tensor where one was traced");
     default: return braze_fail("torch refused a step with the opcode %d", (int)run->detail);
   }
 }
@@ -130,7 +131,7 @@ static int take_inputs(inference *self, const braze_tensor *inputs, braze_tensor
   braze_run *run = &self->run;
 
   int64_t sizes[description->sizes.count + 1];
-  if (braze_check_inputs(description, inputs, sizes)) return 1;
+  if (braze_check_inputs(description, inputs, sizes) || braze_refuse_overlap(description, inputs)) return 1;
   for (int64_t k = 0; k < description->sizes.count; k++) run->registers[port++->index] = sizes[k];
   for (int64_t k = 0; k < description->weights.count; k++) run->slots[port++->index] = lent(*held++);
   for (int64_t k = 0; k < compiled->constants.count; k++) run->slots[compiled->constants.items[k].slot] = lent(*held++);
@@ -149,7 +150,7 @@ static int take_inputs(inference *self, const braze_tensor *inputs, braze_tensor
     if (braze_describe(made, &packed[k])) return 1;
     run->slots[port->index] = lent(made);
   }
-  return braze_refuse_overlap(description, packed);
+  return 0;
 }
 
 static int write_back(const braze_description *description, const braze_tensor *inputs, const braze_tensor *packed) {

@@ -118,7 +118,7 @@ void braze_leave_stream(void *guard);
 // inputs.c
 
 int braze_check_inputs(const braze_description *description, const braze_tensor *inputs, int64_t *sizes);
-int braze_refuse_overlap(const braze_description *description, const braze_tensor *packed);
+int braze_refuse_overlap(const braze_description *description, const braze_tensor *inputs);
 
 // weights.c
 

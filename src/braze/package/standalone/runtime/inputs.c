@@ -59,18 +59,24 @@ int braze_check_inputs(const braze_description *description, const braze_tensor 
   return 0;
 }
 
-static uintptr_t end_of(const braze_tensor *packed) {
-  return (uintptr_t)packed->data + elements(packed) * aoti_torch_dtype_element_size(packed->dtype);
+// Just past its last element.
+static uintptr_t end_of(const braze_tensor *tensor) {
+  int64_t reach = elements(tensor);
+  if (reach && tensor->strides) {
+    reach = 1;
+    for (int64_t dim = 0; dim < tensor->rank; dim++) reach += (tensor->sizes[dim] - 1) * tensor->strides[dim];
+  }
+  return (uintptr_t)tensor->data + reach * aoti_torch_dtype_element_size(tensor->dtype);
 }
 
-int braze_refuse_overlap(const braze_description *description, const braze_tensor *packed) {
+int braze_refuse_overlap(const braze_description *description, const braze_tensor *inputs) {
   const braze_operand *operands = description->inputs.items;
   for (int64_t a = 0; a < description->inputs.count; a++) {
     if (!operands[a].is_mutated) continue;
-    const uintptr_t start = (uintptr_t)packed[a].data, end = end_of(&packed[a]);
+    const uintptr_t start = (uintptr_t)inputs[a].data, end = end_of(&inputs[a]);
     for (int64_t b = 0; b < description->inputs.count; b++) {
-      const uintptr_t other = (uintptr_t)packed[b].data;
-      if (b != a && start < end && other && other < end && start < end_of(&packed[b]))
+      if (b == a || operands[b].is_number || start == end || !elements(&inputs[b])) continue;
+      if ((uintptr_t)inputs[b].data < end && start < end_of(&inputs[b]))
         return braze_fail("%s and %s share memory, and the model mutates the first", operands[a].name, operands[b].name);
     }
   }
