@@ -24,9 +24,7 @@ from braze.hardware import Gpu
 from braze.ir.program import Entry
 
 # Few cores, so that small tests reach the schedules that large inputs get on a real device.
-SMALL_GPU = Gpu(
-    "cuda", 90, 32, cores=2, threads_per_core=2048, l2_bytes=1 << 20, shared_bytes=99 << 10
-)
+SMALL_GPU = Gpu("cuda", 90, 32, cores=2, l2_bytes=1 << 20, shared_bytes=99 << 10)
 
 errors = []  # what went wrong inside the interpreter, which cannot raise through the executor
 

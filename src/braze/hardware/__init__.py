@@ -37,7 +37,6 @@ class Gpu:
     arch: int | str
     warp: int
     cores: int  # multiprocessors
-    threads_per_core: int
     l2_bytes: int
     shared_bytes: int  # that one program may use
     is_hosted: bool = False  # Python launches its kernels, since the executor knows only CUDA
@@ -56,18 +55,9 @@ def has_matrix_units(arch: int | str) -> bool:
 Target: TypeAlias = Cpu | Gpu
 Targets: TypeAlias = Callable[[torch.device], Target]
 
-H100 = Gpu(
-    "cuda", 90, 32, cores=132, threads_per_core=2048, l2_bytes=50 << 20, shared_bytes=227 << 10
-)
+H100 = Gpu("cuda", 90, 32, cores=132, l2_bytes=50 << 20, shared_bytes=227 << 10)
 MI300X = Gpu(
-    "hip",
-    "gfx942",
-    64,
-    cores=304,
-    threads_per_core=2048,
-    l2_bytes=4 << 20,
-    shared_bytes=64 << 10,
-    is_hosted=True,
+    "hip", "gfx942", 64, cores=304, l2_bytes=4 << 20, shared_bytes=64 << 10, is_hosted=True
 )
 
 X86_LEVELS = (
@@ -101,7 +91,6 @@ def gpu(index: int) -> Gpu:
         arch,
         facts.warp_size,
         facts.multi_processor_count,
-        facts.max_threads_per_multi_processor,
         facts.L2_cache_size,
         getattr(facts, "shared_memory_per_block_optin", 64 << 10),
         is_hosted=backend == "hip",

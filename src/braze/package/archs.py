@@ -24,15 +24,15 @@ CPUS = {
     "baseline": Cpu(16, (), cores=0),
 }
 
-# The multiprocessors, their threads, the L2 cache in MB and a program's shared memory in KB, of
-# a common card of each generation. The packaging machine's own card replaces its row.
+# The multiprocessors, the L2 cache in MB and a program's shared memory in KB, of a common card
+# of each generation. The packaging machine's own card replaces its row.
 GPUS = {
-    "sm_80": (108, 2048, 40, 163),  # A100
-    "sm_86": (84, 1536, 6, 99),  # A40
-    "sm_89": (142, 1536, 96, 99),  # L40S
-    "sm_90": (132, 2048, 50, 227),  # H100
-    "sm_100": (148, 2048, 126, 227),  # B200
-    "sm_120": (170, 1536, 96, 99),  # RTX 5090
+    "sm_80": (108, 40, 163),  # A100
+    "sm_86": (84, 6, 99),  # A40
+    "sm_89": (142, 96, 99),  # L40S
+    "sm_90": (132, 50, 227),  # H100
+    "sm_100": (148, 126, 227),  # B200
+    "sm_120": (170, 96, 99),  # RTX 5090
 }
 
 
@@ -75,8 +75,8 @@ def target(arch: str, device: torch.device) -> Target:
     if arch == local(device):
         gpu = hardware.gpu(device.index)
     else:
-        cores, threads, l2, shared = GPUS[arch]
-        gpu = Gpu("cuda", _capability(arch), 32, cores, threads, l2 << 20, shared << 10)
+        cores, l2, shared = GPUS[arch]
+        gpu = Gpu("cuda", _capability(arch), 32, cores, l2 << 20, shared << 10)
     if is_portable(arch):
         return replace(gpu, shared_bytes=min(gpu.shared_bytes, LEAST_SHARED_BYTES))
     return gpu

@@ -59,7 +59,7 @@ class Poly(metaclass=Interned):
         return -self + other
 
     def __bool__(self) -> bool:
-        raise TypeError(f"the truth of {self} is not known; ask `proves` or compare with ==")
+        raise TypeError(f"the truth of {self} is not known; ask `proves_le` or compare with ==")
 
     __radd__ = __add__
     __rmul__ = __mul__
