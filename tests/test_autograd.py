@@ -188,6 +188,23 @@ def test_the_backward_sees_an_input_as_it_was_before_a_mutation(native, fn):
     native.matches_eager(fn, randn(6, 4), randn(6, 4, grad=True), **SUMS)
 
 
+RETURNED_VIEWS = {
+    "alone": lambda x: x[x.shape[0] // 2 :],
+    "beside a result": lambda x: (x.sum(1), x[x.shape[0] // 2 :]),
+    "a chain": lambda x: (x.mT[-1, : x.shape[2] - 1].unsqueeze(1), x.sin(), x.shape[0] + 1),
+    "a piece": lambda x: (x.split(x.shape[0] - 1)[1], x.detach()[x.shape[0] // 2], x * 2),
+}
+
+
+@pytest.mark.parametrize("name", RETURNED_VIEWS)
+def test_a_returned_view_of_an_expanded_input_passes_back_its_own_elements(native, name):
+    first, second = (
+        randn(rows, width).expand(n, -1, -1).requires_grad_()
+        for n, rows, width in [(3, 4, 8), (7, 5, 6)]
+    )
+    native.matches_eager(RETURNED_VIEWS[name], first, then=[(second,)], dynamic=True, **SUMS)
+
+
 def test_a_foreach_update_reaches_a_gradient_that_the_function_itself_enables(native):
     @torch.enable_grad()
     def fn(x):

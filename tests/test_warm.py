@@ -49,6 +49,7 @@ CASES = {
     "inference": (layer, False, {}),
     "training": (layer, True, {}),
     "dynamic training": (layer, True, {"dynamic": True}),
+    "returned view": (lambda x, w: (x @ w, w[x.shape[0] // 2 :]), True, {"dynamic": True}),
     "mutation": (mutating, False, {}),
     "control flow": (branching, True, {}),
     "checkpoint": (lambda x, w: checkpoint(F.linear, x.sin(), w, use_reentrant=False), True, {}),

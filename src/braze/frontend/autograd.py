@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
-from braze.frontend.aliases import take_views_of_inputs
+from braze.frontend.aliases import Histories, take_views_of_inputs
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.decompositions import FOR_TRAINING
@@ -54,11 +54,13 @@ def trace(
             donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
         if phase is Phase.FORWARD:
             save_old_inputs(graph.graph, _metadata())
+        histories = None
         if phase is not Phase.BACKWARD:
             take_views_of_inputs(graph.graph, _metadata())
+            histories = Histories.of(graph.graph, _metadata())
         overlap_communication(graph.graph)
         updated = updated_in_place(graph.graph)  # first, since compiling rewrites the graph
-        boxed = Boxed(compiler(graph, phase), updated)
+        boxed = Boxed(compiler(graph, phase), updated, histories)
         if phase is Phase.BACKWARD:  # it may be called from compiled code
             return torch.compiler.disable(boxed)  # type: ignore[no-untyped-call]
         return boxed

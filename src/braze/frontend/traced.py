@@ -20,6 +20,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
 from braze.errors import Unstorable
+from braze.frontend.aliases import Histories
 from braze.frontend.inference_tensors import refusing_inference_tensors
 from braze.frontend.inputs import bound
 from braze.frontend.overlap import Watch
@@ -102,17 +103,21 @@ Traced: TypeAlias = Recorded | Wrapped
 class Boxed(OutputCode):
     """An executable as AOTAutograd wants it. `updated` are the inputs of in-place ops."""
 
-    def __init__(self, executable: Executable, updated: tuple[int, ...]) -> None:
+    def __init__(
+        self, executable: Executable, updated: tuple[int, ...], histories: Histories | None
+    ) -> None:
         self.executable = executable
         self.updated = updated
-        self.run = refusing_inference_tensors(executable.run, updated)
+        self.histories = histories
+        run = refusing_inference_tensors(executable.run, updated)
+        self.run = run if histories is None else histories.around(run)
         self._boxed_call = True  # on the instance: wrappers copy only an instance's attributes
 
     def __call__(self, inputs: Any) -> Sequence[Any]:
         return self.run(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Boxed, (self.executable, self.updated)
+        return Boxed, (self.executable, self.updated, self.histories)
 
     def post_compile(self, *args: Any, **kwargs: Any) -> None:
         pass
