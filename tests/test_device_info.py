@@ -71,6 +71,16 @@ def test_the_cpu_is_measured():
     assert info.name in str(info)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("slow", [torch.mm, torch.nn.functional.linear])
+def test_a_cpus_peak_is_that_of_its_faster_library(monkeypatch, slow):
+    def seconds(run, device):
+        return 2 if getattr(run, "func", None) is slow else 1
+
+    monkeypatch.setattr(peaks, "_seconds", seconds)
+    assert peaks.measured(torch.device("cpu")).flops[torch.float32] == 2 * 512**3
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu", None])
 def test_a_device_that_is_not_there_is_named(device):
     with pytest.raises(braze.BrazeError, match=str(device)):

@@ -82,19 +82,28 @@ def measured(device: torch.device) -> Peaks:
     side, length = (4096, 1 << 26) if device.type == "cuda" else (512, 1 << 24)
     halves = (torch.float16, torch.bfloat16) if device.type == "cuda" else ()
     flops = {}
-    with outside_tracing(), torch.autocast(device.type, enabled=False), _without_tf32():
+    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    exact = _in_full_precision(library.matmul)
+    with outside_tracing(), torch.autocast(device.type, enabled=False), exact:
         for dtype in (*halves, torch.float32, torch.float64):
             n = side if dtype.itemsize == 2 else min(side, 2048)
             x = torch.ones(n, n, dtype=dtype, device=device)
-            flops[dtype] = 2 * n**3 / _seconds(functools.partial(torch.mm, x, x), device)
+            flops[dtype] = 2 * n**3 / min(_seconds(run, device) for run in _products(x))
         source, target = torch.ones(2, length, dtype=torch.float32, device=device)
         bandwidth = 2 * source.nbytes / _seconds(lambda: target.copy_(source), device)
     return Peaks("measurement", flops, bandwidth)
 
 
+def _products(x: torch.Tensor) -> Iterator[Callable[[], object]]:
+    """On AMD's processors, torch's BLAS may reach under half of what oneDNN does."""
+    yield functools.partial(torch.mm, x, x)
+    if x.is_cpu and x.dtype is torch.float32 and torch._C._has_mkldnn:
+        blocked = x.to_mkldnn()
+        yield functools.partial(torch.nn.functional.linear, blocked, blocked)
+
+
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    settings = torch.backends.cuda.matmul
+def _in_full_precision(settings: Any) -> Iterator[None]:
     before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:
         yield
