@@ -1,5 +1,7 @@
 """Seeded draws from the sweeps, and proof that the sweeps can fail."""
 
+import contextlib
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,9 @@ import sweep
 import torch
 from harness import Engine
 from sweeps import fuzz
+from sweeps.oracle import Oracle
 from sweeps.programs import Input, Program, Step
+from sweeps.verdicts import Mismatch
 
 from braze.lower import RULES
 
@@ -60,6 +64,19 @@ def test_a_long_cumsum_of_equal_terms_rounds_as_on_a_gpu(gpu):
     step = Step(("v",), "(x0 * 0.3).cumsum(0)", ("x0",), (("v", epsilon),))
     verdict = fuzz.judge(Program(((8200,),), (x,), (step,), ("v",), frozenset("v")), gpu)
     assert verdict["is"] == "passed", verdict
+
+
+@pytest.mark.parametrize(
+    "truth, got, is_right",
+    [(65576, math.inf, True), (65510, math.inf, False), (65576, -math.inf, False)],
+)
+def test_the_fuzzer_accepts_an_overflow_only_where_the_true_value_has_it(truth, got, is_right):
+    x = Input(dims=(0,), dtype="f16", layout="dense", whole=True, grad=False)
+    step = Step(("v",), "x0 * 0 + 65504" + f" + {(truth - 65504) / 8}" * 8, ("x0",))
+    program = Program(((2,),), (x,), (step,), ("v",), frozenset("v"))
+    seen = {"output": [torch.full([2], got).half()], "input": program.arguments((2,))}
+    with contextlib.nullcontext() if is_right else pytest.raises(Mismatch, match="inf off"):
+        Oracle(program, (2,), Engine("c")).check(seen)
 
 
 @pytest.mark.parametrize("code, exact", [("x0.sum(0)", True), ("x0.tanh().sum(0)", False)])

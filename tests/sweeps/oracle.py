@@ -135,7 +135,8 @@ class Oracle:
             if wrong := int((got != truth).sum()):
                 raise Mismatch(f"{kind} {k} differs in {wrong} of {got.numel()} exact elements")
             return True
-        finite = eager.isfinite()  # a gradient may overflow float16
+        # A result may overflow float16: in eager, or rightly where eager's error keeps it in range.
+        finite = eager.isfinite() & ~(got.isinf() & (got == truth.to(got.dtype)))
 
         def error(x):
             return float((x.detach() - truth)[finite].abs().max()) if finite.any() else 0
