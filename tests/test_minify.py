@@ -81,11 +81,9 @@ def test_a_repro_keeps_frozen_weights_size_hints_and_precision(cpu, monkeypatch)
     monkeypatch.setattr(pipeline, "pack_panels", fails_with_all_three)
     model, x = torch.nn.Linear(8, 8).requires_grad_(False), randn(5, 8)
     braze.size_hints(x, 0, [2, 64])
-    torch.backends.mkldnn.conv.fp32_precision = "bf16"
-    try:
-        _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
-    finally:
-        torch.backends.mkldnn.conv.fp32_precision = "none"
+    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16")
+    _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
+    torch.backends.mkldnn.conv.fp32_precision = "none"  # the repro must set it again
     shrunk = minify(Repro.read(path), attempt)
     assert "the pass 'freeze'" in shrunk.outcome.message and shrunk.ops < shrunk.ops_before
 
