@@ -81,10 +81,14 @@ def test_a_repro_keeps_frozen_weights_size_hints_and_precision(cpu, monkeypatch)
     monkeypatch.setattr(pipeline, "pack_panels", fails_with_all_three)
     model, x = torch.nn.Linear(8, 8).requires_grad_(False), randn(5, 8)
     braze.size_hints(x, 0, [2, 64])
-    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16")
-    _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
-    torch.backends.mkldnn.conv.fp32_precision = "none"  # the repro must set it again
-    shrunk = minify(Repro.read(path), attempt)
+    setting = torch.backends.mkldnn.conv  # monkeypatch cannot restore its attributes
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
+        setting.fp32_precision = before  # the repro must set it again
+        shrunk = minify(Repro.read(path), attempt)
+    finally:
+        setting.fp32_precision = before
     assert "the pass 'freeze'" in shrunk.outcome.message and shrunk.ops < shrunk.ops_before
 
 
