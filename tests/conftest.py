@@ -82,6 +82,15 @@ def cpu():
 
 
 @pytest.fixture
+def mkldnn():
+    """The CPU's backend, whose precisions are put back afterwards: monkeypatch cannot do that."""
+    backend = torch.backends.mkldnn
+    before = backend.conv.fp32_precision, backend.matmul.fp32_precision
+    yield backend
+    backend.conv.fp32_precision, backend.matmul.fp32_precision = before
+
+
+@pytest.fixture
 def log():
     """Its `getvalue()` gives all that braze has logged."""
     logger, handler = logging.getLogger("braze"), logging.StreamHandler(io.StringIO())

@@ -73,7 +73,7 @@ def test_a_late_failure_is_traced_to_the_line_too(cpu, monkeypatch, name):
     assert re.search(f"the pass '{name}', on aten.*the culprit", text) and path.exists()
 
 
-def test_a_repro_keeps_frozen_weights_size_hints_and_precision(cpu, monkeypatch):
+def test_a_repro_keeps_frozen_weights_size_hints_and_precision(cpu, monkeypatch, mkldnn):
     def fails_with_all_three(plan, constants, targets):
         assert not (constants and plan.interface.hints and not blas.is_full_precision())
         return plan
@@ -81,14 +81,10 @@ def test_a_repro_keeps_frozen_weights_size_hints_and_precision(cpu, monkeypatch)
     monkeypatch.setattr(pipeline, "pack_panels", fails_with_all_three)
     model, x = torch.nn.Linear(8, 8).requires_grad_(False), randn(5, 8)
     braze.size_hints(x, 0, [2, 64])
-    setting = torch.backends.mkldnn.conv  # monkeypatch cannot restore its attributes
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
-    try:
-        _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
-        setting.fp32_precision = before  # the repro must set it again
-        shrunk = minify(Repro.read(path), attempt)
-    finally:
-        setting.fp32_precision = before
+    mkldnn.conv.fp32_precision = "bf16"
+    _, path = failure_of(cpu.compile(model, options={"freeze": True}), x)
+    mkldnn.conv.fp32_precision = "none"  # the repro must set it again
+    shrunk = minify(Repro.read(path), attempt)
     assert "the pass 'freeze'" in shrunk.outcome.message and shrunk.ops < shrunk.ops_before
 
 

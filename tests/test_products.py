@@ -270,12 +270,9 @@ def test_a_pointwise_convolution_is_a_product_with_an_epilogue(engine, dynamic):
         assert (len(report.library_calls), len(report.kernels)) == (0, 2)
 
 
-def test_a_pointwise_convolution_ignores_the_precision_of_products(cpu):
-    posed, setting = [], torch.backends.mkldnn.matmul
+def test_a_pointwise_convolution_ignores_the_precision_of_products(cpu, mkldnn):
+    posed = []
     options = {"matmul_provider": lambda problem, *_: posed.append(problem)}
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
-    try:
-        cpu.matches_eager(F.conv2d, randn(2, 8, 4, 4), randn(8, 8, 1, 1), options=options)
-    finally:
-        setting.fp32_precision = before
+    mkldnn.matmul.fp32_precision = "bf16"
+    cpu.matches_eager(F.conv2d, randn(2, 8, 4, 4), randn(8, 8, 1, 1), options=options)
     assert [problem.op for problem in posed] == ["convolution"]
