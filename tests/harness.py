@@ -58,9 +58,8 @@ class Engine:
         def copy(x):
             old = x.untyped_storage()
             if old._cdata not in storages:
-                storages[old._cdata] = (
-                    torch.empty(0, dtype=torch.uint8).set_(old).to(self.device, copy=True)
-                )
+                content = x.new_empty(0, dtype=torch.uint8).set_(old)
+                storages[old._cdata] = content.to(self.device, copy=True)
             new = torch.empty(0, dtype=x.dtype, device=self.device)
             new.set_(
                 storages[old._cdata].untyped_storage(), x.storage_offset(), x.shape, x.stride()
