@@ -10,6 +10,7 @@ from test_offline import build, widths
 from test_products import BF16, TILED, forced, label, run_as, whole
 
 from braze import hardware
+from braze.explain.report import Report
 from braze.matmul import Template, Vendor
 
 
@@ -99,6 +100,37 @@ def test_patches_side_by_side_are_a_plain_product(gpu):
 
     report = run_as(TILED, gpu, embed, signs(2, 3, 9, 13), signs(24, 3, 4, 2), signs(24))
     assert len(report.kernels) == 1  # nothing is copied
+
+
+@pytest.mark.parametrize(
+    ("choice", "trained", "layout", "dynamic"),
+    [
+        (Vendor(), "xwb", torch.clone, True),
+        (TILED, "xwb", last, False),
+        (TILED, "wb", torch.clone, True),
+        (Vendor(padded=True), "x", last, True),
+        (Vendor(), "b", torch.clone, False),
+    ],
+)
+def test_a_patch_embedding_trains_by_plain_products(gpu, choice, trained, layout, dynamic):
+    """The last row and column of the images belong to no patch."""
+    upstream = signs(24).to(gpu.device)[:, None, None]
+
+    def gradients(convolve, x, w, bias):
+        y = convolve(x, w, bias, stride=(4, 2))
+        leaves = [t for t in (x, w, bias) if t.requires_grad]
+        return y.detach(), *torch.autograd.grad(y, leaves, y.detach().sign() * upstream)
+
+    graphs, w, bias = [], layout(signs(24, 3, 4, 2)), signs(24)
+    compiled = gpu.compile(F.conv2d, graphs, options=forced(choice))
+    for x in [signs(2, 3, 9, 13), *[signs(3, 3, 14, 6)] * dynamic]:
+        args = gpu.copies((layout(x), w, bias))
+        for name, each in zip("xwb", args, strict=True):
+            each.requires_grad_(name in trained)
+        got, want = gradients(compiled, *args), gradients(F.conv2d, *args)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, check_stride=True)
+    report = Report.of(graphs[-2:])
+    assert [each.problem.op for each in report.choices] == ["mm"] * (1 + len(trained.strip("b")))
 
 
 @pytest.mark.parametrize(("layout", "is_strided"), [(torch.clone, False), (last, True)])

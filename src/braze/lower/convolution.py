@@ -1,4 +1,4 @@
-"""Convolution in inference: channels last, as a product, a kernel or a library call."""
+"""Convolution, mostly in inference: channels last, as a product, a kernel or a library call."""
 
 from __future__ import annotations
 
@@ -17,21 +17,24 @@ from braze.ir.ops import SUM
 from braze.ir.types import HALVES
 from braze.lower.builder import RECENT, Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.calls import add_call, new_window
+from braze.lower.patches import (
+    CHANNELS_LAST,
+    VECTOR,
+    Pair,
+    channels_last,
+    has_ragged_channels,
+    is_embedding,
+    multiply,
+)
 from braze.lower.pointwise import multiply_add
-from braze.sizes import Size
 
 aten = torch.ops.aten
 RULES = Rules()
 
-CHANNELS_LAST = (0, 2, 3, 1)
 WIDEST_DEPTHWISE = 15  # taps in a row, which a CPU unrolls
 LARGEST_DEPTHWISE = 16  # taps in all, which a GPU unrolls; 25 leave it short of registers
 LINE, CROWDED = 16, 256  # channels
-VECTOR = 8  # 16-bit channels that a GPU loads at once
 FEWEST_CHANNELS = 4  # that a GPU's input is padded to
-
-Pair = Sequence[Size]
-"""For the height and the width, or one for both."""
 
 
 @RULES.lowers(aten.convolution.default)
@@ -39,7 +42,8 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     """The bias is left to the kernel that reads the result, unless that adds a rounding."""
     stride, padding, dilation, transposed, _, groups = geometry
     # A saved tensor keeps its traced strides, so training would pay for copies both ways.
-    if x.ndim != 4 or transposed or not b.inference or x.dtype is torch.float64:
+    may_turn = b.inference or is_embedding(b, x, weight, geometry)
+    if x.ndim != 4 or transposed or not may_turn or x.dtype is torch.float64:
         raise Unsupported("it runs in its traced layout")
     is_alike = x.dtype is weight.dtype is (bias or weight).dtype
     if not is_alike or any(isinstance(n, int) and n < 1 for n in dilation):
@@ -62,14 +66,11 @@ def _mixing(
     stride, padding, *rest, groups = geometry
     result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
     is_product = groups == 1 and _is_as_precise_as_a_product(b, x.dtype)
-    channels, area = x.shape[1], weight.shape[2:]
-    is_ragged = b.on_gpu and x.dtype in HALVES and isinstance(channels, int) and channels % VECTOR
-    # Patches that lie side by side cost no more to copy than padding their channels would.
-    is_tiling = is_ragged and area == (stride[0], stride[-1]) and all(n == 1 for n in rest[0])
-    if is_product and (area == (1, 1) or is_tiling) and all(n == 0 for n in padding):
-        _multiply(b, x, weight, bias, stride, result)
+    is_pixelwise = weight.shape[2:] == (1, 1) and all(n == 0 for n in padding)
+    if is_product and (is_pixelwise or is_embedding(b, x, weight, geometry)):
+        multiply(b, x, weight, bias, stride, result)
         return result
-    if is_product and is_ragged:
+    if is_product and has_ragged_channels(b, x):
         x, weight = _widened(x), _widened(weight)
     is_ours = x.dtype is torch.float32 or has_slow_halves(b.target.arch)
     if is_product and is_ours and not b.on_gpu:
@@ -77,7 +78,7 @@ def _mixing(
         operands = _pixels(b, x, padding), _packed(b, weight)
         geometry = (stride, [0] * len(padding), *rest, groups)
     else:
-        operands = _channels_last(b, x), _channels_last(b, weight)
+        operands = channels_last(b, x), channels_last(b, weight)
     add_call(b, aten.convolution.default, (*operands, bias, *geometry), {}, [result])
     return result
 
@@ -88,10 +89,6 @@ def _is_as_precise_as_a_product(b: Builder, dtype: torch.dtype) -> bool:
         return dtype.is_floating_point
     library: Any = torch.backends.mkldnn
     return not b.on_gpu and library.matmul.fp32_precision == library.conv.fp32_precision
-
-
-def _channels_last(b: Builder, x: View) -> Window:
-    return b.strided(x, sizes.dense_strides(x.shape, CHANNELS_LAST))
 
 
 def _widened(x: View) -> View:
@@ -172,27 +169,3 @@ def _stored(b: Builder, x: View) -> View:
                 b.steps[k] = replace(step, is_kept=True)
                 return x
     return b.laid_out(x, CHANNELS_LAST)
-
-
-def _multiply(
-    b: Builder, x: View, weight: View, bias: Window | None, stride: Pair, result: Window
-) -> None:
-    """Patches that do not overlap are the rows of a product, which can take in what follows it."""
-    (batch, filters, height, width), patch = b.like.shape, weight.shape[1:]
-    terms = sizes.product(patch)
-
-    def term(i: Coords) -> Expr:
-        channel, down, across = sizes.unflatten(i[1], patch)
-        return x.at((i[0], channel, i[2] * stride[0] + down, i[3] * stride[-1] + across))
-
-    pixels = _channels_last(b, replace(lazy((batch, terms, height, width), term), dtype=x.dtype))
-    columns = _rows(_channels_last(b, weight.reshaped((filters, terms, 1, 1))))
-    columns = replace(columns, shape=columns.shape[::-1], strides=columns.strides[::-1])
-    op, first = (aten.mm.out, ()) if bias is None else (aten.addmm.out, (bias,))
-    add_call(b, op, (*first, _rows(pixels), columns), {}, [], given=_rows(result))
-
-
-def _rows(x: Window) -> Window:
-    """A channels-last tensor as a matrix with a column for each channel."""
-    batch, channels, height, width = x.shape
-    return replace(x, shape=(batch * height * width, channels), strides=(channels, 1))

@@ -1,0 +1,122 @@
+"""Convolutions whose patches do not overlap, as plain products with a row for each patch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr
+from braze.ir.graph import Window
+from braze.ir.ops import SUM
+from braze.ir.types import HALVES
+from braze.lower.builder import Builder, Coords, Formula, Result, Rules, Unsupported, View, lazy
+from braze.lower.calls import add_call, new_window
+from braze.sizes import Size
+
+aten = torch.ops.aten
+RULES = Rules()
+
+CHANNELS_LAST = (0, 2, 3, 1)
+VECTOR = 8  # 16-bit channels that a GPU loads at once
+
+Pair = Sequence[Size]
+"""For the height and the width, or one for both."""
+
+
+def has_ragged_channels(b: Builder, x: View) -> bool:
+    channels = x.shape[1]
+    return b.on_gpu and x.dtype in HALVES and isinstance(channels, int) and channels % VECTOR != 0
+
+
+def is_embedding(b: Builder, x: View, weight: View, geometry: Sequence[Any]) -> bool:
+    """Patches that lie side by side cost no more to copy than padding their channels would."""
+    stride, padding, dilation, transposed, _, groups = geometry
+    return (
+        weight.shape[2:] == (stride[0], stride[-1]) != (1, 1)
+        and has_ragged_channels(b, x)
+        and (groups, transposed, {*padding}, {*dilation}) == (1, False, {0}, {1})
+    )
+
+
+def multiply(
+    b: Builder, x: View, weight: View, bias: Window | None, stride: Pair, result: Window
+) -> None:
+    """Fills `result`, which is channels last. The product can take in what follows it."""
+    rows = _patches(b, x, weight.shape[1:], stride, result.shape[2:])
+    op, first = (aten.mm.out, ()) if bias is None else (aten.addmm.out, (bias,))
+    add_call(b, op, (*first, rows, _turned(_filters(b, weight))), {}, [], given=_rows(result))
+
+
+@RULES.lowers(aten.convolution_backward.default)
+def convolution_backward(
+    b: Builder, grad: View, x: View, weight: View, _bias_shape: Any, *rest: Any
+) -> Sequence[Result]:
+    *geometry, _wanted = rest
+    if not (is_embedding(b, x, weight, geometry) and grad.dtype is x.dtype is weight.dtype):
+        raise Unsupported("it runs in its traced layout")
+    (batch, filters, *grid), patch = grad.shape, weight.shape[1:]
+    upstream, terms = _rows(channels_last(b, grad)), sizes.product(patch)
+
+    def product(left: Window, right: Window, shape: Sequence[Size]) -> View:
+        result = new_window(b, b.value(shape, x.dtype), CHANNELS_LAST)
+        add_call(b, aten.mm.out, (left, right), {}, [], given=_rows(result))
+        return View.of(result.value)
+
+    def of_input() -> Formula:
+        return _spread(product(upstream, _filters(b, weight), (batch, terms, *grid)), patch)
+
+    def of_weight() -> View:
+        rows = _patches(b, x, patch, geometry[0], grid)
+        return product(_turned(upstream), rows, (filters, terms, 1, 1)).reshaped(weight.shape)
+
+    def of_bias() -> View:
+        return b.fold(SUM, (filters,), (batch, *grid), lambda i, r: grad.at((r[0], *i, *r[1:])))
+
+    makers = (of_input, of_weight, of_bias)
+    return [like and make() for like, make in zip(b.likes, makers, strict=True)]
+
+
+def channels_last(b: Builder, x: View) -> Window:
+    return b.strided(x, sizes.dense_strides(x.shape, CHANNELS_LAST))
+
+
+def _patches(b: Builder, x: View, patch: Sequence[Size], stride: Pair, grid: Pair) -> Window:
+    def term(i: Coords) -> Expr:
+        channel, down, across = sizes.unflatten(i[1], patch)
+        return x.at((i[0], channel, i[2] * stride[0] + down, i[3] * stride[-1] + across))
+
+    shape = (x.shape[0], sizes.product(patch), *grid)
+    return _rows(channels_last(b, replace(lazy(shape, term), dtype=x.dtype)))
+
+
+def _spread(terms: View, patch: Sequence[Size]) -> Formula:
+    """Each term back at its pixel. Those beyond the last whole patch get 0."""
+
+    def pixel(i: Coords) -> Expr:
+        cell = [sizes.floordiv(at, side) for at, side in zip(i[2:], patch[1:], strict=True)]
+        spot = [sizes.mod(at, side) for at, side in zip(i[2:], patch[1:], strict=True)]
+        inside = ex.within(cell[0], terms.shape[2]) & ex.within(cell[1], terms.shape[3])
+        term = terms.at((i[0], sizes.flatten((i[1], *spot), patch), *cell), inside)
+        return ex.where(inside, term, 0)
+
+    return pixel
+
+
+def _filters(b: Builder, weight: View) -> Window:
+    shape = (weight.shape[0], sizes.product(weight.shape[1:]), 1, 1)
+    return _rows(channels_last(b, weight.reshaped(shape)))
+
+
+def _rows(x: Window) -> Window:
+    """A channels-last tensor as a matrix with a column for each channel."""
+    batch, channels, height, width = x.shape
+    return replace(x, shape=(batch * height * width, channels), strides=(channels, 1))
+
+
+def _turned(matrix: Window) -> Window:
+    return replace(matrix, shape=matrix.shape[::-1], strides=matrix.strides[::-1])
