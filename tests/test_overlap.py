@@ -42,7 +42,7 @@ def only(choice):
 
 
 def layer(x, w):
-    return F.layer_norm(F.linear(x, w).tanh(), x.shape[1:])
+    return F.layer_norm(F.linear(x.cumsum(1), w).tanh(), x.shape[1:])
 
 
 @pytest.mark.parametrize(
@@ -50,20 +50,28 @@ def layer(x, w):
 )
 def test_only_a_prefetch_comes_before_the_wait(rows, template):
     args = sample(BF16, rows, 512), sample(BF16, 512, 512)
-    product, norm = binaries(hardware.H100, layer, *args, **only(template))
-    for binary in (product, norm):
+    scan, product, norm = binaries(hardware.H100, layer, *args, **only(template))
+    for binary in (scan, product, norm):
         before, after = binary.ptx.split(b"griddepcontrol.wait")
         assert binary.overlaps and b"griddepcontrol.launch_dependents" in after
         assert ACCESS.search(after) and not ACCESS.search(before)
         assert (b"prefetch.L2" in before) == (binary is product)
 
 
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: x.sort()[0]], ids=["nothing", "call"])
+def test_a_product_that_cannot_start_early_does_not_prefetch(before):
+    args, choice = (sample(BF16, 1, 512), sample(BF16, 512, 512)), only(Template(1, 4, 512))
+    (product,) = binaries(hardware.H100, lambda x, w: F.linear(before(x), w), *args, **choice)
+    assert product.overlaps and b"prefetch.L2" not in product.ptx
+
+
 def test_siblings_prefetch_just_their_own_factors(gpu):
     def project(x, a, b):
+        x = x.cumsum(1).sign()
         return F.linear(x, a), F.linear(x, b)
 
     x, *weights = (torch.ones(rows, 1024, dtype=BF16) for rows in (1, 192, 128))
-    (kernel,) = gpu.matches_eager(project, x, *weights, options=only(Template(1, 8, 1024))).kernels
+    _, kernel = gpu.matches_eager(project, x, *weights, options=only(Template(1, 8, 1024))).kernels
     asked = re.findall(r"prefetch\(\w+ \+ (\S+), (\d+),", kernel.source)
     runs = [(int(first), int(lines) * hardware.GPU_LINE_BYTES) for first, lines in asked]
     assert runs == [(0, w.nbytes) for w in weights] or "griddepcontrol" not in kernel.source
@@ -73,7 +81,7 @@ def test_siblings_prefetch_just_their_own_factors(gpu):
 def test_a_factor_of_unknown_extent_or_with_gaps_is_not_prefetched(dynamic):
     w = sample(BF16, 512, 512) if dynamic else sample(BF16, 512, 1024)[:, :512]
     args, choice = (sample(BF16, 1, 512), w), only(Template(1, 4, 512))
-    found = binaries(hardware.H100, F.linear, *args, dynamic=dynamic, **choice)
+    found = binaries(hardware.H100, layer, *args, dynamic=dynamic, **choice)
     assert found and not any(b"prefetch.L2" in binary.ptx for binary in found)
 
 

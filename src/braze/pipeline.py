@@ -28,6 +28,7 @@ from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
 from braze.fuse.updates import update_in_place
+from braze.gpu.overlap import place_prefetches
 from braze.gpu.toolchain import TritonToolchain
 from braze.hardware import Targets
 from braze.ir.graph import Body
@@ -153,6 +154,8 @@ def compile_graph(
         "gather": functools.partial(gather_products, targets=targets),
         # Plan -> Plan: independent kernels of one form share a launch
         "pack": pack,
+        # Plan -> Plan: a product that starts early asks for its weights while it waits
+        "prefetch": functools.partial(place_prefetches, targets=targets),
         # Plan -> Plan: in-place writes, arenas and frees
         "place": place,
         "check": check_storage,

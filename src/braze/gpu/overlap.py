@@ -7,13 +7,15 @@ the wait does nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from braze import sizes
 from braze.build.toolchain import Variant
-from braze.hardware import GPU_LINE_BYTES, Gpu
+from braze.hardware import GPU_LINE_BYTES, Gpu, Target, Targets
 from braze.ir.expr import Load
-from braze.ir.kernel import Kernel, traffic
+from braze.ir.graph import Call
+from braze.ir.kernel import Dispatch, Kernel, Launch, Plan, traffic
 from braze.ir.program import ALIGNMENT
 from braze.ir.tile import TileCode
 from braze.sizes import Axis
@@ -42,15 +44,42 @@ def prefetch(first, lines, share, wanted):
 
 
 def overlaps(code: TileCode, gpu: Gpu) -> bool:
-    moved = sum(traffic(*access) for access in code.schedule.kernel.accesses)
-    return gpu.has_tma and not code.packed and 0 < moved <= SHORT_BYTES
+    return not code.packed and _is_short(code.schedule.kernel, gpu)
+
+
+def _is_short(kernel: Kernel, target: Target) -> bool:
+    moved = sum(traffic(*access) for access in kernel.accesses)
+    return isinstance(target, Gpu) and target.has_tma and 0 < moved <= SHORT_BYTES
+
+
+def place_prefetches(plan: Plan, targets: Targets) -> Plan:
+    """Only a short kernel lets the next start early. After any other step, a product's requests
+    would merely compete with its own loads."""
+
+    def is_short(step: Launch | Call) -> bool:
+        if isinstance(step, Dispatch):
+            return any(is_short(case[-1]) for case in step.cases)
+        is_single = isinstance(step, Launch) and len(step.kernels) == 1
+        return is_single and _is_short(step.kernel, targets(step.device))
+
+    def marked(steps: Sequence[Launch | Call], is_early: bool) -> Iterator[Launch | Call]:
+        for step in steps:
+            if isinstance(step, Dispatch):
+                yield replace(step, cases=tuple((*marked(c, is_early),) for c in step.cases))
+            elif is_early and isinstance(step, Launch) and step.kernels[0].template is not None:
+                yield step.running(replace(step.kernel, prefetches=True))
+            else:
+                yield step
+            is_early = is_short(step)
+
+    return replace(plan, steps=tuple(marked(plan.steps, False)))
 
 
 def opening(code: TileCode, variant: Variant, gpu: Gpu) -> Iterator[str]:
     """The lines that a kernel begins with."""
     if not overlaps(code, gpu):
         return
-    if code.schedule.kernel.template is not None and variant.aligned:
+    if code.schedule.kernel.prefetches and variant.aligned:
         yield from _prefetches(code)
     yield _WAIT
 

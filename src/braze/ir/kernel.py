@@ -70,6 +70,7 @@ class Kernel:
     template: Template | None = None
     visits: tuple[Visit, ...] = ()
     sections: tuple[range, ...] = ()  # if any: for each store, the run of N that it is made in
+    prefetches: bool = False  # while it waits for the kernel before it
 
     @property
     def axes(self) -> tuple[Axis, ...]:
