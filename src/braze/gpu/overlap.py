@@ -59,8 +59,9 @@ def place_prefetches(plan: Plan, targets: Targets) -> Plan:
     def is_short(step: Launch | Call) -> bool:
         if isinstance(step, Dispatch):
             return any(is_short(case[-1]) for case in step.cases)
-        is_single = isinstance(step, Launch) and len(step.kernels) == 1
-        return is_single and _is_short(step.kernel, targets(step.device))
+        if isinstance(step, Call) or len(step.kernels) > 1:
+            return False
+        return _is_short(step.kernel, targets(step.device))
 
     def marked(steps: Sequence[Launch | Call], is_early: bool) -> Iterator[Launch | Call]:
         for step in steps:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -77,8 +77,8 @@ def convolution_backward(
     def of_bias() -> View:
         return b.fold(SUM, (filters,), (batch, *grid), lambda i, r: grad.at((r[0], *i, *r[1:])))
 
-    makers = (of_input, of_weight, of_bias)
-    return [like and make() for like, make in zip(b.likes, makers, strict=True)]
+    makers: list[Callable[[], Result]] = [of_input, of_weight, of_bias]
+    return [make() if like else None for like, make in zip(b.likes, makers, strict=True)]
 
 
 def channels_last(b: Builder, x: View) -> Window:

@@ -13,8 +13,8 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Call, Window
 from braze.ir.types import HALVES, I32
-from braze.lower.convolution import CHANNELS_LAST, VECTOR
 from braze.lower.layouts import dense_order
+from braze.lower.patches import CHANNELS_LAST, VECTOR
 from braze.sizes import Axis, Size
 
 aten = torch.ops.aten
