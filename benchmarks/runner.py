@@ -25,7 +25,7 @@ EVERY = sys.maxsize
 COLD_STEPS = (("prepare", EVERY), ("cold", EVERY))
 CALL_STEPS = (("settle", EVERY), ("check", 1), ("time", 1))
 GPU_STEPS = (("start_profiler", EVERY), ("profile", 1))
-WARM_STEPS = (("prepare", EVERY), ("warm", EVERY))
+WARM_STEPS = (("prepare", EVERY), ("warm", 1))
 UNCACHED = ("eager", "aot_eager")  # their second start is like their first
 
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "BRAZE_CACHE_DIR", "TMPDIR")
