@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import torch
 from harness import Engine, layout, observe
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from braze.explain.report import Report
 from sweeps.verdicts import FAILURES, Mismatch, blamed, compile_for, verdict_of
@@ -115,7 +115,7 @@ def _verdicts(info, samples, engine):
         return [{"is": "untraceable", "because": "Dynamo takes no sparse inputs"}] * len(samples)
     graphs = []
 
-    def run(backend=None, inputs=tensors):
+    def run(backend=None, inputs=tensors, fn=fn):
         own = copy.deepcopy(inputs)
         compiled = fn if backend is None else compile_for(backend, fn, own)
         torch.manual_seed(SEED)
@@ -124,7 +124,7 @@ def _verdicts(info, samples, engine):
     @functools.cache
     def in_float64():
         try:
-            return run(inputs=list(map(_widened, tensors)))
+            return run(inputs=list(map(_widened, tensors)), fn=_as_function(info, samples, True)[0])
         except Exception:
             return want
 
@@ -143,9 +143,12 @@ def _verdicts(info, samples, engine):
     return [{**verdict, "fallbacks": {call.op: call.reason for call in calls}}] * len(samples)
 
 
-def _as_function(info, samples):
+def _as_function(info, samples, is_wide=False):
     """A function of tensors alone that runs all the samples, and those tensors."""
-    leaves, shape = tree_flatten(list(map(_arguments, samples)))
+    arguments = list(map(_arguments, samples))
+    if is_wide and info.is_factory_function:  # only its `dtype` says how precisely it computes
+        arguments = tree_map_only(torch.dtype, _widened_dtype, arguments)
+    leaves, shape = tree_flatten(arguments)
     places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
     def samples_of_op(*tensors):
@@ -160,6 +163,10 @@ def _as_function(info, samples):
 
 def _widened(x):
     return _leaf(x.double()) if x.is_floating_point() else x
+
+
+def _widened_dtype(dtype):
+    return torch.float64 if dtype.is_floating_point else dtype
 
 
 def _compare(got, want, in_float64, has_values):
