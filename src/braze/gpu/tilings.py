@@ -14,6 +14,7 @@ from braze.gpu.folds import PER_THREAD
 from braze.gpu.online import with_fewer_sweeps
 from braze.gpu.plane import Plane, peeled
 from braze.hardware import Gpu
+from braze.ir.expr import Reduce
 from braze.ir.kernel import Kernel, planned, traffic, volume
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.walk import cost
@@ -82,11 +83,12 @@ def _even_width(axis: Axis, size: int) -> int | None:
 
 def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
     rows, scalar = volume(plane.kernel.rows), plane.loses_vectors
-    height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE, rows)
-    while height > 16 and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
+    stores = not plane.kernel.revisits and any(map(plane.kernel.is_wide, plane.kernel.stores))
+    height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE * (1 + stores), rows)
+    lowest = 8 if min(plane.streams, default=1) >= 4 else 16  # floats fill a sector of 32 bytes
+    while height > lowest and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
     length = _likely_length(plane)
-    stores = not plane.kernel.revisits and any(map(plane.kernel.is_wide, plane.kernel.stores))
     shortest = STORING_TILE // height if stores else COLUMN_TILE
     width = max(2, _fitted(max(shortest, ROW_TILE // height), length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
@@ -103,10 +105,11 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
         return _revisited(plane, length, gpu)
     else:
         width = _fitted(LOOP_TILE, length)
-    shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
-    size = _shared_tile(width) if shares else ROW_TILE
-    if shares and plane.loses_vectors:
+    size = _shared_tile(width) if _shares(plane) else ROW_TILE
+    if _shares(plane) and plane.loses_vectors:
         size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
+    elif _shares(plane) and len(plane.streams) > 1 and width >= 1024:
+        size //= 2  # as after a residual addition, whose two rows take twice the registers
     height = 1 if plane.is_skewed or plane.outer is None else _fitted(size // width, rows)
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
         height //= 2
@@ -119,7 +122,9 @@ def _revisited(plane: Plane, length: int, gpu: Gpu) -> Tiling:
     """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache."""
     crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
     most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
-    fewest, share = (256, PER_FOLDING_THREAD) if len(plane.streams) < 2 else (512, 2 * PER_THREAD)
+    share = PER_FOLDING_THREAD if len(plane.streams) < 2 else 2 * PER_THREAD
+    folds = sum(isinstance(node, Reduce) for node in plane.kernel.nodes)
+    fewest = 256 if len(plane.streams) < 2 and folds > 1 else 512  # many warps merge folds slowly
     threads = min(max(sizes.power_of_two(int(MOST_THREADS * crowding)), fewest), most)
     width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
     return Tiling(1, width, threads // gpu.warp)
@@ -197,6 +202,10 @@ def is_held(plane: Plane, gpu: Gpu) -> bool:
     costly = any(cost([n]) >= TRANSCENDENTAL for n in plane.kernel.nodes if plane.inner in n.axes)
     brief = width <= (2 if costly else 4) * LOOP_TILE  # else programs must overlap their passes
     return fits and (brief or longest * each > HELD_BYTES // 2)
+
+
+def _shares(plane: Plane) -> bool:
+    return any(plane.outer not in n.axes for n in plane.kernel.loads if plane.inner in n.axes)
 
 
 def _shared_tile(width: int) -> int:
