@@ -17,9 +17,9 @@ def _braze(fn, **settings):
 def _inductor_with_graphs(fn):
     compiled = torch.compile(fn, mode="reduce-overhead")
 
-    def call(*args):
+    def call(*args, **kwargs):
         torch.compiler.cudagraph_mark_step_begin()
-        return compiled(*args)
+        return compiled(*args, **kwargs)
 
     return call
 
