@@ -249,7 +249,8 @@ def test_recordings_go_with_their_function(gpu):
 
 
 def test_threads_with_streams_of_their_own(gpu):
-    w, compiled = gpu.randn(16, 16), gpu.compile(chain)
+    """With `fullgraph`, threads leave torch 2.11 skipping frames for the rest of the process."""
+    w, compiled = gpu.randn(16, 16), gpu.compile(chain, fullgraph=False)
     compiled(gpu.randn(8, 16), w)
 
     def work(x):
