@@ -26,8 +26,7 @@ LOOP_TILE = 4096
 PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barriers
 HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across passes
 TRANSPOSE_TILE = 64
-COLUMN_TILE = 64
-STORING_TILE = 2048  # elements, for a column sum that also stores its terms; that takes registers
+COLUMN_TILE = 64  # columns; twice as many where the terms are stored too
 MOST_THREADS = 1024
 STAGES = 3
 PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
@@ -89,8 +88,7 @@ def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
     while height > lowest and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
     length = _likely_length(plane)
-    shortest = STORING_TILE // height if stores else COLUMN_TILE
-    width = max(2, _fitted(max(shortest, ROW_TILE // height), length))
+    width = max(2, _fitted(ROW_TILE // height, length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
     share = _share(plane, rows, height, gpu) // (2 if scalar or stores else 1)
     return Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)
@@ -122,9 +120,10 @@ def _revisited(plane: Plane, length: int, gpu: Gpu) -> Tiling:
     """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache."""
     crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
     most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
-    share = PER_FOLDING_THREAD if len(plane.streams) < 2 else 2 * PER_THREAD
-    folds = sum(isinstance(node, Reduce) for node in plane.kernel.nodes)
-    fewest = 256 if len(plane.streams) < 2 and folds > 1 else 512  # many warps merge folds slowly
+    fewest, share = 512, 2 * PER_THREAD
+    if len(plane.streams) < 2:  # many warps merge one sum quickly, but two folds slowly
+        folds = sum(isinstance(node, Reduce) for node in plane.kernel.nodes)
+        fewest, share = (256, PER_FOLDING_THREAD) if folds > 1 else (MOST_THREADS, share)
     threads = min(max(sizes.power_of_two(int(MOST_THREADS * crowding)), fewest), most)
     width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
     return Tiling(1, width, threads // gpu.warp)
