@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 WORKLOADS = {}
-GPU_ONLY = ("flex_causal_train", "flex_window_train")  # torch has no such backward on a CPU
+# On a CPU, torch has no flex backward, and without bfloat16 units eager's products take minutes.
+GPU_ONLY = ("flex_causal_train", "flex_window_train", "gpt2_mixed_train")
 
 
 @dataclass
