@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 WORKLOADS = {}
-# On a CPU, torch has no flex backward, and without bfloat16 units eager's products take minutes.
+# On a CPU, torch has no flex backward, and eager needs 35 s a call for bfloat16 GPT-2 on AVX2.
 GPU_ONLY = ("flex_causal_train", "flex_window_train", "gpt2_mixed_train")
 
 
