@@ -48,8 +48,9 @@ def overlaps(code: TileCode, gpu: Gpu) -> bool:
 
 
 def _is_short(kernel: Kernel, target: Target) -> bool:
-    moved = sum(traffic(*access) for access in kernel.accesses)
-    return isinstance(target, Gpu) and target.has_tma and 0 < moved <= SHORT_BYTES
+    if not (isinstance(target, Gpu) and target.has_tma):
+        return False
+    return 0 < sum(traffic(*access) for access in kernel.accesses) <= SHORT_BYTES
 
 
 def place_prefetches(plan: Plan, targets: Targets) -> Plan:

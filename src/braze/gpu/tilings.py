@@ -103,10 +103,11 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
         return _revisited(plane, length, gpu)
     else:
         width = _fitted(LOOP_TILE, length)
-    size = _shared_tile(width) if _shares(plane) else ROW_TILE
-    if _shares(plane) and plane.loses_vectors:
+    shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
+    size = _shared_tile(width) if shares else ROW_TILE
+    if shares and plane.loses_vectors:
         size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
-    elif _shares(plane) and len(plane.streams) > 1 and width >= 1024:
+    elif shares and len(plane.streams) > 1 and width >= 1024:
         size //= 2  # as after a residual addition, whose two rows take twice the registers
     height = 1 if plane.is_skewed or plane.outer is None else _fitted(size // width, rows)
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
@@ -201,10 +202,6 @@ def is_held(plane: Plane, gpu: Gpu) -> bool:
     costly = any(cost([n]) >= TRANSCENDENTAL for n in plane.kernel.nodes if plane.inner in n.axes)
     brief = width <= (2 if costly else 4) * LOOP_TILE  # else programs must overlap their passes
     return fits and (brief or longest * each > HELD_BYTES // 2)
-
-
-def _shares(plane: Plane) -> bool:
-    return any(plane.outer not in n.axes for n in plane.kernel.loads if plane.inner in n.axes)
 
 
 def _shared_tile(width: int) -> int:
