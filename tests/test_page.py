@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 import torch
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 
 import braze
 
@@ -62,7 +62,9 @@ def test_the_page_stands_alone_and_holds_text_only_as_data(tmp_path):
 @pytest.mark.slow
 @needs_chromium
 def test_a_click_in_any_pane_lights_the_others(tmp_path):
-    report = braze.explain(model, randn(512, 256, grad=True), randn(256, 256), profile=True)
+    """With the library's products, the softmax is a kernel of its own, and so of one line."""
+    args = randn(512, 256, grad=True), randn(256, 256)
+    report = braze.explain(model, *args, options=LIBRARY_PRODUCTS, profile=True)
     steps = """
     click("#source .row", "tanh()");
     seen.line = [lit("nodes"), lit("steps")];
