@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from harness import Engine, observe, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import flex_attention as flex
 
 from benchmarks.accuracy import mismatches
 from braze.explain.report import Report
@@ -137,6 +138,70 @@ def test_gradients_are_written_straight_into_their_places(gpu, is_stacked):
     report = check(gpu, fn, [x, additive(banded(272, 272))])
     assert is_stacked or report.kernels[-1] is fused(report)[-1]
     assert not any("cat" in kernel.name or "stack" in kernel.name for kernel in report.kernels)
+
+
+def biased(attend, mask, *tensors):
+    """Projections and then their biases: one for all of q, k and v, or one for each."""
+    count = len(tensors) // 2
+    parts = [x + bias for x, bias in zip(tensors[:count], tensors[count:], strict=True)]
+    parts = parts if count == 3 else parts[0].split(32, 2)
+    return attend(*(part.unflatten(2, (2, 16)).transpose(1, 2) for part in parts), mask)
+
+
+def with_mask(q, k, v, mask):
+    return library("cudnn", q, k, v, mask)
+
+
+def share_read_for_biases(engine, attend, *calls, **settings):
+    """Confirms that each bias's gradient is the sum of its projection's. Gives the bytes of the
+    kernels that only sum, over those of the projections."""
+    graphs = []
+    compiled = engine.compile(lambda *args: biased(attend, *args), graphs, **settings)
+    for mask, shapes, bias_shapes in calls:
+        tensors = [randn(*shape, dtype=BF16, grad=True) for shape in (*shapes, *bias_shapes)]
+        grads = observe(compiled, engine.copies([mask, *tensors]))["gradient"]
+        for whole, total in zip(grads[: len(shapes)], grads[len(shapes) :], strict=True):
+            want = whole.double().sum_to_size(total.shape)
+            torch.testing.assert_close(total.double(), want, rtol=2**-8, atol=1e-4)
+    assert len(graphs) == 2
+    sums = (kernel for kernel in Report.of(graphs).kernels if kernel.name == "braze_sum")
+    return sum(kernel.bytes for kernel in sums) / sum(2 * math.prod(x) for x in calls[0][1])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "bias_shapes"),
+    [
+        ([(1, 272, 96)], [(96,)]),
+        ([(2, 320, 96)], [(96,)]),
+        ([(2, 272, 96)], [(2, 1, 96)]),
+        ([(2, 300, 32), (2, 330, 32), (2, 330, 32)], [(32,), (), (32,)]),
+    ],
+)
+def test_the_backward_pass_sums_the_gradients_of_biases(gpu, shapes, bias_shapes):
+    mask = additive(banded(shapes[0][1], shapes[-1][1]))[: shapes[0][0]]
+    assert 0 < share_read_for_biases(gpu, with_mask, (mask, shapes, bias_shapes)) < 0.1
+
+
+def test_the_sums_for_biases_follow_a_dynamic_length(gpu):
+    calls = [(additive(banded(n, n)), [(2, n, 96)], [(96,)]) for n in (272, 390, 320)]
+    sources = r"L\['args'\]\[[01]\]"
+    with torch.compiler.config.patch(dynamic_sources=sources):
+        assert 0 < share_read_for_biases(gpu, with_mask, *calls) < 0.1
+
+
+def test_one_tile_holds_all_of_a_sum_for_a_bias(gpu, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)  # it refuses the CPU
+
+    def attend(q, k, v, _):
+        return flex.flex_attention(q, k, v)
+
+    assert 0 < share_read_for_biases(gpu, attend, (None, [(1, 40, 96)], [(96,)])) < 0.2
+
+
+@pytest.mark.parametrize("bias_shape", [(272, 96), (272, 1), ()])
+def test_a_sum_that_no_tile_has_a_part_of_reads_the_whole_gradient(gpu, bias_shape):
+    call = additive(banded(272, 272)), [(2, 272, 96)], [bias_shape]
+    assert share_read_for_biases(gpu, with_mask, call) >= 1
 
 
 def test_a_result_that_is_also_read_elsewhere_is_copied_into_a_cat(gpu):

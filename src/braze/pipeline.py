@@ -27,6 +27,7 @@ from braze.fuse.padding import pad_for_products
 from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.simplify import simplify
 from braze.fuse.split import split_reductions
+from braze.fuse.totals import sum_in_producers
 from braze.fuse.updates import update_in_place
 from braze.gpu.overlap import place_prefetches
 from braze.gpu.toolchain import TritonToolchain
@@ -126,6 +127,8 @@ def compile_graph(
     kernel_passes: Passes = {
         # Graph -> Graph: which concatenations their producers write in place
         "pieces": write_pieces_in_place,
+        # Graph -> Graph: attention's kernels sum their results for the gradient of a bias
+        "totals": sum_in_producers,
         # Graph -> Graph: a change to part of an input touches only that part
         "updates": update_in_place,
         # Graph -> Graph: drop what is dead, inline what is not worth storing

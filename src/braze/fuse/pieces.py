@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from braze import sizes
 from braze.ir.expr import Load, Value
-from braze.ir.graph import Call, Graph, Join, Stage, Store, Window
+from braze.ir.graph import Call, Graph, Join, Origin, Stage, Store, Window
 from braze.ir.kernel import Fused
+from braze.sizes import Axis, Leaf, Size
 
 SELECTED_PIECES = 8  # choosing among more than this for each element is slow
 
@@ -38,27 +40,44 @@ def write_pieces_in_place(graph: Graph) -> Graph:
     return replace(graph, steps=tuple(map(fused.redirected, steps)))
 
 
+def piece_of(whole: Value, number: int) -> Value:
+    return Value(f"{whole.name}.{number}", whole.shape, whole.dtype, whole.device)
+
+
+def joined(pieces: Iterable[Value], whole: Value, origins: tuple[Origin, ...]) -> Join:
+    windows = tuple(Window(piece, (), ()) for piece in pieces)
+    return Join(None, windows, (), origins, given=(Window(whole, (), ()),))
+
+
+def point_that_reads(
+    graph: Graph, load: Load, axes: Sequence[Axis], store: Store
+) -> dict[Leaf, Size] | None:
+    """The point at which `load` reads what `store` writes, if its `axes` read each element once."""
+    value = load.value
+    is_all = sizes.product(axis.extent for axis in axes) == sizes.product(value.shape)
+    if not is_all or load.operands or store.over is not None:
+        return None
+    strides = graph.strides.get(value) or sizes.dense_strides(value.shape)
+    read, written = (sizes.recombine(sizes.dot(x.coords, strides)) for x in (load, store))
+    return sizes.solved(axes, read, written)
+
+
 def _pieces(stage: Stage) -> list[Store]:
     whole = stage.store.out
-    kind = (whole.shape, whole.dtype, whole.device)
-    return [
-        replace(piece, out=Value(f"{whole.name}.{k}", *kind))
-        for k, piece in enumerate(stage.pieces)
-    ]
+    return [replace(piece, out=piece_of(whole, k)) for k, piece in enumerate(stage.pieces)]
 
 
 def _join(stage: Stage) -> Join:
-    windows = tuple(Window(piece.out, (), ()) for piece in _pieces(stage))
-    return Join(None, windows, (), stage.origins, given=(Window(stage.store.out, (), ()),))
+    return joined((piece.out for piece in _pieces(stage)), stage.store.out, stage.origins)
 
 
 class _Redirecting:
     """Has fused kernels, such as those of attention's gradients, store straight into pieces."""
 
     def __init__(self, graph: Graph) -> None:
-        self._strides = graph.strides
+        self._graph = graph
         kernels = (step.kernel for step in graph.steps if isinstance(step, Fused))
-        self._stores = {s.out: s for kernel in kernels for s in kernel.stores if s.over is None}
+        self._stores = {s.out: s for kernel in kernels for s in kernel.stores}
         self._uses = Counter(value for step in graph.steps for value in step.reads)
         self._uses.update(graph.interface.returned)
         self._moved: dict[Value, Store] = {}
@@ -78,15 +97,12 @@ class _Redirecting:
 
     def _into(self, piece: Store) -> tuple[Value, Store] | None:
         load = piece.body
-        if not isinstance(load, Load) or load.operands or load.value not in self._stores:
+        if not isinstance(load, Load) or load.value not in self._stores:
             return None
         value, store = load.value, self._stores[load.value]
-        is_all = sizes.product(axis.extent for axis in piece.axes) == sizes.product(value.shape)
-        if not is_all or self._uses[value] > 1 or value.dtype is not piece.out.dtype:
+        if self._uses[value] > 1 or value.dtype is not piece.out.dtype:
             return None
-        strides = self._strides.get(value) or sizes.dense_strides(value.shape)
-        read, written = (sizes.recombine(sizes.dot(x.coords, strides)) for x in (load, store))
-        if (point := sizes.solved(piece.axes, read, written)) is None:
+        if (point := point_that_reads(self._graph, load, piece.axes, store)) is None:
             return None
         coords = tuple(sizes.substitute(coord, point) for coord in piece.coords)
         return value, replace(store, out=piece.out, coords=coords)

@@ -169,12 +169,12 @@ def _partition(
     kernel: Kernel, axis: Axis, kept: Sequence[Axis], chunk: Size
 ) -> tuple[Split, Size, Size]:
     """The split of `axis`, the offset of a partial result, and how many of those there are."""
-    part = Axis(max(a.number for a in kernel.axes) + 1, sizes.ceildiv(axis.extent, chunk))
-    extents = [a.extent for a in kept]
+    split = kernel.split_along(axis, chunk)
+    part, extents = split.part, [a.extent for a in kept]
     row, rows = sizes.flatten(kept, extents), sizes.product(extents)
     across = kernel.crossing or kernel.across_rows
     offset = part * rows + row if across else row * part.extent + part
-    return Split(axis, part, chunk), offset, rows * part.extent
+    return split, offset, rows * part.extent
 
 
 def _divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:

@@ -54,7 +54,7 @@ class Kernel:
     """Independent `rows`, and the `folded` axes that every reduction or scan in it runs along.
 
     The exception is a crossing reduction, which runs along the rows instead, and which only stores
-    without a row axis may read.
+    without those axes may read.
 
     Both are ordered outermost first. Once addressed, loads and stores have a single coordinate:
     the offset in elements.
@@ -75,6 +75,13 @@ class Kernel:
     @property
     def axes(self) -> tuple[Axis, ...]:
         return self.rows + self.folded
+
+    @property
+    def every_axis(self) -> tuple[Axis, ...]:
+        """With those of its split, its products and its visits."""
+        others = [self.split.part] if self.split else []
+        others += (axis for dot in self.dots for axis in dot.over)
+        return tuple(dict.fromkeys((*self.axes, *others, *(visit.step for visit in self.visits))))
 
     @property
     def device(self) -> torch.device:
@@ -161,6 +168,10 @@ class Kernel:
         visits = tuple(visit.rewritten(rewrite) for visit in self.visits)
         rows, folded = rewrite.axes(self.rows), rewrite.axes(self.folded)
         return replace(self, rows=rows, folded=folded, stores=stores, split=split, visits=visits)
+
+    def split_along(self, axis: Axis, chunk: Size) -> Split:
+        number = max(each.number for each in self.every_axis) + 1
+        return Split(axis, Axis(number, sizes.ceildiv(axis.extent, chunk)), chunk)
 
     def flattened(self, axes: Sequence[Axis]) -> Kernel:
         """With `axes` replaced by one axis that runs over them in row-major order."""

@@ -41,9 +41,7 @@ def anonymise(kernel: Kernel, home: Callable[[Value], Value]) -> Binding:
         for k, value in enumerate(homes)
     }
 
-    axes = (*kernel.axes, *([kernel.split.part] if kernel.split else []))
-    inner = (axis for dot in kernel.dots for axis in dot.over)
-    axes = tuple(dict.fromkeys((*axes, *inner, *(visit.step for visit in kernel.visits))))
+    axes = kernel.every_axis
     used = [*(axis.extent for axis in axes), *kernel.indices]
     used += [leaf.extent for index in kernel.indices for leaf in ex.lookups_in(index)]
     used += [kernel.split.chunk] if kernel.split else []

@@ -35,7 +35,8 @@ class AttentionTiler(Nest):
         m, d, n = (span[axis] for axis in kernel.axes[-3:])
         for scores in kernel.scores:
             self._feed(scores, 0, m, span[scores.over[0]])
-        for folds, wide in self._sweeps(list(filter(kernel.is_wide, kernel.stores))):
+        apart = [*kernel.scores, *kernel.crossing]
+        for folds, wide in self._sweeps(list(filter(kernel.is_wide, kernel.stores)), apart):
             dots = [fold for fold in folds if isinstance(fold, Dot)]
             spreads = (dot.spread for dot in dots if isinstance(dot, Blend))
             folds = list(dict.fromkeys([*spreads, *(f for f in folds if f not in dots), *dots]))
@@ -63,8 +64,11 @@ class AttentionTiler(Nest):
             self._depth.update(dict.fromkeys((*folds, *leaders), 0))
         self._store([s for s in kernel.stores if not {n.axis, d.axis} & {*s.axes}])
         results = [store for store in kernel.stores if d.axis in store.axes]
-        before = self._apart(roots_of((), results), [d.axis])
-        return (*self._bodies[0], Facing((m, d), (*before, *results)))
+        tiles = [store for store in results if m.axis in store.axes]
+        ending = [*self._apart(roots_of(kernel.crossing, tiles), [d.axis]), *tiles]
+        ending += (step(fold) for fold in kernel.crossing for step in (Accumulate, Finish))
+        ending += (store for store in results if store not in tiles)
+        return (*self._bodies[0], Facing((m, d), tuple(ending)))
 
     def _feed(self, dot: Dot, side: int, down: Span, across: Span) -> None:
         """What varies only along the folded axis lies the other way here, so none is shared."""

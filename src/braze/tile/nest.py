@@ -26,10 +26,15 @@ class Nest:
         self._depth: dict[Expr, int] = {}  # of the nodes in scope
         self._kept: dict[Expr, Store | None] = {}
 
-    def _sweeps(self, wide: list[Store]) -> list[tuple[list[Reduce], list[Store]]]:
-        """Stores wait for the last sweep, since one may overwrite what an earlier one reads."""
+    def _sweeps(
+        self, wide: list[Store], apart: Sequence[Reduce] = ()
+    ) -> list[tuple[list[Reduce], list[Store]]]:
+        """Stores wait for the last sweep, since one may overwrite what an earlier one reads.
+
+        The folds that are found `apart` get no sweep.
+        """
         kernel = self._kernel
-        others = {*kernel.scores, *(n.leader for n in kernel.nodes if isinstance(n, Spread))}
+        others = {*apart, *(n.leader for n in kernel.nodes if isinstance(n, Spread))}
         folds = [node for node in kernel.nodes if isinstance(node, Reduce) and node not in others]
         waits = [kernel.passes[root] + 1 for store in wide for root in store.roots]
         count = max([*waits, *(kernel.passes[node] for node in folds)], default=0)
