@@ -71,7 +71,7 @@ def test_an_arena_that_would_raise_the_peak_is_not_used(cpu):
 
     graphs = []
     cpu.compile(fn, graphs)(randn(1024, 1024), randn(1024, 1024))
-    lodgers = [v for arena in graphs[0].plan.arenas for lane in arena.lanes for v in lane]
+    lodgers = [value for arena in graphs[0].plan.arenas for value in arena.values]
     assert all(value.bytes < 1 << 20 for value in lodgers)
 
 
@@ -80,6 +80,40 @@ def planned(engine, fn, *args, **options):
     compiled = engine.compile(fn, graphs, options=options)
     engine.agree(compiled, fn, args, rtol=1e-4, atol=1e-3)
     return graphs[0].plan
+
+
+def widened(x, q, k, v, up, down):
+    for _ in range(3):
+        x = ((x @ q * (x @ k) + x @ v) @ up).tanh() @ down
+    return x.sum(0)
+
+
+def widened_operands(rows):
+    shapes = (rows, 64), (64, 64), (64, 64), (64, 64), (64, 256), (256, 64)
+    return [randn(*shape) / 8 for shape in shapes]
+
+
+def test_narrow_values_lie_side_by_side_in_the_lane_of_a_wide_one(cpu):
+    """Four narrow ones are alive at once."""
+    (arena,) = planned(cpu, widened, *widened_operands(32), **LIBRARY_PRODUCTS).arenas
+    widths = [max(sum(value.bytes for value in turn) for turn in lane) for lane in arena.lanes]
+    assert widths == [32 * 256 * 4, 32 * 64 * 4, 32 * 64 * 4]
+
+
+def test_values_that_lie_side_by_side_stay_apart_at_any_size(engine):
+    first, *later = map(widened_operands, (32, 3, 301))
+    close = {"rtol": 1e-4, "atol": 1e-3}
+    engine.matches_eager(
+        widened, *first, then=later, dynamic=True, options=LIBRARY_PRODUCTS, **close
+    )
+
+
+def test_the_checker_catches_a_turn_that_begins_too_early(cpu):
+    plan = planned(cpu, widened, *widened_operands(32), **LIBRARY_PRODUCTS)
+    (arena,) = plan.arenas
+    lanes = tuple(tuple((value,) for turn in lane for value in turn) for lane in arena.lanes)
+    with pytest.raises(InternalError, match=r"overwrites|holds nothing"):
+        check_storage(replace(plan, arenas=(Arena(arena.device, lanes),), frees={}))
 
 
 def thin_factors():

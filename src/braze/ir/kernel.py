@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import torch
 
@@ -371,9 +372,17 @@ class Plan:
         return sizes.span(value.shape, self.strides[value])
 
 
+Turn: TypeAlias = tuple[Value, ...]
+"""Values that lie side by side in a lane, while no other turn has it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Arena:
-    """One allocation on `device`, cut into lanes. The values of a lane take turns in it."""
+    """One allocation on `device`, cut into lanes. Each is as wide as the widest of its turns."""
 
     device: torch.device
-    lanes: tuple[tuple[Value, ...], ...]
+    lanes: tuple[tuple[Turn, ...], ...]
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for lane in self.lanes for turn in lane for value in turn]

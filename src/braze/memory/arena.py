@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -59,25 +59,55 @@ def _largest_harmless(
         whole = Life(
             min(lives[value].first for value in values),
             max(lives[value].last for value in values),
-            sum(lives[lane[0]].bytes for lane in lanes),
+            sum(lane.width for lane in lanes),
         )
         others = [life for value, life in lives.items() if value not in inside]
         if peak([whole, *others]) <= max(ideal * SLACK[device.type], ideal + SPARE_BYTES):
-            return Arena(device, lanes)
+            return Arena(device, tuple(tuple((*t.values,) for t in lane.turns) for lane in lanes))
         values = [value for value in values if lives[value].bytes * 2 <= lives[values[0]].bytes]
     return None
 
 
-def _lanes(values: Sequence[Value], lives: Mapping[Value, Life]) -> tuple[tuple[Value, ...], ...]:
-    """First fit, largest first. A lane's steps are the bits of an integer."""
-    lanes: list[list[Value]] = []
-    busy: list[int] = []
+@dataclass
+class _Turn:
+    values: list[Value]
+    room: int  # bytes
+    steps: int = 0  # as the bits of an integer
+
+
+@dataclass
+class _Lane:
+    width: int
+    turns: list[_Turn] = field(default_factory=list)
+    steps: int = 0
+
+
+def _lanes(values: Sequence[Value], lives: Mapping[Value, Life]) -> list[_Lane]:
+    """Largest first, each takes a turn in an idle lane, or else joins a turn that has room."""
+    lanes: list[_Lane] = []
     for value in values:
-        steps = (2 << lives[value].last) - (1 << lives[value].first)
-        k = next((k for k, used in enumerate(busy) if not used & steps), len(busy))
-        if k == len(busy):
-            lanes.append([])
-            busy.append(0)
-        lanes[k].append(value)
-        busy[k] |= steps
-    return tuple(map(tuple, lanes))
+        life = lives[value]
+        steps = (2 << life.last) - (1 << life.first)
+        lane = next((lane for lane in lanes if not lane.steps & steps), None)
+        if lane is None and (shared := _room(lanes, steps, life.bytes)):
+            lane, turn = shared
+        else:
+            if lane is None:
+                lanes.append(lane := _Lane(life.bytes))
+            lane.turns.append(turn := _Turn([], lane.width))
+        turn.values.append(value)
+        turn.room -= life.bytes
+        turn.steps |= steps
+        lane.steps |= steps
+    return lanes
+
+
+def _room(lanes: Sequence[_Lane], steps: int, need: int) -> tuple[_Lane, _Turn] | None:
+    """A turn with that many bytes to spare, which is alone in its lane during `steps`."""
+    for lane in lanes:
+        if lane.width < 2 * need:
+            break  # they get narrower, and hold nothing smaller
+        for turn in lane.turns:
+            if turn.room >= need and turn.steps & steps == lane.steps & steps:
+                return lane, turn
+    return None

@@ -8,28 +8,26 @@ from collections.abc import Hashable
 from braze.errors import InternalError
 from braze.ir.expr import Value
 from braze.ir.graph import Join
-from braze.ir.kernel import Arena, Launch, Plan
+from braze.ir.kernel import Arena, Launch, Plan, Turn
 
 
 def check_storage(plan: Plan) -> Plan:
     """Raises unless each value that a step reads, or the graph returns, is still in its storage."""
-    lane_of = {
-        value: (arena, k)
+    turn_of = {
+        value: ((arena, k), turn)
         for arena in plan.arenas
         for k, lane in enumerate(arena.lanes)
-        for value in lane
+        for turn in lane
+        for value in turn
     }
-
-    def storage(value: Value) -> Hashable:
-        return lane_of.get(plan.home(value), plan.home(value))
-
+    turns: dict[Hashable, Turn] = {}  # the one that has each lane
     joins = (step for step in plan.steps if isinstance(step, Join))
     wholes = {piece: join.writes[0] for join in joins for piece in join.reads}
-    # A storage holds one value, or pieces of one.
-    holds: dict[Hashable, set[Value]] = {value: {value} for value in plan.interface.given}
+    # A home holds one value, or pieces of one.
+    holds: dict[Value, set[Value]] = {value: {value} for value in plan.interface.given}
 
     def confirm(value: Value, when: str) -> None:
-        if value not in (found := holds.get(storage(value), set())):
+        if value not in (found := holds.get(plan.home(value), set())):
             raise InternalError(f"{when} reads {value}, but its storage holds {found or 'nothing'}")
 
     for k, step in enumerate(plan.steps):
@@ -37,11 +35,17 @@ def check_storage(plan: Plan) -> Plan:
         for value in step.reads:
             confirm(value, when)
         written = {wholes.get(value, value) for value in step.writes}
-        if len(set(map(storage, written))) != len(written):
+        homes = set(map(plan.home, written))
+        if len(homes) != len(written):
             raise InternalError(f"{when} writes two values to one place")
+        for lane, turn in (turn_of[home] for home in homes if home in turn_of):
+            for evicted in () if turns.get(lane) is turn else turns.get(lane, ()):
+                if evicted in homes or not reads.isdisjoint(holds.pop(evicted, ())):
+                    raise InternalError(f"{when} overwrites {evicted} while using it")
+            turns[lane] = turn
         at = _accesses(step) if isinstance(step, Launch) else None
         for value in step.writes:
-            held = holds.setdefault(storage(value), set())
+            held = holds.setdefault(plan.home(value), set())
             for old in () if isinstance(step, Join) else held & reads:
                 # Only the point that writes an element may read what was there.
                 same_width = old.dtype.itemsize == value.dtype.itemsize
@@ -53,16 +57,11 @@ def check_storage(plan: Plan) -> Plan:
                 held.clear()
             held.add(value)
         for freed in plan.frees.get(k, ()):
-            lanes = (
-                [(freed, n) for n in range(len(freed.lanes))]
-                if isinstance(freed, Arena)
-                else [freed]
-            )
-            for place in lanes:
-                holds.pop(place, None)
+            for home in freed.values if isinstance(freed, Arena) else [freed]:
+                holds.pop(home, None)
     for value in plan.interface.returned:
         confirm(value, "the return")
-        if plan.home(value) in lane_of:
+        if plan.home(value) in turn_of:
             raise InternalError(f"{value} is returned from an arena")
     return plan
 

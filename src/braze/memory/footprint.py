@@ -68,10 +68,10 @@ def _timeline(
 ) -> _Timeline:
     def bytes_of(block: Value | Arena) -> int:
         if isinstance(block, Arena):
-            return sum(max(map(bytes_of, lane)) for lane in block.lanes)
+            return sum(max(sum(map(bytes_of, turn)) for turn in lane) for lane in block.lanes)
         return value_of(plan.elements(block)) * block.dtype.itemsize if block.device in gpus else 0
 
-    arena_of = {value: arena for arena in plan.arenas for lane in arena.lanes for value in lane}
+    arena_of = {value: arena for arena in plan.arenas for value in arena.values}
     given = plan.interface.given
     held: dict[Value | Arena, int] = {value: bytes_of(value) for value in given}
     taken, freed, libraries, in_libraries = [sum(held.values())], [0], [], 0

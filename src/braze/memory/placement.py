@@ -19,12 +19,12 @@ def place(plan: Plan) -> Plan:
     lives = _lives(plan)
     arenas = pack(lives, _may_join_arena(plan, lives))
     frees: dict[int, list[Value | Arena]] = defaultdict(list)
-    lodgers = {value for arena in arenas for lane in arena.lanes for value in lane}
+    lodgers = {value for arena in arenas for value in arena.values}
     for home, life in lives.items():
         if home not in lodgers:
             frees[life.last].append(home)
     for arena in arenas:
-        frees[max(lives[value].last for lane in arena.lanes for value in lane)].append(arena)
+        frees[max(lives[value].last for value in arena.values)].append(arena)
     frees.pop(len(plan.steps), None)
     return replace(plan, arenas=arenas, frees={k: tuple(freed) for k, freed in frees.items()})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ class Tensors:
         self._held: dict[Value, tuple[int, Window]] = {}
         self._addresses: dict[Value, int] = {}
         self._foreign: set[Value] = set()
-        self._arena_of = {v: arena for arena in plan.arenas for lane in arena.lanes for v in lane}
+        self._arena_of = {value: arena for arena in plan.arenas for value in arena.values}
         self._arena_slots: dict[Arena, int] = {}
         # A home is allocated as the window that it is returned as, to save making a view.
         self._returned_as = {
@@ -146,26 +147,27 @@ class Tensors:
         return slot
 
     def _open(self, arena: Arena) -> None:
-        """Lanes lie end to end, each as wide as its largest value is in this call."""
+        """Lanes lie end to end, each as wide as its widest turn is in this call."""
         out = self._out
-        starts: list[Size] = []
+        starts: dict[Value, Size] = {}
         end: Size = 0
         for lane in arena.lanes:
-            starts.append(end)
-            end = self._after(end, lane)
+            widths: dict[Size, None] = {}
+            for turn in lane:
+                *offsets, width = itertools.accumulate(map(self._room, turn), initial=0)
+                starts.update(zip(turn, (end + offset for offset in offsets), strict=True))
+                widths[width] = None
+            end += functools.reduce(sizes.maximum, widths)
         if any(partition.device == arena.device for partition in self._plan.partitions):
             end = sizes.maximum(end, STEADY_BYTES)
         step = Step.REUSE if arena.device.type == "cpu" else Step.NEW
         self._arena_slots[arena], base = self.scratch(end, arena.device, step)
-        for start, lane in zip(starts, arena.lanes, strict=True):
-            self._addresses.update(
-                dict.fromkeys(lane, out.combine(Step.ADD, [base, out.size(start)]))
-            )
+        for value, start in starts.items():
+            self._addresses[value] = out.combine(Step.ADD, [base, out.size(start)])
 
-    def _after(self, start: Size, lane: Sequence[Value]) -> Size:
-        needs = dict.fromkeys(self._plan.elements(value) * value.dtype.itemsize for value in lane)
-        width = sizes.maximum(functools.reduce(sizes.maximum, needs), 1)
-        return start + sizes.ceildiv(width, LANE_ALIGNMENT) * LANE_ALIGNMENT
+    def _room(self, value: Value) -> Size:
+        need = sizes.maximum(self._plan.elements(value) * value.dtype.itemsize, 1)
+        return sizes.ceildiv(need, LANE_ALIGNMENT) * LANE_ALIGNMENT
 
 
 def _numbers(layout: Sequence[int]) -> list[Place]:
