@@ -136,8 +136,7 @@ def test_gradients_are_written_straight_into_their_places(gpu, is_stacked):
 
     x = randn(2, 272, 96, dtype=BF16, grad=True)
     report = check(gpu, fn, [x, additive(banded(272, 272))])
-    assert is_stacked or report.kernels[-1] is fused(report)[-1]
-    assert not any("cat" in kernel.name or "stack" in kernel.name for kernel in report.kernels)
+    assert report.kernels[-1] is fused(report)[-1]
 
 
 def biased(attend, mask, *tensors):

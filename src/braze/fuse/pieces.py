@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from braze import sizes
@@ -28,16 +28,17 @@ def write_pieces_in_place(graph: Graph) -> Graph:
     for step in graph.steps:
         if isinstance(step, Stage):
             out, follows = step.store.out, not reduced.isdisjoint(step.reads)
-            if step.pieces and fused.takes(step):
-                steps.append(_join(step))
+            is_copy = step.is_dense and out in stored and out not in graph.interface.mutated
+            if (step.pieces or is_copy) and (join := fused.in_place_of(step)):
+                steps.append(join)
                 continue
             if len(step.pieces) > SELECTED_PIECES or (step.pieces and follows and out in stored):
-                steps += (*(Stage(piece, step.origins) for piece in _pieces(step)), _join(step))
+                steps += _apart(step)
                 continue
             if step.folded or follows:
                 reduced.add(out)
         steps.append(step)
-    return replace(graph, steps=tuple(map(fused.redirected, steps)))
+    return replace(graph, steps=tuple(fused.redirected(steps)))
 
 
 def piece_of(whole: Value, number: int) -> Value:
@@ -62,47 +63,55 @@ def point_that_reads(
     return sizes.solved(axes, read, written)
 
 
-def _pieces(stage: Stage) -> list[Store]:
-    whole = stage.store.out
-    return [replace(piece, out=piece_of(whole, k)) for k, piece in enumerate(stage.pieces)]
-
-
-def _join(stage: Stage) -> Join:
-    return joined((piece.out for piece in _pieces(stage)), stage.store.out, stage.origins)
+def _apart(stage: Stage) -> list[Stage | Call]:
+    whole, origins = stage.store.out, stage.origins
+    stores = [replace(piece, out=piece_of(whole, k)) for k, piece in enumerate(stage.pieces)]
+    join = joined((store.out for store in stores), whole, origins)
+    return [*(Stage(store, origins) for store in stores), join]
 
 
 class _Redirecting:
-    """Has fused kernels, such as those of attention's gradients, store straight into pieces."""
+    """Has fused kernels, such as those of attention's gradients, store straight into the
+    concatenations and copies of their results. A store is known by what it wrote at first."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         kernels = (step.kernel for step in graph.steps if isinstance(step, Fused))
-        self._stores = {s.out: s for kernel in kernels for s in kernel.stores}
+        self._stores = {store.out: store for kernel in kernels for store in kernel.stores}
+        self._writers = {value: [value] for value in self._stores}
         self._uses = Counter(value for step in graph.steps for value in step.reads)
         self._uses.update(graph.interface.returned)
-        self._moved: dict[Value, Store] = {}
+        self._gone: set[Value] = set()
 
-    def takes(self, stage: Stage) -> bool:
-        """Whether all the pieces of `stage` are such results, which nothing else reads."""
-        moved = dict(filter(None, map(self._into, _pieces(stage))))
-        if is_taken := len(moved) == len(stage.pieces):
-            self._moved |= moved
-        return is_taken
+    def in_place_of(self, stage: Stage) -> Join | None:
+        """If all the pieces of `stage` are such results, which nothing else reads."""
+        whole, places = stage.store.out, dict[Value, tuple[Size, ...]]()
+        for piece in stage.pieces or [stage.store]:
+            if not (found := self._places(piece, whole)):
+                return None
+            places |= found
+        for k, (name, coords) in enumerate(places.items()):
+            self._stores[name] = replace(self._stores[name], out=piece_of(whole, k), coords=coords)
+        self._writers[whole] = list(places)
+        self._gone.update(stage.reads)
+        return joined((self._stores[name].out for name in places), whole, stage.origins)
 
-    def redirected(self, step: Stage | Call) -> Stage | Call:
-        if not isinstance(step, Fused):
-            return step
-        stores = tuple(self._moved.get(store.out, store) for store in step.kernel.stores)
-        return Fused.of(replace(step.kernel, stores=stores), step.origins)
+    def redirected(self, steps: Iterable[Stage | Call]) -> Iterator[Stage | Call]:
+        for step in steps:
+            if isinstance(step, Fused):
+                stores = tuple(self._stores[store.out] for store in step.kernel.stores)
+                yield Fused.of(replace(step.kernel, stores=stores), step.origins)
+            elif self._gone.isdisjoint(step.writes):
+                yield step
 
-    def _into(self, piece: Store) -> tuple[Value, Store] | None:
-        load = piece.body
-        if not isinstance(load, Load) or load.value not in self._stores:
-            return None
-        value, store = load.value, self._stores[load.value]
-        if self._uses[value] > 1 or value.dtype is not piece.out.dtype:
-            return None
-        if (point := point_that_reads(self._graph, load, piece.axes, store)) is None:
-            return None
-        coords = tuple(sizes.substitute(coord, point) for coord in piece.coords)
-        return value, replace(store, out=piece.out, coords=coords)
+    def _places(self, piece: Store, whole: Value) -> dict[Value, tuple[Size, ...]]:
+        """Where in `whole` each store that `piece` copies belongs. Empty unless all can move."""
+        load, places = piece.body, {}
+        if not isinstance(load, Load) or load.value.dtype is not whole.dtype:
+            return {}
+        for name in self._writers.get(load.value, ()) if self._uses[load.value] == 1 else ():
+            point = point_that_reads(self._graph, load, piece.axes, self._stores[name])
+            if point is None:
+                return {}
+            places[name] = tuple(sizes.substitute(coord, point) for coord in piece.coords)
+        return places
