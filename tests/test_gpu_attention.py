@@ -68,6 +68,36 @@ def test_short_sequences_are_one_kernel(gpu, op):
     assert len(check(gpu, fn, [heads(2, 2, 150, 24) for _ in "qkv"]).kernels) == 1
 
 
+@pytest.mark.parametrize(
+    ("op", "queries", "keys", "case"),
+    [
+        ("flash", 197, 197, "plain"),
+        ("cudnn", 77, 77, "causal"),
+        ("efficient", 130, 96, "biased"),
+        ("cudnn", 5, 250, "plain"),
+        ("flash", 1, 1, "plain"),
+    ],
+)
+def test_short_sequences_train_in_three_kernels(gpu, op, queries, keys, case):
+    def fn(attend, q, k, v, bias):
+        return attend(op, q, k, v, bias, is_causal=case == "causal")
+
+    qkv = [heads(2, 4, n, 24, grad=True) for n in (queries, keys, keys)]
+    bias = randn(1, 4, queries, keys, dtype=BF16) if case == "biased" else None
+    assert len(fused(check(gpu, fn, [*qkv, bias]))) == 3
+
+
+def test_a_bounded_length_trains_whether_or_not_it_fills_its_last_tile(gpu):
+    def fn(attend, *qkv):
+        for x in qkv:
+            torch._dynamo.mark_static(x, 3)
+            torch._check(x.shape[2] <= 200)
+        return attend("flash", *qkv)
+
+    calls = ([heads(1, 1, n, 16, grad=True) for _ in "qkv"] for n in (100, 128, 20))
+    assert len(fused(check(gpu, fn, *calls, dynamic=True))) == 3
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_a_row_that_is_masked_whole_gives_zeros(gpu, dtype):
     seen = torch.rand(2, 1, 20, 40) < 0.7
@@ -211,6 +241,11 @@ def test_a_result_that_is_also_read_elsewhere_is_copied_into_a_cat(gpu):
     check(gpu, fn, [heads(2, 2, 20), heads(2, 2, 30)])
 
 
+def test_the_last_tile_of_a_mask_of_zeros_ends_with_the_keys(gpu):
+    qkv = [heads(1, 1, 330, 16, grad=True) for _ in "qkv"]
+    check(gpu, lambda attend, *x: attend("cudnn", *x), [*qkv, torch.zeros(330, 330, dtype=BF16)])
+
+
 def test_hidden_tiles_are_not_read(gpu):
     q, k, v = (heads(1, 1, 384, 16) for _ in "qkv")
     bias = additive(torch.arange(384) < 100)
@@ -238,16 +273,19 @@ def test_a_mask_is_searched_once_for_all_layers(gpu):
     [
         ("FLASH_ATTENTION", "decoding"),
         ("CUDNN_ATTENTION", "short"),
+        *((f"{name}_ATTENTION", "many") for name in ("CUDNN", "EFFICIENT", "FLASH")),
         ("CUDNN_ATTENTION", "masked"),
         ("EFFICIENT_ATTENTION", "masked"),
         ("EFFICIENT_ATTENTION", "learned"),  # whose backward pass is the library's
     ],
 )
 def test_torchs_own_op_is_as_accurate_as_in_eager(backend, case):
-    engine, trains = Engine("cuda"), case in ("masked", "learned")
-    queries, keys = {"decoding": (1, 1500), "short": (100, 100)}.get(case, (300, 336))
-    args = [heads(2, 4, n, 64, grad=trains) for n in (queries, keys, keys)]
-    if trains:
+    """With many short sequences, only the backward pass is braze's."""
+    engine, trains = Engine("cuda"), case not in ("decoding", "short")
+    lengths = {"decoding": (1, 1500), "short": (100, 100), "many": (197, 197)}
+    (queries, keys), batch = lengths.get(case, (300, 336)), 70 if case == "many" else 2
+    args = [heads(batch, 4, n, 64, grad=trains) for n in (queries, keys, keys)]
+    if case not in lengths:
         seen = banded(queries, keys) | (torch.arange(keys) == 0)
         args.append(seen if case == "masked" else additive(seen).requires_grad_())
     wide = [x.detach().double().requires_grad_(trains) if x.dtype is BF16 else x for x in args]
@@ -263,7 +301,21 @@ def test_torchs_own_op_is_as_accurate_as_in_eager(backend, case):
     compiled = engine.compile(attend, graphs := [], options={"check": not trains})
     got, eager = (results(fn, args, backend) for fn in (compiled, attend))
     assert not list(mismatches(got, eager, results(attend, wide, "MATH"), BF16))
-    assert len(fused(Report.of(graphs))) == (3 if case == "masked" else 1)
+    assert len(fused(Report.of(graphs))) == {"masked": 3, "many": 2}.get(case, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "width", "dynamic"), [(2, 64, None), (4, 96, None), (4, 64, True)]
+)
+def test_the_library_trains_grouped_or_wide_heads_and_lengths_that_may_grow(count, width, dynamic):
+    def fn(q, k, v):
+        torch._dynamo.mark_static(q, 3)
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    qkv = [heads(2, n, 100, width, grad=True) for n in (4, count, count)]
+    close = {"rtol": 2**-6, "atol": 2**-6}
+    assert not fused(Engine("cuda").matches_eager(fn, *qkv, dynamic=dynamic, **close))
 
 
 def by_hand(q, k, v, mask):

@@ -217,6 +217,7 @@ class _Printer:
         else:  # Triton 3.6 cannot pipeline a loop that hands on what it did not compute
             number = f"tl.where({visit.step} == 0, {first}, {following})"
         self._is_unmasked = visit.is_unmasked
+        self._tiles.inside = span if visit.is_inside else None
         with self._text.block(f"for {visit.step} in range({self._use(visit.count)}{index}):"):
             self._tiles.enter(span, f"{number}{index} * {span.tile}")
             self._statements(tour.body)

@@ -53,6 +53,7 @@ class Tiles:
             self.tiled.pop()
         self.index_type = I32 if variant.narrow else I64
         self.widening = "" if variant.narrow else ".to(tl.int64)"
+        self.inside: Span | None = None  # whose tiles need no mask for now
         self._aligned = variant.aligned
         self._text = text
 
@@ -145,7 +146,8 @@ class Tiles:
         return shape if math.prod(shape) > 1 else []
 
     def mask(self, axes: Container[Axis], *others: Expr | str | None) -> str | None:
-        parts = [f"{s.axis}_live" for s in self.tiled if s.is_ragged and s.axis in axes]
+        ragged = (span for span in self.tiled if span.is_ragged and span is not self.inside)
+        parts = [f"{span.axis}_live" for span in ragged if span.axis in axes]
         parts += (x if isinstance(x, str) else self._text.name(x) for x in others if x is not None)
         return " & ".join(parts) or None
 

@@ -44,6 +44,7 @@ class Visit:
     is_unmasked: bool
     grows: bool
     unit: int
+    is_inside: bool  # none of its tiles reaches beyond the axis
 
     def rewritten(self, rewrite: Rewriter) -> Visit:
         (step,) = rewrite.axes([self.step])

@@ -13,6 +13,8 @@ from braze.sizes import Size
 WIDEST_HEAD = 256
 WIDEST_FLOAT32_BYTES = 160 << 10  # of shared memory, for the backward pass of such heads
 FEW_ROWS = 64  # that one program takes all of
+SHORT_BACKWARD = 320  # keys or queries
+NARROW_HEAD = 64
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
 NO_GRANULE = 1 << 30  # which every tile divides
@@ -42,6 +44,9 @@ def attention_tile(
         m, k = most_rows if most_rows <= FEW_ROWS else 16, 2 * k if row_bytes <= 128 else k
     elif m == 64 and width == 128 and programs >= 4 * gpu.cores:
         m = 128
+    elif m == 64 and width <= NARROW_HEAD and products > 2 and length <= SHORT_BACKWARD:
+        k = 32  # so that more programs fit at once, and hide each other's starts
+        m = 128 if -rows % 128 < 64 and programs >= 8 * gpu.cores else m
     m, k = min(m, granule), min(k, longest, granule)
     while k > SMALLEST_MATRIX_TILE and (products * m + 4 * k) * row_bytes > gpu.shared_bytes:
         k //= 2

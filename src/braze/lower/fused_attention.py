@@ -24,7 +24,7 @@ from braze.ir.types import F32, I32
 from braze.lower.attention_tiles import FEW_ROWS, NO_GRANULE, attention_tile, key_parts
 from braze.lower.builder import Builder, Coords, View, lazy
 from braze.lower.heads import is_masked
-from braze.lower.sparsity import Run, Sparsity, dealt
+from braze.lower.sparsity import Run, Sparsity, dealt, peeled
 from braze.sizes import Axis, Size
 
 
@@ -124,7 +124,8 @@ class Attention:
         product's gradient from that of its score.
         """
         grad = self.b.uncopied(grad)
-        shifts = self.b.compute(self.q.shape[:3], lambda i: _shift(log_total(i)))
+        shifts = self._by_query(lambda i: _shift(log_total(i)))
+        means = self._by_query(lambda i: mean.at((*i, 0)))
         b, h = Axis(0, self.q.shape[0]), Axis(1, self.q.shape[1])
         m, n = Axis(2, self.q.shape[2]), Axis(3, self.k.shape[2])
         query, key, at = (b, h, m), (b, h, n), (b, h, m, n)
@@ -136,7 +137,7 @@ class Attention:
             products = self._products(*sides[0], (rows, swept), 5, self.scale)
             pull = self._products(*sides[1], (rows, swept), 6, 1.0)
             weight = apply("quick_exp", self.score(products, at) - shifts.at(query))
-            incoming = weight * (pull - mean.at((*query, 0)))
+            incoming = weight * (pull - means.at(query))
             slope = chained(products, at, incoming)
             d = Axis(4, wanted[0][0].shape[3])
             axes, stores = (b, h, rows, d), []
@@ -150,7 +151,7 @@ class Attention:
             for share in shares if rows is m else ():
                 stores.append(self._added(share.shape, at, *share.update(products, at, incoming)))
             tile = self._tile(b.extent * h.extent, rows, swept, products=2 + len(wanted))
-            runs = self._runs((b, h, rows), tile, by_keys=rows is n)
+            runs = self._runs((b, h, rows), tile, by_keys=rows is n) or peeled(swept.extent, tile)
             return self._launch(swept, tile, runs, stores, grows=rows is m)
 
         q_grad, *totals = kernel(m, n, (self.k, True))
@@ -167,6 +168,15 @@ class Attention:
     @property
     def _granule(self) -> int:
         return self.sparsity.granule if self.sparsity else NO_GRANULE
+
+    def _by_query(self, formula: Callable[[Coords], Expr]) -> View:
+        """In aligned rows, which the kernel along the keys loads as vectors."""
+        batch, heads, queries = self.q.shape[:3]
+        out = self.b.compute((batch, heads, queries), formula, torch.float32)
+        pitch = sizes.ceildiv(queries, 4) * 4
+        assert out.whole is not None
+        self.b.strides[out.whole] = (heads * pitch, pitch, 1)
+        return out
 
     def _group(self) -> int:
         """How many heads with the same keys and values have few enough queries for one tile."""
@@ -233,7 +243,10 @@ class Attention:
         """The first store is along all the rows."""
         unit = max((run.unit for run in runs), default=1)
         step = Axis(8, sizes.ceildiv(swept.extent, unit * tile.k) * unit)
-        visits = tuple(Visit(step, r.count, r.tile(step), r.is_unmasked, grows, unit) for r in runs)
+        visits = tuple(
+            Visit(step, r.count, r.tile(step), r.is_unmasked, grows, unit, r.is_inside)
+            for r in runs
+        )
         kernel = Kernel(stores[0].axes, (swept,), tuple(stores), template=tile, visits=visits)
         self.b.steps.append(Fused.of(kernel, (self.b.origin,)))
         return [View.of(store.out) for store in stores]

@@ -19,7 +19,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Window
 from braze.ir.ops import SUM
-from braze.lower.attention_tiles import FEW_ROWS, has_attention
+from braze.lower.attention_tiles import FEW_ROWS, NARROW_HEAD, SHORT_BACKWARD, has_attention
 from braze.lower.builder import Builder, Coords, Like, Unsupported, View, lazy
 from braze.lower.fused_attention import Attention
 from braze.lower.graph import Form, Lowering
@@ -47,7 +47,12 @@ def _attention(lowering: Lowering, named: Mapping[str, Any]) -> Attention:
     skips = bias is not None and is_long and not is_causal and not _varies_by_head(bias)
     is_decoding = sizes.bounds(queries)[1] <= FEW_ROWS
     is_small = not is_long and sizes.hint(sizes.product((*q.shape[:3], keys))) <= FEW_SCORES
-    is_quicker = skips or (b.inference and (is_decoding or is_small))
+    if b.inference:
+        is_quicker = skips or is_decoding or is_small
+    else:
+        # Under a large bias, the backward pass needs the log-sum-exp as these kernels round it.
+        is_wanted = "out" in named or is_small or bias is not None
+        is_quicker = skips or (is_wanted and _has_quick_backward(q, v))
     if not is_quicker or (is_causal and queries != keys):  # the ops align unequal lengths apart
         raise Unsupported("the library suits these lengths")
 
@@ -75,6 +80,15 @@ def _suit(b: Builder, q: View, k: View, v: View, bias: View | None) -> bool:
         and sizes.exact_div(q.shape[1], k.shape[1]) is not None
         and (bias is None or all(n in (1, own) for n, own in zip(bias.shape, scores, strict=True)))
     )
+
+
+def _has_quick_backward(q: View, v: View) -> bool:
+    """It computes the scores twice, but the library's goes through a float32 gradient in memory.
+
+    Lengths count by their bounds, since on long ones that would lose a large factor.
+    """
+    longest, widest = (max(sizes.bounds(x.shape[dim])[1] for x in (q, v)) for dim in (2, 3))
+    return longest <= SHORT_BACKWARD and widest <= NARROW_HEAD and q.shape[1] == v.shape[1]
 
 
 def _varies_by_head(bias: View) -> bool:

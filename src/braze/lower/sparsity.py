@@ -29,6 +29,7 @@ class Run:
     tile: Callable[[Size], Expr]
     is_unmasked: bool
     unit: int = 1
+    is_inside: bool = False
 
 
 class Sparsity(Protocol):
@@ -88,7 +89,7 @@ class Banded:
     """Found in each call from an additive `bias`, once for all the layers that share it.
 
     The tiles between the first that is seen and the last are visited. The bias is not read for
-    the first stretch of tiles in which it is 0.
+    the first stretch of whole tiles in which it is 0.
     """
 
     b: Builder
@@ -110,7 +111,7 @@ class Banded:
 
         return [
             Run(apply("max", end - first, 0) - plain, around, False),
-            Run(plain, lambda step: first_plain + ex.index(step, I32), True),
+            Run(plain, lambda step: first_plain + ex.index(step, I32), True, is_inside=True),
         ]
 
 
@@ -149,9 +150,24 @@ def _band(b: Builder, bias: View, height: int, width: int, by_keys: bool) -> Seq
     seen = anywhere(lambda x, masks: ~masks)
     biased = anywhere(lambda x, masks: masks | apply("ne", x, 0))
     first, end = (position(monoid, lambda i: seen.at(i) > 0) for monoid in (MIN, MAX))
-    plain = position(MIN, lambda i: biased.at(i) < 1)
-    after = position(MIN, lambda i: (biased.at(i) > 0) & (ex.index(i[3], I32) >= plain.at(i)))
+
+    def is_plain(i: Coords) -> Expr:
+        return (biased.at(i) < 1) & ex.within(i[3], sizes.floordiv(lengths[1], width))
+
+    plain = position(MIN, is_plain)
+    after = position(MIN, lambda i: ~is_plain(i) & (ex.index(i[3], I32) >= plain.at(i)))
     return first, plain, after, end
+
+
+def peeled(length: Size, tile: Template) -> list[Run]:
+    """All tiles, if the last may be cut short: that one, and then those that need no masks."""
+    whole, count = sizes.floordiv(length, tile.k), sizes.ceildiv(length, tile.k)
+    if whole in (0, count):
+        return []
+    return [
+        Run(ex.index(count - whole, I32), lambda step: ex.index(whole, I32), False),
+        Run(ex.index(whole, I32), lambda step: ex.index(step, I32), False, is_inside=True),
+    ]
 
 
 def dealt(runs: Sequence[Run], part: Axis) -> list[Run]:
