@@ -233,6 +233,22 @@ def test_a_sum_that_no_tile_has_a_part_of_reads_the_whole_gradient(gpu, bias_sha
     assert share_read_for_biases(gpu, with_mask, call) >= 1
 
 
+def test_sums_for_biases_where_the_gradient_is_the_same_in_every_column(gpu):
+    def attend(*operands):
+        return with_mask(*operands).sum(3)
+
+    share = share_read_for_biases(gpu, attend, (None, [(2, 100, 96)], [(96,)]))
+    assert 1 / 3 < share < 1 / 2  # the forward pass's own sum reads a third
+
+
+def test_a_result_that_is_stacked_twice_reaches_both_places(gpu):
+    def fn(attend, q, k):
+        one, other = attend("flash", q, k, k), attend("flash", q, k, -k)
+        return torch.stack([one, other, one])
+
+    check(gpu, fn, [heads(2, 2, 20), heads(2, 2, 30)])
+
+
 def test_a_result_that_is_also_read_elsewhere_is_copied_into_a_cat(gpu):
     def fn(attend, q, k):
         one, other = attend("flash", q, k, k), attend("flash", q, k, -k)

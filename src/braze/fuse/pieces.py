@@ -84,10 +84,10 @@ class _Redirecting:
         self._gone: set[Value] = set()
 
     def in_place_of(self, stage: Stage) -> Join | None:
-        """If all the pieces of `stage` are such results, which nothing else reads."""
+        """Moves the stores, if the pieces of `stage` are distinct results that only it reads."""
         whole, places = stage.store.out, dict[Value, tuple[Size, ...]]()
         for piece in stage.pieces or [stage.store]:
-            if not (found := self._places(piece, whole)):
+            if not (found := self._places(piece, whole)) or found.keys() & places.keys():
                 return None
             places |= found
         for k, (name, coords) in enumerate(places.items()):
@@ -107,9 +107,11 @@ class _Redirecting:
     def _places(self, piece: Store, whole: Value) -> dict[Value, tuple[Size, ...]]:
         """Where in `whole` each store that `piece` copies belongs. Empty unless all can move."""
         load, places = piece.body, {}
-        if not isinstance(load, Load) or load.value.dtype is not whole.dtype:
+        if not isinstance(load, Load) or self._uses[load.value] > 1:
             return {}
-        for name in self._writers.get(load.value, ()) if self._uses[load.value] == 1 else ():
+        if load.value.dtype is not whole.dtype:
+            return {}
+        for name in self._writers.get(load.value, ()):
             point = point_that_reads(self._graph, load, piece.axes, self._stores[name])
             if point is None:
                 return {}

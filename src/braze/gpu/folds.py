@@ -146,11 +146,13 @@ class Folds:
         return name
 
     def _reduced(self, fold: Fold, tile: str, monoid: Monoid | None = None) -> str:
-        tiled, span = self._tiles.tiled, self._span(fold)
+        schedule, tiled, span = self._tiles.schedule, self._tiles.tiled, self._span(fold)
         combine = f"{(monoid or fold.monoid).name}_{fold.type.value}"
         if span not in tiled:
             return tile
-        if self._tiles.shape(fold.arg.axes - set(fold.over)):
+        # A product's tile has all its columns, even if its factors do not vary along them.
+        is_of_product = schedule.multiplies and fold in schedule.kernel.crossing
+        if is_of_product or self._tiles.shape(fold.arg.axes - set(fold.over)):
             return f"tl.reduce({tile}, {tiled.index(span)}, {combine}, keep_dims=True)"
         return f"tl.reduce({tile}, {0 if len(tiled) == 1 else None}, {combine})"
 

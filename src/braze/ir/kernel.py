@@ -155,8 +155,8 @@ class Kernel:
         return any(axis in store.axes for axis in self.folded)
 
     def is_crossing(self, store: Store) -> bool:
-        """Whether `store` writes once for all rows."""
-        return bool(self.crossing) and not any(axis in store.axes for axis in self.rows)
+        """Whether `store` writes once for all the rows that are crossed."""
+        return any(set(fold.over).isdisjoint(store.axes) for fold in self.crossing)
 
     def rewritten(
         self, mapping: Mapping[Leaf, Size], visit: Callable[[Expr], Expr] | None = None

@@ -64,10 +64,10 @@ class AttentionTiler(Nest):
             self._depth.update(dict.fromkeys((*folds, *leaders), 0))
         self._store([s for s in kernel.stores if not {n.axis, d.axis} & {*s.axes}])
         results = [store for store in kernel.stores if d.axis in store.axes]
-        tiles = [store for store in results if m.axis in store.axes]
+        tiles = [store for store in results if not kernel.is_crossing(store)]
         ending = [*self._apart(roots_of(kernel.crossing, tiles), [d.axis]), *tiles]
         ending += (step(fold) for fold in kernel.crossing for step in (Accumulate, Finish))
-        ending += (store for store in results if store not in tiles)
+        ending += (store for store in results if kernel.is_crossing(store))
         return (*self._bodies[0], Facing((m, d), tuple(ending)))
 
     def _feed(self, dot: Dot, side: int, down: Span, across: Span) -> None:
