@@ -106,6 +106,32 @@ def test_a_row_that_is_masked_whole_gives_zeros(gpu, dtype):
     check(gpu, lambda attend, *x: attend("efficient", *x), [*qkv, additive(seen).to(dtype)])
 
 
+@pytest.mark.parametrize(("queries", "keys", "grad"), [(20, 40, True), (2, 700, False)])
+def test_a_row_of_the_lowest_bfloat16_is_masked_whole_as_in_the_libraries(gpu, queries, keys, grad):
+    def fn(attend, q, k, v, seen):
+        hidden = torch.finfo(BF16).min if attend is library else -math.inf
+        return attend("efficient", q, k, v, torch.where(seen, 0, hidden).to(BF16))
+
+    seen = torch.rand(1, 1, queries, keys) < 0.7
+    seen[0, 0, 1] = False
+    check(gpu, fn, [*(heads(1, 1, n, grad=grad) for n in (queries, keys, keys)), seen])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+@pytest.mark.parametrize("hidden", [-math.inf, torch.finfo(BF16).min, -1e4])
+@pytest.mark.parametrize("length", [128, 384])
+def test_rows_that_see_nothing_train_as_in_eager(backend, hidden, length):
+    seen = torch.rand(2, 1, length, length) < 0.7
+    seen[0, 0, :9] = False
+    args = [*(heads(2, 4, length, 64, grad=True) for _ in "qkv"), additive(seen, hidden)]
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        report = Engine("cuda").matches_eager(
+            lambda *x: F.scaled_dot_product_attention(*x), *args, rtol=2**-6, atol=2**-6
+        )
+    assert len(fused(report)) == 3
+
+
 @pytest.mark.parametrize(("queries", "keys", "count"), [(1, 1, 1), (1, 1, 4), (3, 9, 4)])
 def test_the_fewest_queries_and_keys(gpu, queries, keys, count):
     qkv = heads(2, count, queries), heads(2, 1, keys), heads(2, 1, keys)

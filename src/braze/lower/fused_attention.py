@@ -70,8 +70,11 @@ class Attention:
 
         return Attention(b, q, repeated(k), repeated(v), scale, score, sparsity)
 
-    def forward(self, unit: float = 1.0) -> tuple[View, View, View]:
-        """The result, and in `unit`s each row's log-sum-exp and largest score."""
+    def forward(self, unit: float = 1.0, floor: float = -math.inf) -> tuple[View, View, View]:
+        """The result, and in `unit`s each row's log-sum-exp and largest score.
+
+        A row with no score above `floor` is masked whole.
+        """
         (batch, heads, queries, _), (keys, width) = self.q.shape, self.v.shape[2:]
         group = self._group()
         shape = (batch, sizes.floordiv(heads, group), queries * group, width, keys)
@@ -91,7 +94,7 @@ class Attention:
         runs = self._runs((b, h * group, query if group == 1 else 0), tile, by_keys=False)
         rows: Coords = (batch, heads, queries)
         if part.extent == 1:
-            result, logs = _normalised(blend, top, total)
+            result, logs = _normalised(blend, top, total, floor)
             stores = [
                 self._store((*rows, width), (*row, d), result, (b, h, m, d), self.q.dtype),
                 *(self._store(rows, row, x / unit, (b, h, m)) for x in (logs, top)),
@@ -106,7 +109,7 @@ class Attention:
             self._store((*rows, width), (*row, d), blend, (*axes, d)),
             *(self._store((*rows, 1), (*row, 0), x, axes) for x in (top, total)),
         ]
-        return self._joined(self._launch(n, tile, runs, stores, grows=False), unit)
+        return self._joined(self._launch(n, tile, runs, stores, grows=False), unit, floor)
 
     def backward(
         self,
@@ -251,9 +254,9 @@ class Attention:
         self.b.steps.append(Fused.of(kernel, (self.b.origin,)))
         return [View.of(store.out) for store in stores]
 
-    def _joined(self, parts: Sequence[View], unit: float) -> tuple[View, View, View]:
+    def _joined(self, parts: Sequence[View], unit: float, floor: float) -> tuple[View, View, View]:
         """From the parts of the keys, which lie along the last dimension but one."""
-        blends, tops, totals = parts
+        blends, tops, _ = parts
         b, shape = self.b, (*blends.shape[:3], blends.shape[4])
 
         def over_parts(x: View, i: Coords) -> Expr:
@@ -263,7 +266,8 @@ class Attention:
             return top if x is tops else Reduce(SUM, (part,), x.at(at) * _exp(tops.at(at), top))
 
         def finished(i: Coords) -> tuple[Expr, Expr]:
-            return _normalised(*(over_parts(x, i) for x in (blends, tops, totals)))
+            blend, top, total = (over_parts(x, i) for x in parts)
+            return _normalised(blend, top, total, floor)
 
         return (
             b.compute(shape, lambda i: finished(i)[0], self.q.dtype),
@@ -280,6 +284,8 @@ def _shift(top: Expr) -> Expr:
     return where(is_masked(top), 0, top)
 
 
-def _normalised(blend: Expr, top: Expr, total: Expr) -> tuple[Expr, Expr]:
+def _normalised(blend: Expr, top: Expr, total: Expr, floor: float) -> tuple[Expr, Expr]:
     """The result and the log-sum-exp. A row that is masked whole gives 0."""
-    return blend * where(is_masked(top), 0, 1 / total), top + apply("log", total)
+    is_empty = top <= floor
+    log_total = where(is_empty, -math.inf, top + apply("log", total))
+    return blend * where(is_empty, 0, 1 / total), log_total

@@ -31,6 +31,8 @@ aten = torch.ops.aten
 SHORT = 256  # keys; a mask of more is searched for tiles to skip
 FEW_SCORES = 1 << 22  # with more, the library's longer start is repaid
 WIDEST_TAKEN = 128  # head
+# The libraries work in base 2, where a lower score, such as bfloat16's `finfo.min`, becomes -inf.
+LOWEST_SCORE = torch.finfo(torch.float32).min * math.log(2)
 
 
 def _attention(lowering: Lowering, named: Mapping[str, Any]) -> Attention:
@@ -104,7 +106,7 @@ def _named(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 def forward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
     """The results after the log-sum-exp are the state of the library's dropout, which is unused."""
     layouts, attention = lowering.layouts, _attention(lowering, _named(node, args, kwargs))
-    result, logs, _ = attention.forward()
+    result, logs, _ = attention.forward(floor=LOWEST_SCORE)
 
     def log_total(i: Coords) -> Expr:
         """As the library has it, which may run the backward pass. One op pads its rows."""
