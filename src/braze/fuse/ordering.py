@@ -38,7 +38,7 @@ class Ordering:
         """`a` stands for both from now on, as `early` or as late as the obstacles allow."""
         following, leading = (sorted(steps, key=self.position.__getitem__) for steps in obstacles)
         free = sorted(self.position[k] for k in (a, b, *following, *leading))
-        del free[len(leading) + early]
+        del free[-1 if early else 0]  # any other would shift steps past those unrelated to them
         self.position.update(zip((*leading, a, *following), free, strict=True))
         del self.position[b]
         for near, far in ((self.before, self.after), (self.after, self.before)):
