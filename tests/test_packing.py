@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import LIBRARY_PRODUCTS, randn
 
 from braze.explain.report import Report
 
@@ -58,6 +58,19 @@ def test_kernels_that_depend_on_each_other_are_not_packed(engine):
         return found[1:]
 
     assert len(engine.matches_eager(fn, randn(12, 12)).kernels) == 6
+
+
+def test_the_casts_of_all_layers_biases_share_a_launch(engine):
+    def fn(x, weights, biases):
+        for weight, bias in zip(weights, biases, strict=True):
+            x = F.linear(x, weight.float(), bias.float())
+        return x
+
+    weights = [randn(512, 512, dtype=torch.float64) / 23 for _ in range(5)]
+    biases = [randn(512, dtype=torch.float64) for _ in weights]
+    settings = {"options": LIBRARY_PRODUCTS, "rtol": 1e-4, "atol": 1e-4}
+    report = engine.matches_eager(fn, randn(4, 512), weights, biases, **settings)
+    assert len(report.kernels) == len(weights) + 1
 
 
 def test_a_bad_index_in_any_member_is_reported(cpu):

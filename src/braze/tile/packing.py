@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -31,18 +32,24 @@ class _Pack:
 def pack(plan: Plan) -> Plan:
     """Costs one bounded search of the order for each kernel that has several like it."""
     launches = {k: step for k, step in enumerate(plan.steps) if isinstance(step, Launch)}
-    counts = Counter(map(_likeness, launches.values()))
+    likenesses = {k: _likeness(launch) for k, launch in launches.items()}
+    counts = Counter(likenesses.values())
     if max(counts.values(), default=0) < FEWEST_PACKED:
         return plan
     order = Ordering(plan.steps, storage_owners(plan.steps))
     packs: dict[Kernel, list[_Pack]] = defaultdict(list)
-    calls = 0
-    for k, step in enumerate(plan.steps):
-        if isinstance(step, Call):
-            calls += not isinstance(step, Join)
-        elif counts[_likeness(step)] >= FEWEST_PACKED and (key := _outline(step.kernel)):
-            own = _Pack([k], calls, _held(step, plan, lasting=False))
-            lasting = _held(step, plan, lasting=True)
+    divides = (isinstance(step, Call) and not isinstance(step, Join) for step in plan.steps)
+    calls = list(itertools.accumulate(map(int, divides)))
+    nearby = Counter((calls[k], likeness) for k, likeness in likenesses.items())
+    for k, likeness in likenesses.items():
+        if counts[likeness] < FEWEST_PACKED:
+            continue
+        lasting = _held(launches[k], plan, lasting=True)
+        is_heavy = lasting * FEWEST_PACKED > HELD_ACROSS_CALLS
+        if is_heavy and nearby[calls[k], likeness] < FEWEST_PACKED:
+            continue  # its pack would never fill, yet hold memory and keep lighter kernels out
+        if key := _outline(launches[k].kernel):
+            own = _Pack([k], calls[k], _held(launches[k], plan, lasting=False))
             if not any(_joined(other, own, lasting, order) for other in packs[key][-OPEN_PACKS:]):
                 packs[key].append(own)
     members = {each.members[0]: each.members for found in packs.values() for each in found}
