@@ -6,7 +6,9 @@ with dropout, and every op if `eager_random` is set, replays torch's generator s
 
 from __future__ import annotations
 
+import contextlib
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,15 +28,36 @@ def draw_seed(device: torch.device) -> Tensor:
 
 def seeded(seed: Tensor, number: int, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`op`, drawing what `seed` and `number` decide, and leaving torch's generator as it was."""
-    device = seed.device
-    generators = (
-        [torch.default_generator] if device.type == "cpu" else torch.cuda.default_generators
-    )
-    generator = generators[device.index or 0]
-    state = generator.get_state()
-    generator.manual_seed((int(seed) + number) % 2**64)
-    try:
+    with _borrowed(seed.device) as generator:
+        generator.manual_seed((int(seed) + number) % 2**64)
         return op(*args, **kwargs)
+
+
+def noting_state(device: torch.device, op: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    """The state of torch's generator, and then what `op` draws from it."""
+    return _generator(device).get_state(), op(*args, **kwargs)
+
+
+def from_state(device: torch.device, state: Tensor, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`op`, drawing again from `state`, and leaving torch's generator as it was."""
+    with _borrowed(device) as generator:
+        generator.set_state(state)
+        return op(*args, **kwargs)
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return torch.cuda.default_generators[device.index or 0]
+
+
+@contextlib.contextmanager
+def _borrowed(device: torch.device) -> Iterator[torch.Generator]:
+    generator = _generator(device)
+    state = generator.get_state()
+    try:
+        yield generator
     finally:
         generator.set_state(state)
 
@@ -97,9 +120,18 @@ def finish_random_ops(graph: Graph) -> None:
         elif name == "run_and_save_rng_state":
             node.meta[nodes.STANDS_FOR] = node.args[0]
             node.meta["val"] = (object(), _traced(*node.args, **node.kwargs))  # the state is opaque
+            _call_directly(node, noting_state)
         elif name == "run_with_rng_state":
             node.meta[nodes.STANDS_FOR] = node.args[1]
             node.meta["val"] = _traced(*node.args[1:], **node.kwargs)
+            _call_directly(node, from_state)
+
+
+def _call_directly(node: Node, function: Callable[..., Any]) -> None:
+    """In place of torch's higher-order op, whose dispatch takes longer than most launches."""
+    device = next(x.device for x in nodes.leaves(node.meta["val"]) if isinstance(x, Tensor))
+    if device.type in ("cpu", "cuda"):
+        node.target, node.args = function, (device, *node.args)
 
 
 def _traced(op: Any, /, *args: Any, **kwargs: Any) -> Any:
