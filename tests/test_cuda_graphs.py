@@ -359,7 +359,7 @@ def test_nothing_is_recorded_where_the_gpu_is_the_limit(gpu):
     def fn(x, w):
         return x @ w @ w @ w
 
-    large, w = gpu.randn(1 << 20, 4), gpu.randn(4, 4)
+    large, w = gpu.randn(1 << 21, 4), gpu.randn(4, 4)
     gpu.compile(fn)(large, w)
     assert gpu.report().partitions == 0
     assert ["busy" in split.reason for split in gpu.report().splits] == [True]
@@ -367,6 +367,13 @@ def test_nothing_is_recorded_where_the_gpu_is_the_limit(gpu):
     compiled = gpu.compile(fn, dynamic=True)
     gpu.settle(lambda: compiled(large[:8], w))
     gpu.settle(lambda: compiled(large, w), replays=0)
+
+
+def test_library_calls_are_slow_to_start_and_so_are_recorded_even_at_32_mb(gpu):
+    x, w = gpu.randn(1 << 20, 4), gpu.randn(4, 4)
+    compiled = gpu.compile(lambda x, w: x @ w @ w @ w, options=VENDOR)
+    gpu.settle(lambda: compiled(x, w))
+    close(compiled(x, w), x @ w @ w @ w)
 
 
 def test_a_backward_pass_still_frees_as_it_goes(gpu):

@@ -20,6 +20,7 @@ from braze.sizes import Size
 FEWEST_LAUNCHES = 3  # a replay costs the host about as much as two
 # An H100 moves this much in 5 us, and its host takes 4 to launch a kernel and 14 to call cuBLAS.
 BYTES_PER_LAUNCH = 16 << 20
+BYTES_PER_CALL = 3 * BYTES_PER_LAUNCH
 
 _ESCAPES = "a library allocates its result, which outlives the partition"
 _PEAK = "holding the earlier steps' storage any longer would raise the peak of memory"
@@ -45,7 +46,7 @@ def partition(plan: Plan, targets: Targets, owns_inputs: bool) -> Plan:
     partitions = []
     for run in _runs(plan, ends, reasons):
         work = _work(plan, run)
-        headroom = sum((BYTES_PER_LAUNCH - _traffic(plan, step) for step in work), start=0)
+        headroom = sum((_headroom(plan, step) for step in work), start=0)
         if len(work) < FEWEST_LAUNCHES:
             continue
         if sizes.bounds(headroom)[1] <= 0:
@@ -172,6 +173,11 @@ def _work(plan: Plan, units: Sequence[range]) -> list[Launch | Call]:
     """The steps that launch something."""
     steps = plan.steps[units[0].start : units[-1].stop]
     return [step for step in steps if isinstance(step, Launch | Dispatch) or step.run is not None]
+
+
+def _headroom(plan: Plan, step: Launch | Call) -> Size:
+    """The further bytes that the GPU could move while the host starts `step`."""
+    return (BYTES_PER_CALL if isinstance(step, Call) else BYTES_PER_LAUNCH) - _traffic(plan, step)
 
 
 def _traffic(plan: Plan, step: Launch | Call) -> Size:
