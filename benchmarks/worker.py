@@ -56,7 +56,11 @@ class Steps:
         return {}
 
     def check(self):
+        before = torch.cuda.memory_allocated()
         found = {"mismatches": []} if self.engine == "eager" else self._compared()
+        self._release()
+        # The references leave cuBLAS's workspaces behind, even if the engine never calls it.
+        self.left_over = torch.cuda.memory_allocated() - before
         del self.got
         self._release()
         return found
@@ -67,7 +71,7 @@ class Steps:
             if self.gpu:
                 torch.cuda.reset_peak_memory_stats()
                 self.call()
-                found["peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
+                found["peak_mb"] = (torch.cuda.max_memory_allocated() - self.left_over) / 2**20
         if self.call.work.tokens:
             found["tokens_per_s"] = self.call.work.tokens / found["call_us"] * 1e6
         if self.call.work.bytes:
