@@ -370,10 +370,14 @@ def test_nothing_is_recorded_where_the_gpu_is_the_limit(gpu):
 
 
 def test_library_calls_are_slow_to_start_and_so_are_recorded_even_at_32_mb(gpu):
+    def fn(x, w):
+        """All are returned, or the peak of memory would split the steps."""
+        return (y := x @ w), (z := y @ w), z @ w
+
     x, w = gpu.randn(1 << 20, 4), gpu.randn(4, 4)
-    compiled = gpu.compile(lambda x, w: x @ w @ w @ w, options=VENDOR)
+    compiled = gpu.compile(fn, options=VENDOR)
     gpu.settle(lambda: compiled(x, w))
-    close(compiled(x, w), x @ w @ w @ w)
+    close(compiled(x, w), fn(x, w))
 
 
 def test_a_backward_pass_still_frees_as_it_goes(gpu):
