@@ -113,3 +113,15 @@ def test_proofs_see_through_symbolic_extents():
     assert sizes.proves_within(sizes.floordiv(K, T), S)
     assert sizes.proves_le(sizes.minimum(S, U), S)
     assert not sizes.proves_within(I + 1, S)
+
+
+def test_a_proof_with_too_many_cases_is_given_up():
+    """As for the size of an arena, whose lanes each hold tables of tiles."""
+    total = 0
+    for side in range(17, 41, 2):
+        tiles = sizes.ceildiv(S, side)
+        total += sizes.maximum(tiles * sizes.ceildiv(S, side + 1), 5 * tiles)
+    padded = sizes.maximum(total, 1 << 20)
+    for n in (2, 300, 9000):
+        assert sizes.evaluate(padded, {S: n}) == max(sizes.evaluate(total, {S: n}), 1 << 20)
+    assert not sizes.proves_le(total, total * sizes.floordiv(S, 1000))

@@ -31,6 +31,8 @@ from braze.sizes.poly import (
 
 Interval = tuple[float, float]  # exact ints, or infinities
 
+MOST_GOALS = 200  # that one proof may try
+
 
 def evaluate(size: Size, values: Mapping[Leaf, int]) -> int:
     """The value of `size`. As in the executor, dividing by zero gives zero."""
@@ -110,50 +112,68 @@ def proves_within(index: Size, extent: Size) -> bool:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _nonnegative(size: Size) -> bool:
-    low, high = bounds(size)
-    if low >= 0 or high < 0:
-        return low >= 0
-    atoms = atoms_of(size)
-    if not varies(size) and _dominates(size, atoms):
-        return True
-    for atom in atoms:
-        if isinstance(atom, Min | Max):
-            cases = (_nonnegative(_replace(size, atom, x)) for x in (atom.left, atom.right))
-            slope = _slope(size, atom)
-            either = slope is not None and (slope < 0) == isinstance(atom, Min)
-            return any(cases) if either else all(cases)
-    # An atom goes before those that its bounds may mention: what varies first, compounds first.
-    for atom in sorted(atoms, key=lambda atom: (not atom.varies, isinstance(atom, Leaf))):
-        if not isinstance(atom, Symbol) and (slope := _slope(size, atom)) is not None:
-            return _nonnegative_at_end(size, atom, top=slope < 0)
-    return False
+    return _Search().proves(size)
 
 
-def _nonnegative_at_end(size: Size, atom: Atom, top: bool) -> bool:
-    """Try the proof with `atom` at the end of its range that makes `size` least."""
-    if isinstance(atom, Position):
-        return _nonnegative(_replace(size, atom, atom.extent - 1 if top else 0))
-    assert isinstance(atom, Div | Mod)
-    n, d = atom.left, atom.right
-    if bounds(d)[0] < (0 if atom.varies else 1):
+class _Search:
+    """For a proof that a size is not negative.
+
+    Its cases can double with each atom, so it gives up after `MOST_GOALS`. It shares no goals with
+    other searches, or what it can prove would depend on what was compiled before.
+    """
+
+    def __init__(self) -> None:
+        self._goals: dict[Size, bool] = {}
+
+    def proves(self, size: Size) -> bool:
+        low, high = bounds(size)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if size not in self._goals and len(self._goals) < MOST_GOALS:
+            self._goals[size] = False  # it counts while its cases are tried
+            self._goals[size] = self._by_cases(size)
+        return self._goals.get(size, False)
+
+    def _by_cases(self, size: Size) -> bool:
+        atoms = atoms_of(size)
+        if not varies(size) and _dominates(size, atoms):
+            return True
+        for atom in atoms:
+            if isinstance(atom, Min | Max):
+                cases = (self.proves(_replace(size, atom, x)) for x in (atom.left, atom.right))
+                slope = self._slope(size, atom)
+                either = slope is not None and (slope < 0) == isinstance(atom, Min)
+                return any(cases) if either else all(cases)
+        # An atom goes before those that its bounds may mention: what varies first, compounds first.
+        for atom in sorted(atoms, key=lambda atom: (not atom.varies, isinstance(atom, Leaf))):
+            if not isinstance(atom, Symbol) and (slope := self._slope(size, atom)) is not None:
+                return self._at_end(size, atom, top=slope < 0)
         return False
-    if isinstance(atom, Mod):
-        return _nonnegative(_replace(size, atom, d - 1 if top else 0))
-    end = _atom_bounds(atom)[top]
-    if not math.isinf(end) and _nonnegative(_replace(size, atom, int(end))):
-        return True
-    # n - d < d * (n // d) <= n, and an integer above -1 is not negative.
-    slope = coefficient(size, atom)
-    scaled = (size - slope * atom) * d + slope * (n if top else n - d + 1)
-    return bounds(d)[0] >= 1 and _nonnegative(scaled + d - 1)
 
+    def _at_end(self, size: Size, atom: Atom, top: bool) -> bool:
+        """Try the proof with `atom` at the end of its range that makes `size` least."""
+        if isinstance(atom, Position):
+            return self.proves(_replace(size, atom, atom.extent - 1 if top else 0))
+        assert isinstance(atom, Div | Mod)
+        n, d = atom.left, atom.right
+        if bounds(d)[0] < (0 if atom.varies else 1):
+            return False
+        if isinstance(atom, Mod):
+            return self.proves(_replace(size, atom, d - 1 if top else 0))
+        end = _atom_bounds(atom)[top]
+        if not math.isinf(end) and self.proves(_replace(size, atom, int(end))):
+            return True
+        # n - d < d * (n // d) <= n, and an integer above -1 is not negative.
+        slope = coefficient(size, atom)
+        scaled = (size - slope * atom) * d + slope * (n if top else n - d + 1)
+        return bounds(d)[0] >= 1 and self.proves(scaled + d - 1)
 
-def _slope(size: Size, atom: Atom) -> int | None:
-    """1 if `size` never falls as `atom` grows, -1 if it never rises, else None."""
-    if any(atoms.count(atom) > 1 for atoms, _ in terms(size)):
-        return None
-    slope = coefficient(size, atom)
-    return 1 if _nonnegative(slope) else -1 if _nonnegative(-slope) else None
+    def _slope(self, size: Size, atom: Atom) -> int | None:
+        """1 if `size` never falls as `atom` grows, -1 if it never rises, else None."""
+        if any(atoms.count(atom) > 1 for atoms, _ in terms(size)):
+            return None
+        slope = coefficient(size, atom)
+        return 1 if self.proves(slope) else -1 if self.proves(-slope) else None
 
 
 def _dominates(size: Size, atoms: list[Atom]) -> bool:
