@@ -194,6 +194,14 @@ def resnet50_infer(device):
 
 
 @workload
+def resnet50_train(device):
+    from torchvision.models import resnet50
+
+    images = rand(device, 64 if gpu(device) else 2, 3, 224, 224)
+    return model(device, resnet50, lambda m, x: m(x), (images,), True)
+
+
+@workload
 def vit_train(device):
     import timm
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import checkpoints, nodes
 from braze.frontend.gradients import mark_written_in_backward
+from braze.frontend.saved import save_channels_last
 from braze.frontend.windows import keep_between_windows
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ def partition(
     for node in backward.graph.nodes:
         if node.op == "call_function" and node.name in computed:
             node.meta[nodes.RECOMPUTED] = computed[node.name].meta[nodes.RECOMPUTED] = True
+    save_channels_last(forward, backward)
     return forward, backward
 
 

@@ -93,11 +93,16 @@ class _Contraction:
         for value, readers in self._readers.items():
             stages = [k for k in dict.fromkeys(readers) if k in self._frames]
             for n, k in enumerate(stages):
-                if value in writers:
+                if value in writers and not self._is_table(writers[value], k):
                     yield _Pair(False, -value.bytes, k, writers[value])
                 for later in stages[n + 1 : n + 1 + SIBLINGS]:
                     if later - k <= NEAR:
                         yield _Pair(True, -value.bytes, later, k)
+
+    def _is_table(self, writer: int, reader: int) -> bool:
+        """A kept stage that a larger one reads. Fused, it would impose its axes on that one."""
+        own, other = self._frames[writer], self._frames[reader]
+        return own.members[0].stage.is_kept and volume(own.axes) < volume(other.axes)
 
     def _merge(self, a: int, b: int, siblings: bool, may_cross: bool) -> str | None:
         first, second = self._frames[a], self._frames[b]

@@ -115,7 +115,9 @@ def _chunk(kernel: Kernel, target: Target) -> Size | None:
         return chunk if chunk * inner < length else None
     if not starves(target, rows, length, across):
         return None
-    parts = min(-(-8 * target.cores * width // rows), length * width // (GPU_SHARE // 2))
+    parts = min(
+        -(-8 * target.cores * width // rows), length * width // (GPU_SHARE // 2), MOST_PARTS
+    )
     step = max(16, 4096 // sizes.power_of_two(width))  # so that tiles fill a chunk
     return sizes.maximum(sizes.ceildiv(axis.extent, parts * step), 1) * step
 

@@ -17,7 +17,7 @@ from braze.ir.expr import Expr, Load, Reduce, Scan, Value
 from braze.ir.graph import Call, Number, Origin, Stage, Store, Window, coordinates, only_axes
 from braze.ir.ops import Fault, Monoid
 from braze.ir.types import DTYPES, I64, Type, type_of
-from braze.ir.walk import Rewriter, masked, still_checked
+from braze.ir.walk import Rewriter, masked, still_checked, walk
 from braze.options import Options
 from braze.sizes import Axis, Leaf, Size
 
@@ -306,6 +306,21 @@ class Builder:
                 copied = View(load.value.shape, view.dtype, source)
                 view = replace(view, element=copied.at(load.coords, ex.TRUE))
         return view
+
+    def is_innermost(self, view: View, dim: int) -> bool:
+        """Whether `dim` will likely have stride 1, as in what the last steps compute it from."""
+        stages = (step for step in self.steps[-RECENT:] if isinstance(step, Stage))
+        bodies = {s.store.out: s.store.body for s in stages if s.is_dense and not s.folded}
+        element, axis = view.element, coordinates(view.shape)[dim]
+        while isinstance(axis, Axis):
+            loads = [x for x in walk([element]) if isinstance(x, Load) and x.axes == element.axes]
+            if laid := [x for x in loads if x.value in self.strides]:
+                offset = sizes.dot(laid[0].coords, self.strides[laid[0].value])
+                return sizes.stride_along(sizes.recombine(offset), axis) == 1
+            if (load := next((x for x in loads if x.value in bodies), None)) is None:
+                break
+            element = View(load.value.shape, load.value.dtype, bodies[load.value]).at(load.coords)
+        return False
 
     def laid_out(self, view: View, order: Sequence[int]) -> View:
         """A copy that really is in memory, packed with its dimensions in `order`."""

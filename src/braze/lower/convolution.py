@@ -1,4 +1,4 @@
-"""Convolution, mostly in inference: channels last, as a product, a kernel or a library call."""
+"""Convolution and its gradients: channels last, as a product, a kernel or a library call."""
 
 from __future__ import annotations
 
@@ -16,15 +16,18 @@ from braze.ir.graph import Stage, Window, coordinates
 from braze.ir.ops import SUM
 from braze.ir.types import HALVES
 from braze.lower.builder import RECENT, Builder, Coords, Result, Rules, Unsupported, View, lazy
-from braze.lower.calls import add_call, new_window
+from braze.lower.calls import add_call
 from braze.lower.patches import (
     CHANNELS_LAST,
     VECTOR,
     Pair,
     channels_last,
     has_ragged_channels,
+    input_gradient,
     is_embedding,
     multiply,
+    new_image,
+    weight_gradient,
 )
 from braze.lower.pointwise import multiply_add
 
@@ -41,17 +44,11 @@ FEWEST_CHANNELS = 4  # that a GPU's input is padded to
 def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry: Any) -> Result:
     """The bias is left to the kernel that reads the result, unless that adds a rounding."""
     stride, padding, dilation, transposed, _, groups = geometry
-    # A saved tensor keeps its traced strides, so training would pay for copies both ways.
-    may_turn = b.inference or is_embedding(b, x, weight, geometry)
-    if x.ndim != 4 or transposed or not may_turn or x.dtype is torch.float64:
-        raise Unsupported("it runs in its traced layout")
-    is_alike = x.dtype is weight.dtype is (bias or weight).dtype
-    if not is_alike or any(isinstance(n, int) and n < 1 for n in dilation):
-        raise Unsupported("the library refuses these arguments, though tracing did not")
+    _require_images(x, weight, bias or weight, dilation)
     taps = weight.shape[3] * (weight.shape[2] if b.on_gpu else 1)
     most = LARGEST_DEPTHWISE if b.on_gpu else WIDEST_DEPTHWISE
     is_depthwise = groups == x.shape[1] == weight.shape[0] != 1 and x.dtype.is_floating_point
-    if is_depthwise and isinstance(taps, int) and taps <= most:
+    if is_depthwise and not transposed and isinstance(taps, int) and taps <= most:
         y = _depthwise(b, x, weight, stride, padding, dilation)
     elif bias is not None and x.dtype in HALVES and not b.on_gpu:
         return View.of(_mixing(b, x, weight, b.strided(bias, (1,)), geometry).value)
@@ -60,12 +57,43 @@ def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry:
     return y if bias is None else lambda i: y.at(i) + bias.at(i[1:2])
 
 
+@RULES.lowers(aten.convolution_backward.default)
+def convolution_backward(
+    b: Builder, grad: View, x: View, weight: View, _bias_shape: Any, *rest: Any
+) -> Sequence[Result]:
+    """The bias's gradient is a plain sum, which the kernel that writes `grad` can take in."""
+    geometry, (of_input, of_weight, of_bias) = rest[:-1], b.likes
+    _require_images(x, weight, grad, geometry[2])
+    found: list[Result] = [None, None]
+    if is_embedding(b, x, weight, geometry):
+        found[0] = input_gradient(b, grad, weight) if of_input else None
+        found[1] = weight_gradient(b, grad, x, weight) if of_weight else None
+    elif of_input or of_weight:
+        wanted = (of_input, of_weight, None)
+        results = [new_image(b, like.shape, like.dtype) if like else None for like in wanted]
+        operands = (channels_last(b, each) for each in (grad, x, weight))
+        args = (*operands, None, *geometry, [each is not None for each in results])
+        add_call(b, aten.convolution_backward.default, args, {}, results)
+        found = [View.of(each.value) if each else None for each in results[:2]]
+    if of_bias is None:
+        return [*found, None]
+    return [*found, b.reduce(SUM, grad.shape, (0, 2, 3), grad.at).reshaped(of_bias.shape)]
+
+
+def _require_images(x: View, weight: View, other: View, dilation: Pair) -> None:
+    if x.ndim != 4 or x.dtype is torch.float64:
+        raise Unsupported("it runs in its traced layout")
+    is_alike = x.dtype is weight.dtype is other.dtype
+    if not is_alike or any(isinstance(n, int) and n < 1 for n in dilation):
+        raise Unsupported("the library refuses these arguments, though tracing did not")
+
+
 def _mixing(
     b: Builder, x: View, weight: View, bias: Window | None, geometry: Sequence[Any]
 ) -> Window:
-    stride, padding, *rest, groups = geometry
-    result = new_window(b, b.value(b.like.shape, b.like.dtype), CHANNELS_LAST)
-    is_product = groups == 1 and _is_as_precise_as_a_product(b, x.dtype)
+    stride, padding, _, transposed, _, groups = geometry
+    result = new_image(b, b.like.shape, b.like.dtype)
+    is_product = groups == 1 and not transposed and _is_as_precise_as_a_product(b, x.dtype)
     is_pixelwise = weight.shape[2:] == (1, 1) and all(n == 0 for n in padding)
     if is_product and (is_pixelwise or is_embedding(b, x, weight, geometry)):
         multiply(b, x, weight, bias, stride, result)
@@ -76,7 +104,7 @@ def _mixing(
     if is_product and is_ours and not b.on_gpu:
         # A CPU's template reads both where they are, but knows nothing of padding.
         operands = _pixels(b, x, padding), _packed(b, weight)
-        geometry = (stride, [0] * len(padding), *rest, groups)
+        geometry = (stride, [0] * len(padding), *geometry[2:])
     else:
         operands = channels_last(b, x), channels_last(b, weight)
     add_call(b, aten.convolution.default, (*operands, bias, *geometry), {}, [result])

@@ -63,6 +63,7 @@ class TracedLayouts:
         self._b = builder
         self._symbols = symbols
         self._wholes: dict[Value, Window] = {}
+        self._originals: dict[Value, View] = {}  # what `relaid` copies are read from
 
     def like(self, example: torch.Tensor) -> Like:
         shape = tuple(map(self._symbols.size, example.shape))
@@ -94,7 +95,7 @@ class TracedLayouts:
     def view(self, window: Window) -> View:
         value, whole = window.value, self._wholes.get(window.value)
         if window == whole:
-            return View.of(value)
+            return self._elements(value)
         offset = window.offset + sizes.dot(coordinates(window.shape), window.strides)
         if whole is None:
             element = ex.load(value, (offset,))
@@ -103,8 +104,13 @@ class TracedLayouts:
         else:
             found = sizes.unflatten(offset, [whole.shape[dim] for dim in order])
             coords = dict(zip(order, found, strict=True))
-            element = ex.load(value, tuple(coords.get(dim, 0) for dim in range(len(whole.shape))))
+            at = tuple(coords.get(dim, 0) for dim in range(len(whole.shape)))
+            original = self._originals.get(value)
+            element = ex.load(value, at) if original is None else original.at(at)
         return View(window.shape, value.dtype, element)
+
+    def _elements(self, value: Value) -> View:
+        return self._originals.get(value) or View.of(value)
 
     def readable(self, x: Any) -> View:
         """`view`, for callers that have not checked what `x` is."""
@@ -136,6 +142,16 @@ class TracedLayouts:
             return replace(x, shape=like.shape, strides=like.strides)
         return self.copy(x, like)
 
+    def relaid(self, x: Window, like: Like) -> Window:
+        """`x` as traced with the strides of `like`. Nothing may overwrite either of the two.
+
+        What reads the copy reads `x` instead, so the copy is as a rule never made.
+        """
+        original = self.readable(x)
+        window = self.stored(original.at, like)
+        self._originals[window.value] = original
+        return window
+
     def allocate(self, like: Like) -> Window:
         """A new tensor, left as the allocator gives it."""
         window = self.external(f"{self._b.origin.node}.{self._b.serial()}", like)
@@ -148,7 +164,8 @@ class TracedLayouts:
         if whole is None:
             return window
         self._b.device = whole.value.device
-        return replace(window, value=self._b.strided(View.of(whole.value), whole.strides).value)
+        found = self._b.strided(self._elements(whole.value), whole.strides)
+        return replace(window, value=found.value, offset=found.offset + window.offset)
 
 
 def _flat(b: Builder, whole: Window) -> Value:

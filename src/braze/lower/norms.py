@@ -115,7 +115,10 @@ def _gradients(
     scaled = _affine(grad, weight)
     slope = mean_of(b, unit.shape, dims, lambda i: scaled.at(i) * unit.at(i))
     level = mean_of(b, unit.shape, dims, scaled.at) if centered else None
+    return _input_gradient(scaled, unit, rstd, slope, level)
 
+
+def _input_gradient(scaled: View, unit: View, rstd: View, slope: View, level: View | None) -> View:
     def formula(i: Coords) -> Expr:
         shifted = scaled.at(i) if level is None else scaled.at(i) - level.at(i)
         return multiply_add(unit.at(i), -slope.at(i), shifted) * ex.cast(rstd.at(i), unit.type)
@@ -229,16 +232,35 @@ def _grouped(batch: Size, channels: Size, area: Size, groups: int) -> Coords:
     return batch, groups, floordiv(channels, groups), area
 
 
+def _has_channels_last(b: Builder, x: View) -> bool:
+    """A group is then many short runs. So each channel is summed alone, and the groups later."""
+    return x.numel != x.shape[0] * x.shape[1] and b.is_innermost(x, 1)
+
+
+def _for_each_channel(b: Builder, x: View, statistic: View) -> View:
+    """A group's number, stored for each of its channels, so that reading it takes no division."""
+    return b.laid_out(lazy((*x.shape[:3], 1), statistic.at), range(4))
+
+
+def _group_moments(b: Builder, x: View) -> tuple[View, View]:
+    """From those of each channel."""
+    centers, spreads = moments(b, x, (3,))
+    mean, between = moments(b, centers, (2,))
+    within = mean_of(b, spreads.shape, (2,), spreads.at)
+    return mean, lazy(mean.shape, lambda i: within.at(i) + between.at(i))
+
+
 @RULES.lowers(aten.native_group_norm.default)
 def group_norm(
     b: Builder, x: View, weight: View | None, bias: View | None, *rest: Any
 ) -> Sequence[Result]:
-    shape, eps = _grouped(*rest[:4]), rest[4]
+    shape, eps, by_channel = _grouped(*rest[:4]), rest[4], _has_channels_last(b, x)
     x, per_channel = x.reshaped(shape), (*shape[1:3], 1)
-    mean, variance = moments(b, x, (2, 3))
+    mean, variance = _group_moments(b, x) if by_channel else moments(b, x, (2, 3))
     rstd = _inverse_deviation(b, variance, eps)
+    statistics = (_for_each_channel(b, x, each) if by_channel else each for each in (mean, rstd))
     y = _affine(
-        _standardised(x, mean, rstd), _reshaped(weight, per_channel), _reshaped(bias, per_channel)
+        _standardised(x, *statistics), _reshaped(weight, per_channel), _reshaped(bias, per_channel)
     )
     return _as_traced(b, [y, mean, rstd])
 
@@ -247,12 +269,32 @@ def group_norm(
 def group_norm_backward(
     b: Builder, grad: View, x: View, mean: View, rstd: View, weight: View | None, *rest: Any
 ) -> Sequence[Result]:
-    shape = _grouped(*rest[:4])
-    per_group = (*shape[:2], 1, 1)
-    grad, rstd = grad.reshaped(shape), rstd.reshaped(per_group)
-    unit = _standardised(x.reshaped(shape), mean.reshaped(per_group), rstd)
-    dx = _gradients(b, grad, unit, rstd, _reshaped(weight, (*shape[1:3], 1)), (2, 3))
+    shape, by_channel = _grouped(*rest[:4]), _has_channels_last(b, x)
+    grad, x, weight = grad.reshaped(shape), x.reshaped(shape), _reshaped(weight, (*shape[1:3], 1))
+    mean, rstd = (each.reshaped((*shape[:2], 1, 1)) for each in (mean, rstd))
+    if by_channel:
+        return _as_traced(b, _group_gradients(b, grad, x, mean, rstd, weight))
+    unit = _standardised(x, mean, rstd)
+    dx = _gradients(b, grad, unit, rstd, weight, (2, 3))
     return _as_traced(b, [dx, *_parameter_gradients(b, grad, unit, (0, 3))])
+
+
+def _group_gradients(
+    b: Builder, grad: View, x: View, mean: View, rstd: View, weight: View | None
+) -> list[View]:
+    """All three, from two sums for each channel of each image."""
+    mean, rstd = (_for_each_channel(b, x, each) for each in (mean, rstd))
+    unit, area = _standardised(x, mean, rstd), ex.index(x.shape[3], x.type)
+    sums = _parameter_gradients(b, grad, unit, (3,))
+
+    def group_mean(totals: View) -> View:
+        scaled = _affine(totals, weight)
+        return _for_each_channel(
+            b, x, mean_of(b, scaled.shape, (2,), lambda i: scaled.at(i) / area)
+        )
+
+    dx = _input_gradient(_affine(grad, weight), unit, rstd, *map(group_mean, sums))
+    return [dx, *(b.reduce(SUM, totals.shape, (0,), totals.at) for totals in sums)]
 
 
 def _by_channel(x: View, *parameters: View | None) -> list[Any]:

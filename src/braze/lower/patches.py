@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,12 @@ from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Window
-from braze.ir.ops import SUM
 from braze.ir.types import HALVES
-from braze.lower.builder import Builder, Coords, Formula, Result, Rules, Unsupported, View, lazy
+from braze.lower.builder import Builder, Coords, Formula, View, lazy
 from braze.lower.calls import add_call, new_window
 from braze.sizes import Size
 
 aten = torch.ops.aten
-RULES = Rules()
 
 CHANNELS_LAST = (0, 2, 3, 1)
 VECTOR = 8  # 16-bit channels that a GPU loads at once
@@ -52,33 +50,27 @@ def multiply(
     add_call(b, op, (*first, rows, _turned(_filters(b, weight))), {}, [], given=_rows(result))
 
 
-@RULES.lowers(aten.convolution_backward.default)
-def convolution_backward(
-    b: Builder, grad: View, x: View, weight: View, _bias_shape: Any, *rest: Any
-) -> Sequence[Result]:
-    *geometry, _wanted = rest
-    if not (is_embedding(b, x, weight, geometry) and grad.dtype is x.dtype is weight.dtype):
-        raise Unsupported("it runs in its traced layout")
-    (batch, filters, *grid), patch = grad.shape, weight.shape[1:]
-    upstream, terms = _rows(channels_last(b, grad)), sizes.product(patch)
+def input_gradient(b: Builder, grad: View, weight: View) -> Formula:
+    (batch, _, *grid), patch = grad.shape, weight.shape[1:]
+    upstream, shape = _rows(channels_last(b, grad)), (batch, sizes.product(patch), *grid)
+    return _spread(_product(b, upstream, _filters(b, weight), shape), patch)
 
-    def product(left: Window, right: Window, shape: Sequence[Size]) -> View:
-        result = new_window(b, b.value(shape, x.dtype), CHANNELS_LAST)
-        add_call(b, aten.mm.out, (left, right), {}, [], given=_rows(result))
-        return View.of(result.value)
 
-    def of_input() -> Formula:
-        return _spread(product(upstream, _filters(b, weight), (batch, terms, *grid)), patch)
+def weight_gradient(b: Builder, grad: View, x: View, weight: View) -> View:
+    filters, *patch = weight.shape
+    upstream = _turned(_rows(channels_last(b, grad)))
+    rows = _patches(b, x, patch, patch[1:], grad.shape[2:])
+    return _product(b, upstream, rows, (filters, sizes.product(patch), 1, 1)).reshaped(weight.shape)
 
-    def of_weight() -> View:
-        rows = _patches(b, x, patch, geometry[0], grid)
-        return product(_turned(upstream), rows, (filters, terms, 1, 1)).reshaped(weight.shape)
 
-    def of_bias() -> View:
-        return b.fold(SUM, (filters,), (batch, *grid), lambda i, r: grad.at((r[0], *i, *r[1:])))
+def _product(b: Builder, left: Window, right: Window, shape: Sequence[Size]) -> View:
+    result = new_image(b, shape, left.value.dtype)
+    add_call(b, aten.mm.out, (left, right), {}, [], given=_rows(result))
+    return View.of(result.value)
 
-    makers: list[Callable[[], Result]] = [of_input, of_weight, of_bias]
-    return [make() if like else None for like, make in zip(b.likes, makers, strict=True)]
+
+def new_image(b: Builder, shape: Sequence[Size], dtype: torch.dtype) -> Window:
+    return new_window(b, b.value(shape, dtype), CHANNELS_LAST)
 
 
 def channels_last(b: Builder, x: View) -> Window:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import torch
@@ -30,6 +31,7 @@ from braze.lower.builder import (
 )
 from braze.lower.elementwise import element
 from braze.lower.indexing import BAD_INDEX, BAD_POSITION, BAD_ROW, advanced_index, at_least_1d
+from braze.lower.patches import CHANNELS_LAST
 from braze.lower.pointwise import floor_divide, is_nan
 from braze.lower.shapes import broadcast, require_shape
 from braze.sizes import Size
@@ -110,9 +112,26 @@ def index_put(
     def update(i: Coords) -> tuple[Shape, Expr, Expr]:
         return place(i), element(values, i, x.dtype), ex.TRUE
 
-    if accumulate:
-        return accumulated(b, x, shape, update, repeatable=True)
-    return _overwritten(b, x, shape, update)
+    if not accumulate:
+        return _overwritten(b, x, shape, update)
+    if x.ndim == values.ndim == 4 and not any(indices[:2]) and b.is_innermost(values, 1):
+        return _accumulated_channels_last(b, x, shape, update)
+    return accumulated(b, x, shape, update, repeatable=True)
+
+
+def _accumulated_channels_last(b: Builder, x: View, shape: Shape, update: Update) -> Formula:
+    """As for the gradient of an upsampling, so that neighbouring updates stay neighbours."""
+
+    def turned(coords: Shape) -> Coords:
+        return tuple(coords[dim] for dim in CHANNELS_LAST)
+
+    def moved(i: Coords) -> tuple[Shape, Expr, Expr]:
+        place, term, mask = update(i)
+        return turned(place), term, mask
+
+    base = lazy(turned(x.shape), lambda i: x.at((i[0], i[3], i[1], i[2])))
+    total = accumulated(b, replace(base, dtype=x.dtype), shape, moved, repeatable=True)
+    return lambda i: total.at(turned(i))
 
 
 def _along(x: View, dim: int, ids: View, source: View | Scalar) -> Update:

@@ -73,6 +73,11 @@ def slice_(
     )
 
 
+def contiguous(lowering: Lowering, node: Node, x: Window, **_: Any) -> Window:
+    """Tracing leaves none. These are of saved tensors, from `frontend.saved`."""
+    return lowering.layouts.relaid(x, lowering.layouts.like(node.meta["val"]))
+
+
 def _clamped(position: Size, extent: Size) -> Size:
     return sizes.minimum(sizes.maximum(position, 0), extent)
 
@@ -92,6 +97,7 @@ def _placed(lowering: Lowering, node: Node, x: Window, result: Window) -> Any:
 
 FORMS: Mapping[Any, Form] = {
     **dict.fromkeys(VIEWS, view),
+    aten.contiguous.default: contiguous,
     aten.select.int: select,
     aten.slice.Tensor: slice_,
 }
