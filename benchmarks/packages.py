@@ -21,7 +21,7 @@ import torch
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import WIDER
 from benchmarks.exported import MODELS
-from benchmarks.runner import CACHES, ROOT
+from benchmarks.processes import CACHES, ROOT
 from benchmarks.workloads import dtype_on
 
 FILES = {"braze": "model.braze", "aotinductor": "model.pt2"}

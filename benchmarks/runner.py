@@ -1,123 +1,47 @@
-"""Runs worker processes in batches: a batch compiles together, and is then timed one by one.
-
-While one process is timed, all others wait on a pipe, so neither the device nor the cores are
-shared.
-"""
+"""Measures as many workloads at once as the machine has room for."""
 
 import compileall
 import contextlib
-import json
 import math
-import os
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
 
 from benchmarks import roofline
-from benchmarks.calls import BASE
 from benchmarks.field import FIELD
+from benchmarks.processes import ROOT, Machine
 from benchmarks.starts import DEPTH
 
-ROOT = Path(__file__).parent.parent
 UNCACHED = ("eager", "aot_eager")  # their second start is like their first
-COMPILING = ("prepare", "cold", "settle", "warm", "depth")  # the other steps get less time
-CHECKS_AT_ONCE = 6  # each holds a wide copy of a model
-USUAL_GIGABYTES = 2.5  # of a GPU, for one process
-QUIET_POLLS = 40  # of a quarter of a second
-
-CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "BRAZE_CACHE_DIR", "TMPDIR")
-LOG_LINES = 25
+CHECKS_AT_ONCE = 3  # each holds a wide copy of a model
+CHECKS_GIGABYTES = 10  # of a GPU, that are kept free for those
+USUAL_GIGABYTES = 2.5  # for one process
 
 
-class Process:
-    """One worker. What it answers is added to `result`, and so is the way in which it fails."""
-
-    def __init__(self, result, folder, settings, save):
-        self.result, self.timeout, self.log = result, settings.timeout, folder / "log"
-        self.save = save
-        caches = {name: folder / str(k) for k, name in enumerate(CACHES)}
-        for cache in caches.values():
-            cache.mkdir(parents=True, exist_ok=True)
-        environment = os.environ | caches
-        if settings.device == "cuda":  # spinning threads would slow the others' compiling
-            environment["OMP_NUM_THREADS"] = "1"
-        if result["engine"] == BASE:
-            paths = [str(settings.against.resolve()), os.environ.get("PYTHONPATH")]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        # The time inside braze is found through its internals, which another tree may not have.
-        inside = settings.starts and result["engine"].startswith("braze") and not settings.against
-        args = (result["workload"], result["engine"], settings.device, settings.seconds, inside)
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.worker", *map(str, args)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                cwd=ROOT,
-                env=environment,
-                start_new_session=True,  # so that its compilers can be ended with it
-            )
-
-    def take(self, *steps):
-        """Gives the steps that are left, if the worker asks to take one again alone."""
-        for k, step in enumerate(steps):
-            if "error" in self.result:
-                break
-            if (answer := self._ask(step)) is None:
-                return steps[k:]
-            self.result |= answer
-            self.save(self.result, step)
-        return ()
-
-    def _ask(self, step):
-        limit = self.timeout if step in COMPILING else self.timeout / 4
-        timer = threading.Timer(limit, self.kill)
-        timer.start()
-        with contextlib.suppress(BrokenPipeError):
-            print(step, file=self.process.stdin, flush=True)
-        answer = self.process.stdout.readline()
-        late = timer.finished.is_set()
-        timer.cancel()
-        if answer:
-            return json.loads(answer)
-        self.kill()
-        status = self.process.wait()
-        how = f"took over {limit:g} s" if late else f"ended with status {status}"
-        tail = self.log.read_text(errors="replace").splitlines()[-LOG_LINES:]
-        return {"error": "\n".join([f"the step {step!r} {how}", *tail])}
-
-    def kill(self):
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+def groups(workload, engines, settings):
+    """The engines of each process. Where no start is timed, the peers share imports and builds."""
+    shares = workload in FIELD and not (settings.starts or settings.warm)
+    peers = [e for e in engines if shares and e.startswith(("eager", "inductor"))]
+    return [*[peers] * bool(peers), *([e] for e in engines if e not in peers)]
 
 
-def batches(plan, jobs, gigabytes):
-    """Lists of (workload, engine), within so many processes and so much of a GPU's memory.
+def admitted(waiting, running, jobs, gigabytes):
+    """The first workload that has room beside those `running`. Both give numbers of processes.
 
-    A workload's engines stay together, so that they are measured under the same conditions. Those
-    that compile slowly share the first batches, since a batch takes as long as its slowest.
+    Those that compile slowly come first, so that the quick ones fill the time beside them.
     """
-    order = [*FIELD, *reversed(plan)]  # the other workloads end with whole models
-    found = []
-    for workload in sorted(plan, key=order.index):
-        pairs = [(workload, engine) for engine in plan[workload]]
-        for batch in found:
-            needs = [FIELD.get(name, USUAL_GIGABYTES) for name, _ in batch + pairs]
-            if len(needs) <= jobs and sum(needs) <= gigabytes:
-                batch += pairs
-                break
-        else:
-            found.append(pairs)
-    return found
+    order = [*FIELD, *reversed(waiting)]  # the other workloads end with whole models
+    for name in sorted(waiting, key=order.index):
+        counts = running | {name: waiting[name]}
+        needed = sum(count * FIELD.get(each, USUAL_GIGABYTES) for each, count in counts.items())
+        if not running or (sum(counts.values()) <= jobs and needed <= gigabytes):
+            return name
+    return None
 
 
 def run(plan, settings, save):
@@ -130,99 +54,87 @@ def run(plan, settings, save):
         shared["peaks"] = roofline.peaks(settings.device)
     if settings.device == "cuda":
         torch.cuda.empty_cache()
-        gigabytes = torch.cuda.mem_get_info()[0] / 2**30
-    for batch in batches(plan, settings.jobs, gigabytes):
-        if time.monotonic() - start > settings.stop_after:
-            print("Stopped with workloads left. --resume goes on from here.", file=sys.stderr)
-            break
-        results = [{"workload": workload, "engine": engine, **shared} for workload, engine in batch]
+        gigabytes = torch.cuda.mem_get_info()[0] / 2**30 - CHECKS_GIGABYTES * settings.check
+    results = {
+        name: [
+            [{"workload": name, "engine": engine, **shared} for engine in group]
+            for group in groups(name, engines, settings)
+        ]
+        for name, engines in plan.items()
+    }
+    waiting, running, bench = (
+        {name: len(results[name]) for name in plan},
+        {},
+        _Bench(settings, save),
+    )
+    with ThreadPoolExecutor(len(plan) or 1) as pool, contextlib.ExitStack() as stack:
+        stack.callback(bench.machine.end)
+        while running or (waiting and time.monotonic() - start <= settings.stop_after):
+            counts = {name: len(results[name]) for name in running.values()}
+            name = admitted(waiting, counts, settings.jobs, gigabytes)
+            if name and time.monotonic() - start <= settings.stop_after:
+                del waiting[name]
+                running[pool.submit(bench.measure, results[name])] = name
+                continue
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                del running[future]
+                future.result()
+    if waiting:
+        print("Stopped with workloads left. --resume goes on from here.", file=sys.stderr)
+
+
+class _Bench:
+    def __init__(self, settings, save):
+        self.machine, self._settings, self._save = Machine(), settings, save
+        self._checks, self._second_tries = threading.Semaphore(CHECKS_AT_ONCE), threading.Lock()
+
+    def measure(self, groups):
+        """One workload, whose engines take turns so that a drift of the machine meets them all."""
+        settings, first = self._settings, "depth" if groups[0][0]["workload"] == DEPTH else "cold"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            with _started(results, Path(scratch), settings, save) as processes:
-                _measure(processes, settings)
+            where = Path(scratch), settings, self._save
+            with self.machine.running(groups, *where) as processes:
+                self._all(processes, "prepare")
+                self._all(processes, first, *["settle"] * (not settings.starts))
+                if not settings.starts:
+                    self._time(processes)
+                    self._check(processes)
+            cached = [g for g in groups if g[0]["engine"] not in UNCACHED and "cold_s" in g[0]]
             if settings.warm:
-                cached = [r for r in results if r["engine"] not in UNCACHED and "cold_s" in r]
-                with _started(cached, Path(scratch), settings, save) as processes:
-                    _each(processes, 1, lambda process: process.take("warm"))
-            for result in results:
-                save(result | {"finished": True}, "finish")
+                with self.machine.running(cached, *where) as processes:
+                    self._all(processes, "prepare")
+                    self._alone(processes, "warm")
+        for result in (result for group in groups for result in group):
+            self._save(result | {"finished": True}, "finish")
 
+    def _time(self, processes):
+        is_gpu = self._settings.device == "cuda"
+        self._alone(processes, *["time"] * self._settings.turns, *["memory"] * is_gpu)
+        if is_gpu:
+            self._all(processes, "start_profiler")
+            self._alone(processes, "trace")
+            self._all(processes, "profile")
 
-@contextlib.contextmanager
-def _started(results, scratch, settings, save):
-    """A process for each result, with its workload built."""
-    processes = [
-        Process(r, scratch / f"{r['workload']}-{r['engine']}", settings, save) for r in results
-    ]
-    try:
-        _each(processes, settings.jobs, lambda process: process.take("prepare"))
-        yield processes
-    finally:
+    def _check(self, processes):
+        """It comes last, when the references can have the engines' memory."""
         for process in processes:
-            process.kill()
-        for process in processes:
-            process.process.wait()
+            if process.is_checked:
+                process.take("retire")
+            else:
+                process.kill()
+        for process in (process for process in processes if process.is_checked):
+            with self._checks:
+                left = process.take("check", "count")
+            while left:
+                with self._second_tries:
+                    left = process.take(*left)
 
+    def _all(self, processes, *steps):
+        with ThreadPoolExecutor(self._settings.jobs) as pool:
+            list(pool.map(lambda process: process.take(*steps), processes))
 
-def _measure(processes, settings):
-    def compile_(process):
-        process.take("depth" if process.result["workload"] == DEPTH else "cold")
-        if not settings.starts:
-            process.take("settle")
-
-    _each(processes, settings.jobs, compile_)
-    if settings.starts:
-        return
-    _wait_for_quiet()
-    for workload in dict.fromkeys(process.result["workload"] for process in processes):
-        engines = [process for process in processes if process.result["workload"] == workload]
-        for process in engines * settings.turns:  # so that a drift of the machine meets them all
-            process.take("time")
-        if settings.device == "cuda":
-            _each(engines, 1, lambda process: process.take("memory"))
-    if settings.device == "cuda":
-        _each(processes, settings.jobs, lambda process: process.take("start_profiler"))
-        _each(processes, 1, lambda process: process.take("profile"))
-    if settings.check:
-        _check(processes, settings.jobs)
-
-
-def _check(processes, jobs):
-    """It comes last, when the references can have all the memory, and disturb no figure."""
-
-    def check(process):
-        if not (left := process.take("check", "count")):
-            process.kill()
-        return left
-
-    compiled = [process for process in processes if process.result["engine"] != "eager"]
-    for process in set(processes) - set(compiled):
-        process.kill()
-    _each(compiled, jobs, lambda process: process.take("retire"))
-    postponed = _each(compiled, min(jobs, CHECKS_AT_ONCE), check)
-    for process, left in zip(compiled, postponed, strict=True):
-        while left:
-            left = process.take(*left)
-        process.kill()
-
-
-def _each(processes, at_once, action):
-    pool = ThreadPoolExecutor(at_once)
-    try:
-        return list(pool.map(action, processes))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _wait_for_quiet():
-    """An engine may still be building, in the background, kernels that no call has needed."""
-
-    def busy_seconds():
-        user, nice, system = Path("/proc/stat").read_text().split()[1:4]
-        return (int(user) + int(nice) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-    for _ in range(QUIET_POLLS):
-        before = busy_seconds()
-        time.sleep(0.25)
-        if busy_seconds() - before < 0.125:  # half of one core
-            return
-    print("The host is busy, so the times may be too long.", file=sys.stderr)
+    def _alone(self, processes, *steps):
+        with self.machine.left_to(processes):
+            for step in steps:
+                for process in processes:
+                    process.take(step)

@@ -1,10 +1,12 @@
-"""The process that measures one workload under one engine.
+"""The process that measures one workload, under one engine or several.
 
-It reads the name of a step from stdin, takes that step and answers with a line of JSON, so the
+It reads an engine and a step from stdin, takes that step and answers with a line of JSON, so the
 runner decides which processes may use the device at once.
 """
 
 import contextlib
+import copy
+import functools
 import gc
 import importlib.util
 import json
@@ -31,20 +33,28 @@ RETRIED = ("check", "count")  # they can fail for want of the memory that others
 
 
 class Steps:
-    def __init__(self, workload, engine, device, seconds, inside):
-        self.workload, self.engine, self.device = workload, engine, device
+    has_compiled = False
+
+    def __init__(self, engine, built, workload, device, seconds, inside, is_checked):
+        """`built` holds the workload, once one of the process's engines has built it."""
+        self.workload, self.engine, self.device, self.built = workload, engine, device, built
         self.seconds, self.inside = float(seconds), inside == "True"
+        self.is_checked = is_checked == "True"
         self.gpu = device == "cuda"
         self.call, self.rounds = None, []
 
     def prepare(self):
         if self.workload != starts.DEPTH:
-            self.call = Call(self.workload, self.device)
+            self.built[:] = self.built or [Call(self.workload, self.device)]
+            self.call = copy.copy(self.built[0])
         self.collect()
         return {"source": os.path.dirname(importlib.util.find_spec("braze").origin)}
 
     def cold(self):
-        return self._first_call("cold")
+        """After another engine of the process has compiled, a first call is not cold."""
+        is_cold, found = not Steps.has_compiled, self._first_call("cold")
+        Steps.has_compiled |= self.engine != "eager"
+        return found if is_cold else {}
 
     def warm(self):
         return self._first_call("warm")
@@ -53,11 +63,18 @@ class Steps:
         return starts.growth(self.device)
 
     def settle(self):
-        self.got = self.call.results(CHECKED_CALL - 1, "cpu")
+        if self.is_checked:
+            self.got = self.call.results(CHECKED_CALL - 1, "cpu")
+        else:
+            with self.call.grad_mode():
+                for _ in range(CHECKED_CALL - 1):
+                    self.call()
         return self.collect()
 
     def time(self):
         """One turn. The figures are of all the turns so far."""
+        if self.engine == "eager" and self.gpu and self.rounds:
+            return {}  # its calls are long, and no speed is judged by them
         with self.call.grad_mode():
             self.rounds += timing.rounds_us(self.call, self.device, self.seconds)
         low, median, high = statistics.quantiles(self.rounds, method="inclusive")
@@ -67,6 +84,7 @@ class Steps:
         return found
 
     def memory(self):
+        self._vacate()
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         with self.call.grad_mode():
@@ -80,12 +98,16 @@ class Steps:
         device_events(lambda: torch.ones(1, device=self.device))
         return {}
 
-    def profile(self):
+    def trace(self):
         with self.call.grad_mode():
             self.call()
-            events = device_events(self.call)
+            self.traced = traced(self.call)
         self._vacate()
-        times = defaultdict(list)
+        return {}
+
+    def profile(self):
+        """Reading a trace takes long, and needs no quiet."""
+        events, times = events_in(self.traced), defaultdict(list)
         for event, us in own_times(events):
             times[event.name].append(us)
         kernels = [
@@ -101,7 +123,7 @@ class Steps:
 
     def retire(self):
         """Drops the engine and its weights, to make room for the references."""
-        self.call = None
+        self.call, self.built[:] = None, []
         torch._dynamo.reset()
         return self.collect()
 
@@ -158,11 +180,19 @@ def _norm(tensors):
 
 
 def device_events(call):
+    return events_in(traced(call))
+
+
+def traced(call):
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(PROFILED_CALLS):
             call()
         torch.cuda.synchronize()
+    return profile
+
+
+def events_in(profile):
     on_device = torch.autograd.DeviceType.CUDA
     return [e for e in profile.events() if e.device_type == on_device and not e.is_user_annotation]
 
@@ -190,19 +220,16 @@ def costliest(kernels):
 def main():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints goes to the log
-    steps = Steps(*sys.argv[1:])
-    retried = set(RETRIED)
-    for step in map(str.strip, sys.stdin):
+    built, retried = [], set(RETRIED)
+    steps_of = functools.cache(lambda engine: Steps(engine, built, *sys.argv[1:]))
+    for engine, step in map(str.split, sys.stdin):
         try:
-            answer = getattr(steps, step)()
-        except RuntimeError:
-            if step not in retried:
-                raise
-            retried.remove(step)
-            traceback.print_exc()
-            answer = None  # asks for the step again, alone
-        if answer is None:
-            steps.collect()
+            answer = getattr(steps_of(engine), step)()
+        except Exception:
+            answer = None if step in retried else {"error": traceback.format_exc(limit=-8)}
+            retried.discard(step)
+        if answer is None:  # which asks for the step again
+            steps_of(engine).collect()
         print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -1,15 +1,15 @@
 """The benchmarks' harness: what it runs, what it counts, and how it sums results up."""
 
 import shutil
-from itertools import chain
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 
 import braze
-from benchmarks import chart, headline, records, roofline, runner
+from benchmarks import chart, headline, processes, records, roofline, runner
 from benchmarks.__main__ import parse, plan
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import BASE, Call
@@ -84,19 +84,36 @@ def test_values_that_were_changed_for_the_check_are_restored():
     assert torch.equal(call(), before)
 
 
-def test_the_field_suite_fits_one_batch_on_a_card_of_80_gigabytes():
+def test_each_field_workload_states_its_memory():
     assert FIELD.keys() == {n for n, make in WORKLOADS.items() if make.__module__.endswith("field")}
-    (batch,) = runner.batches({name: ["braze"] for name in sorted(FIELD)}, 25, 77)
-    assert [name for name, _ in batch] == list(FIELD)
 
 
-def test_batches_keep_engines_together_and_within_their_limits():
-    wanted = {name: ["eager", "braze"] for name in FIELD}
-    batches = runner.batches(wanted, 9, 30)
-    assert sorted(chain(*batches)) == sorted((n, e) for n in wanted for e in wanted[n])
-    for batch in batches:
-        assert len(batch) == 2 * len(dict(batch)) <= 9
-        assert sum(FIELD[name] for name, _ in batch) <= 30
+def test_the_slowest_workload_that_has_room_starts_next():
+    waiting = {"kmeans_step": 2, "llama_train": 2, "swin_train": 2}
+    assert runner.admitted(waiting, {}, jobs=1, gigabytes=1) == "swin_train"
+    assert runner.admitted(waiting, {"moe_train": 2}, jobs=4, gigabytes=17) == "kmeans_step"
+    assert runner.admitted(waiting, {"moe_train": 2}, jobs=3, gigabytes=80) is None
+
+
+def test_peers_share_a_process_unless_their_starts_are_timed():
+    engines = ["eager", "inductor", "braze"]
+    assert runner.groups("gat_train", engines, parse([])) == [engines[:2], ["braze"]]
+    assert runner.groups("gat_train", engines, parse(["--warm"])) == [[e] for e in engines]
+
+
+def test_other_workers_are_stopped_while_one_is_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "QUIET_POLLS", 1)
+    groups = [[result("column_sum", engine)] for engine in ("eager", "braze")]
+    machine = processes.Machine()
+    with machine.running(groups, tmp_path, parse([]), print) as workers:
+
+        def stopped():
+            return [psutil.Process(w.popen.pid).status() == psutil.STATUS_STOPPED for w in workers]
+
+        with machine.left_to(workers[:1]):
+            assert stopped() == [False, True]
+            assert workers[1].clock.now() == workers[1].clock.now()
+        assert stopped() == [False, False]
 
 
 def test_a_run_that_was_cut_off_resumes(tmp_path):
@@ -144,7 +161,7 @@ def test_an_engine_that_fails_does_not_stop_another(tmp_path, monkeypatch):
     settings = parse(["column_sum", "--device=cpu", f"--against={tmp_path}", "--seconds=0.01"])
     settings.machine, settings.jobs, results = "here", 2, {}
     monkeypatch.setattr(roofline, "peaks", lambda device: {"bytes": 1e9})
-    monkeypatch.setattr(runner, "QUIET_POLLS", 1)
+    monkeypatch.setattr(processes, "QUIET_POLLS", 1)
 
     runner.run(plan(settings, {}), settings, lambda r, step: results.update({r["engine"]: r}))
 

@@ -1,0 +1,118 @@
+"""Times both sides of the thresholds by which the default mode picks a GPU kernel.
+
+Each row gives kernel time in microseconds, in bfloat16 and from a cold L2 cache. A threshold
+belongs where the ratio of the two passes 1.
+"""
+
+import argparse
+import functools
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import together
+from benchmarks.products import kernel_times, operands
+from braze.lower.attention import sdpa
+from braze.matmul import Template
+from braze.targets.gpu.attention_tiles import AttentionTiles
+
+PLAIN = Template(128, 128, 64, warps=8, stages=3)
+
+
+def attention(length, width, scores, *, trains):
+    """braze's kernels, with the limits on them lifted, and the library's."""
+    shape = (max(scores // (8 * length**2), 1), length, 8, width)
+    qkv = [torch.randn(shape, device="cuda").bfloat16().transpose(1, 2) for _ in "qkv"]
+    grad = torch.randn_like(qkv[0])
+
+    def call(fn):
+        if trains:
+            return torch.autograd.grad(fn(*(x.requires_grad_() for x in qkv)), qkv, grad)
+        return fn(*qkv)
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    own = torch.compile(together.unshared(attend), backend="braze")
+    with (
+        mock.patch.multiple(sdpa, SHORT=math.inf, FEW_SCORES=math.inf),
+        mock.patch.object(AttentionTiles, "has_quick_backward", lambda *_: True),
+    ):
+        call(own)
+    return [functools.partial(call, fn) for fn in (own, attend)]
+
+
+def templates(m, k, n, *, choices, has_residual=False):
+    a, b = operands("nt", m, k, n)
+    residual = a @ b if has_residual else 0
+
+    def compiled(choice):
+        fn = together.unshared(lambda a, b, residual: (a @ b).relu() + residual)
+        fn = torch.compile(fn, backend="braze", options={"matmul_provider": lambda *_: [choice]})
+        fn(a, b, residual)
+        return functools.partial(fn, a, b, residual)
+
+    return [compiled(choice) for choice in choices]
+
+
+_tma = functools.partial(templates, choices=(replace(PLAIN, tma=True, stages=5), PLAIN))
+_vectors = Template(1, 1, 2048, warps=4, stages=1), Template(1, 4, 512, warps=4, stages=4)
+
+# Each title, with what makes the two calls and the sizes that they are timed at.
+CROSSOVERS = {
+    "Attention over the library's: length, width, scores": (
+        functools.partial(attention, trains=False),
+        [(n, 64, 1 << e) for e in (20, 22, 24) for n in (64, 128, 256, 384, 512)]
+        + [(n, 128, 1 << 22) for n in (128, 256, 512)],
+    ),
+    "The same, forward and backward": (
+        functools.partial(attention, trains=True),
+        [(n, 64, 1 << 25) for n in (128, 192, 256, 320, 384, 512)]
+        + [(n, 128, 1 << 24) for n in (128, 256)],
+    ),
+    "A tile with TMA over one without: M, K, N": (
+        _tma,
+        [(6144, k, 3584) for k in (32, 64, 128, 256)],
+    ),
+    "The same, with a residual": (
+        functools.partial(_tma, has_residual=True),
+        [(6144, k, 3584) for k in (128, 256, 512, 1024)],
+    ),
+    "A vector's program for one row over that for four: M, K, N": (
+        functools.partial(templates, choices=_vectors),
+        [(1, k, 6144) for k in (1536, 3072, 4096, 5120, 7168, 10240)],
+    ),
+}
+
+
+def compiled(title, sizes):
+    return CROSSOVERS[title][0](*sizes)
+
+
+def timed(title, sizes, calls):
+    return [{"title": title, "sizes": sizes, "us": kernel_times(calls)}]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.crossovers", description=__doc__)
+    parser.add_argument("json", type=Path, help="the file of JSON lines to save results in")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
+    settings = parser.parse_args()
+    points = [(title, sizes) for title, (_, each) in CROSSOVERS.items() for sizes in each]
+    together.measure(points, compiled, timed, settings.jobs, settings.json)
+    rows = map(json.loads, settings.json.read_text().splitlines())
+    times = {(row["title"], tuple(row["sizes"])): row["us"] for row in rows}
+    for title, (_, each) in CROSSOVERS.items():
+        print(f"\n{title}")
+        for sizes in each:
+            first, second = times[title, sizes]
+            print(f"{sizes!s:24}{first:9.1f}{second:9.1f}{first / second:7.2f}")
+
+
+if __name__ == "__main__":
+    main()
