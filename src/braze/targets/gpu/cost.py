@@ -1,8 +1,8 @@
 """Estimates the time of a choice on a GPU, for the default mode and to shortlist for timing.
 
-The constants were fitted on an H100, to some 900 timings of candidates for the shapes of
-`benchmarks/products.py`, with and without epilogues. Rates are shares of `device_info`'s peaks.
-The library's are the best that it showed, so that a template is chosen only where it surely wins.
+The constants were fitted on an H100. `tools/fit_costs.py` gives their error on other shapes, and
+fits them again. Rates are shares of `device_info`'s peaks. The library's are the best that it
+showed, so that a template is chosen only where it surely wins.
 """
 
 from __future__ import annotations
@@ -29,8 +29,11 @@ from braze.targets.gpu import shared_memory
 
 MARGIN = 1.05  # by which anything else must seem to beat eager's own call
 SHORT_K = 768
-SHORTEST_TMA = 64  # terms
-SHORTEST_HEAVY_TMA = 512  # with fewer, a resident program mostly waits for its epilogue's loads
+# Terms. The ratios are TMA's time over a plain tile's on an H200, from `benchmarks/crossovers.py`.
+SHORTEST_TMA = 128  # 1.14 at 64, and 0.92 at 128
+SHORTEST_HEAVY_TMA = (
+    1024  # a resident program waits for its epilogue's loads: 1.24 at 512, then 1.05
+)
 LONG_RUN = 256  # bytes
 
 # Seconds.
@@ -56,7 +59,7 @@ SMALL_TILE_LOSS = 0.37  # the rate falls as this power of a tile's area
 SKINNY_RATE = 0.45  # with under 64 rows, of what a taller tile gets
 DTYPE_SLOWDOWN = {1: 1.5, 2: 1.0, 4: 2.0}  # by the operands' bytes; the fit was to 16-bit floats
 
-# Of the library's convolutions, from those of ResNet-50.
+# Of the library's convolutions.
 CONVOLUTION_START = 5.5e-6  # seconds, with the launch that clears its workspace
 CONVOLUTION_RATE = 0.61
 CONVOLUTION_TILE = 128  # filters

@@ -45,7 +45,9 @@ _VECTOR_TILES: Mapping[bool, _Rows] = {
     True: ((1, 1, 4096, 4, 1), (1, 4, 1024, 4, 4), (1, 1, 4096, 8, 1), (1, 2, 2048, 4, 3)),
     False: ((1, 64, 128, 4, 3), (1, 32, 256, 4, 4), (1, 128, 64, 4, 4)),
 }
-LONG_VECTOR = 8192  # bytes; beyond this a ragged last step of the first tile costs too much
+# Bytes. By `benchmarks/crossovers.py` on an H200, the first tile takes 0.93 of the second's time at
+# 14 KB, and 1.08 at 20 KB.
+LONG_VECTOR = 16 << 10
 
 
 def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
