@@ -7,7 +7,6 @@ belongs where the ratio of the two passes 1.
 import argparse
 import functools
 import json
-import math
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -17,7 +16,6 @@ import torch.nn.functional as F
 
 from benchmarks import together
 from benchmarks.products import kernel_times, operands
-from braze.lower.attention import sdpa
 from braze.matmul import Template
 from braze.targets.gpu.attention_tiles import AttentionTiles
 
@@ -39,10 +37,8 @@ def attention(length, width, scores, *, trains):
         return F.scaled_dot_product_attention(q, k, v)
 
     own = torch.compile(together.unshared(attend), backend="braze")
-    with (
-        mock.patch.multiple(sdpa, SHORT=math.inf, FEW_SCORES=math.inf),
-        mock.patch.object(AttentionTiles, "has_quick_backward", lambda *_: True),
-    ):
+    lifted = dict.fromkeys(("has_quick_forward", "has_quick_backward"), lambda *_: True)
+    with mock.patch.multiple(AttentionTiles, **lifted):
         call(own)
     return [functools.partial(call, fn) for fn in (own, attend)]
 

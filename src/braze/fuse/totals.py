@@ -16,9 +16,9 @@ from braze.ir.expr import Fold, Load, Reduce, Value, axes_of
 from braze.ir.graph import AnyStep, Graph, Join, Stage
 from braze.ir.kernel import Launch, Split
 from braze.ir.ops import SUM
+from braze.ir.partials import from_partials
 from braze.ir.store import Store
 from braze.ir.types import DTYPES
-from braze.ir.walk import Rewriter
 from braze.sizes import Axis, Size
 
 
@@ -103,10 +103,9 @@ class _Totals:
         pieces = [piece_of(partial, k) for k in range(len(sources))]
         for source, piece in zip(sources, pieces, strict=True):
             self._added[source.step].append(source.totals(piece))
-        total = Reduce(SUM, (part,), ex.load(partial, (part, *kept)))
+        finish = from_partials(fold.over[0], part, lambda _: ex.load(partial, (part, *kept)))
         yield joined(pieces, partial, stage.origins)
-        store = stage.store.rewritten(Rewriter(known={fold: total}))
-        yield replace(stage, store=store, pieces=(), patch=None)
+        yield replace(stage, store=stage.store.rewritten(finish), pieces=(), patch=None)
 
 
 def _tiles(step: Launch) -> Split:

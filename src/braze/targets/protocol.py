@@ -83,8 +83,13 @@ class FlashAttention(Protocol):
 
     def accepts(self, dtype: torch.dtype, *widths: Size) -> bool: ...
 
-    def has_quick_backward(self, length: float, width: float) -> bool:
-        """Whether the backward pass beats the library's, up to that many keys and that width."""
+    def is_worth_searching(self, keys: Size) -> bool:
+        """Whether it pays to search a mask for the tiles to skip."""
+
+    def has_quick_forward(self, q: Sequence[Size], v: Sequence[Size]) -> bool:
+        """Whether they beat the library on queries and values of these shapes, skipping nothing."""
+
+    def has_quick_backward(self, q: Sequence[Size], v: Sequence[Size]) -> bool: ...
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int

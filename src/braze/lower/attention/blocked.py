@@ -16,6 +16,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Load, Reduce, apply
 from braze.ir.kernel import Kernel, Launch, step_along
 from braze.ir.ops import MAX, SUM
+from braze.ir.partials import shifted
 from braze.ir.store import Store, coordinates, only_axes
 from braze.ir.template import Template
 from braze.lower.attention.heads import Heads, is_masked
@@ -97,7 +98,7 @@ def attention(
     product = Dot((c,), q.at((*row, c)), k.at((*key, c)), q.dtype, False)
     score = _score(product * factor, (*row, n), is_causal, attn_mask)
     top = Reduce(MAX, (n,), score)
-    power = apply("exp", score - ex.where(is_masked(top), 0, top))
+    power = apply("exp", score - shifted(top))
     total = Reduce(SUM, (n,), power)
     weight = ex.where(is_masked(top), 0, power * (1 / total))
     result = Dot((n,), weight, v.at((*key, d)), q.dtype, False)

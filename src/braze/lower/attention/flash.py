@@ -5,6 +5,7 @@ Each is written as its plain formula. The target makes the forward pass a single
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,12 +18,13 @@ from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Reduce, Scores, apply, where
 from braze.ir.kernel import Kernel, Launch, Visit
 from braze.ir.ops import MAX, SUM
+from braze.ir.partials import from_partials, shifted
 from braze.ir.store import Store
 from braze.ir.template import Template
 from braze.ir.types import F32, I32
-from braze.lower.attention.heads import is_masked
+from braze.lower.attention.heads import normalised
 from braze.lower.attention.sparsity import Run, Sparsity, dealt, peeled
-from braze.lower.builder import Builder, Coords, View, lazy
+from braze.lower.builder import Builder, Coords, Formula, View, lazy
 from braze.sizes import Axis, Size
 from braze.targets.protocol import NO_GRANULE, FlashAttention
 
@@ -87,13 +89,13 @@ class Attention:
         products = self._products(self.q, row, self.k, key, (m, n), 6, self.scale)
         score = self.score(products, (*row, n))
         top = Reduce(MAX, (n,), score)
-        weight = _exp(score, top)
+        weight = apply("quick_exp", score - shifted(top))
         total = Reduce(SUM, (n,), weight)
         blend = Dot((n,), weight, self.v.at((*key, d)), self.q.dtype, False)
         runs = self._runs((b, h * group, query if group == 1 else 0), tile, by_keys=False)
         rows: Coords = (batch, heads, queries)
+        result, logs = normalised(blend, top, total, floor)
         if part.extent == 1:
-            result, logs = _normalised(blend, top, total, floor)
             stores = [
                 self._store((*rows, width), (*row, d), result, (b, h, m, d), self.q.dtype),
                 *(self._store(rows, row, x / unit, (b, h, m)) for x in (logs, top)),
@@ -101,14 +103,26 @@ class Attention:
             whole, log_totals, tops = self._launch(n, tile, runs, stores, grows=True)
             return whole, log_totals, tops
 
+        partials: dict[Expr, Store] = {}
+
+        def stored(i: Coords, node: Expr) -> Expr:
+            last, axes = (d, (b, h, part, m, d)) if d in node.axes else (0, (b, h, part, m))
+            if node not in partials:
+                shape = (*rows, part.extent, width if last is d else 1)
+                partials[node] = self._store(shape, (*row, part, last), node, axes)
+            return View.of(partials[node].out).at((*i[:3], part, i[-1]))
+
+        def finished(whole: Expr) -> Formula:
+            return lambda i: from_partials(n, part, functools.partial(stored, i))(whole)
+
+        found = [lazy((*rows, width), finished(result))]
+        found += (lazy(rows, finished(x / unit)) for x in (logs, top))
         count = ex.index(sizes.ceildiv(keys, tile.k), I32)
         runs = dealt(runs or [Run(count, lambda step: ex.index(step, I32), False)], part)
-        rows, row, axes = (*rows, part.extent), (*row, part), (b, h, part, m)
-        stores = [
-            self._store((*rows, width), (*row, d), blend, (*axes, d)),
-            *(self._store((*rows, 1), (*row, 0), x, axes) for x in (top, total)),
-        ]
-        return self._joined(self._launch(n, tile, runs, stores, grows=False), unit, floor)
+        stores = sorted(partials.values(), key=lambda store: d not in store.axes)
+        self._launch(n, tile, runs, stores, grows=False)
+        log_totals, tops = (self.b.compute(rows, x.at) for x in found[1:])
+        return self.b.compute(found[0].shape, found[0].at, self.q.dtype), log_totals, tops
 
     def backward(
         self,
@@ -126,7 +140,7 @@ class Attention:
         product's gradient from that of its score.
         """
         grad = self.b.uncopied(grad)
-        shifts = self._by_query(lambda i: _shift(log_total(i)))
+        shifts = self._by_query(lambda i: shifted(log_total(i)))
         means = self._by_query(lambda i: mean.at((*i, 0)))
         b, h = Axis(0, self.q.shape[0]), Axis(1, self.q.shape[1])
         m, n = Axis(2, self.q.shape[2]), Axis(3, self.k.shape[2])
@@ -252,39 +266,3 @@ class Attention:
         kernel = Kernel(stores[0].axes, (swept,), tuple(stores), template=tile, visits=visits)
         self.b.steps.append(Launch((kernel,), (self.b.origin,)))
         return [View.of(store.out) for store in stores]
-
-    def _joined(self, parts: Sequence[View], unit: float, floor: float) -> tuple[View, View, View]:
-        """From the parts of the keys, which lie along the last dimension but one."""
-        blends, tops, _ = parts
-        b, shape = self.b, (*blends.shape[:3], blends.shape[4])
-
-        def over_parts(x: View, i: Coords) -> Expr:
-            part = Axis(4, blends.shape[3])
-            top = Reduce(MAX, (part,), tops.at((*i[:3], part, 0)))
-            at = (*i[:3], part, i[3])
-            return top if x is tops else Reduce(SUM, (part,), x.at(at) * _exp(tops.at(at), top))
-
-        def finished(i: Coords) -> tuple[Expr, Expr]:
-            blend, top, total = (over_parts(x, i) for x in parts)
-            return _normalised(blend, top, total, floor)
-
-        return (
-            b.compute(shape, lambda i: finished(i)[0], self.q.dtype),
-            b.compute(shape[:3], lambda i: finished((*i, 0))[1] / unit),
-            b.compute(shape[:3], lambda i: over_parts(tops, (*i, 0)) / unit),
-        )
-
-
-def _exp(score: Expr, top: Expr) -> Expr:
-    return apply("quick_exp", score - _shift(top))
-
-
-def _shift(top: Expr) -> Expr:
-    return where(is_masked(top), 0, top)
-
-
-def _normalised(blend: Expr, top: Expr, total: Expr, floor: float) -> tuple[Expr, Expr]:
-    """The result and the log-sum-exp. A row that is masked whole gives 0."""
-    is_empty = top <= floor
-    log_total = where(is_empty, -math.inf, top + apply("log", total))
-    return blend * where(is_empty, 0, 1 / total), log_total

@@ -11,6 +11,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.graph import Window
 from braze.ir.ops import MAX, SUM
+from braze.ir.partials import shifted
 from braze.lower.builder import Builder, Coords, Shape, Unsupported, View
 from braze.lower.calls import new_window
 from braze.lower.products import multiply
@@ -67,14 +68,21 @@ def softmax(b: Builder, scores: View, dtype: torch.dtype) -> tuple[View, View, V
     top = b.reduce(MAX, scores.shape, [3], scores.at)
 
     def weight(i: Coords) -> Expr:
-        return apply("exp", scores.at(i) - ex.where(is_masked(top.at(i)), 0, top.at(i)))
+        return apply("exp", scores.at(i) - shifted(top.at(i)))
 
     total = b.reduce(SUM, scores.shape, [3], weight)
 
-    def normalised(i: Coords) -> Expr:
+    def share(i: Coords) -> Expr:
         return ex.where(is_masked(top.at(i)), 0, weight(i) * (1 / total.at(i)))
 
-    return b.compute(scores.shape, normalised, dtype), top, total
+    return b.compute(scores.shape, share, dtype), top, total
+
+
+def normalised(blend: Expr, top: Expr, total: Expr, floor: float) -> tuple[Expr, Expr]:
+    """The result and the log-sum-exp. A row with no score above `floor` is masked, and gives 0."""
+    is_empty = top <= floor
+    log_total = ex.where(is_empty, -math.inf, top + apply("log", total))
+    return blend * ex.where(is_empty, 0, 1 / total), log_total
 
 
 def summed_heads(b: Builder, x: View, shape: Shape) -> View:

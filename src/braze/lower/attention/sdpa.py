@@ -29,8 +29,6 @@ from braze.targets.protocol import FlashAttention
 
 aten = torch.ops.aten
 
-SHORT = 256  # keys; a mask of more is searched for tiles to skip
-FEW_SCORES = 1 << 22  # with more, the library's longer start is repaid
 WIDEST_TAKEN = 128  # head
 # The libraries work in base 2, where a lower score, such as bfloat16's `finfo.min`, becomes -inf.
 LOWEST_SCORE = torch.finfo(torch.float32).min * math.log(2)
@@ -47,16 +45,16 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
     if not (flash and _suit(flash, q, k, v, bias) and isinstance(named["scale"], float | None)):
         raise Unsupported("braze has no kernel for these operands")
     (queries, width), keys, is_causal = q.shape[2:], k.shape[2], named["is_causal"]
-    is_long = sizes.hint(keys) > SHORT
-    skips = bias is not None and is_long and not is_causal and not _varies_by_head(bias)
+    is_shared = bias is not None and not is_causal and not _varies_by_head(bias)
+    skips = is_shared and flash.is_worth_searching(keys)
     is_decoding = sizes.bounds(queries)[1] <= flash.few_rows
-    is_small = not is_long and sizes.hint(sizes.product((*q.shape[:3], keys))) <= FEW_SCORES
+    is_small = flash.has_quick_forward(q.shape, v.shape)
     if b.inference:
         is_quicker = skips or is_decoding or is_small
     else:
         # Under a large bias, the backward pass needs the log-sum-exp as these kernels round it.
         is_wanted = "out" in named or is_small or bias is not None
-        is_quicker = skips or (is_wanted and _has_quick_backward(flash, q, v))
+        is_quicker = skips or (is_wanted and flash.has_quick_backward(q.shape, v.shape))
     if not is_quicker or (is_causal and queries != keys):  # the ops align unequal lengths apart
         raise Unsupported("the library suits these lengths")
 
@@ -95,12 +93,6 @@ def _suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -
         and sizes.exact_div(q.shape[1], k.shape[1]) is not None
         and (bias is None or all(n in (1, own) for n, own in zip(bias.shape, scores, strict=True)))
     )
-
-
-def _has_quick_backward(flash: FlashAttention, q: View, v: View) -> bool:
-    """Lengths count by their bounds, since on long ones it would lose a large factor."""
-    longest, widest = (max(sizes.bounds(x.shape[dim])[1] for x in (q, v)) for dim in (2, 3))
-    return flash.has_quick_backward(longest, widest) and q.shape[1] == v.shape[1]
 
 
 def _varies_by_head(bias: View) -> bool:

@@ -1,4 +1,8 @@
-"""The tile of a GPU's attention kernel. The rules come from timings on Hopper."""
+"""The tile of a GPU's attention kernel, and the sizes at which it beats the library's.
+
+The rules come from timings on Hopper. A ratio below is braze's time over the library's on an H200,
+for heads of 64, from `benchmarks/crossovers.py`.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,13 @@ from braze.targets.protocol import WIDEST_HEAD
 
 WIDEST_FLOAT32_BYTES = 160 << 10  # of shared memory, for the backward pass of such heads
 FEW_ROWS = 64  # that one program takes all of
-SHORT_BACKWARD = 320  # keys or queries
-NARROW_HEAD = 64
+HALF_A_TILE = 64  # keys: 0.46 to 0.55, however many rows there are
+SHORT = 256  # keys: with FEW_SCORES, 0.91 at 128, 1.04 at 256 and 1.10 at 384
+FEW_SCORES = 1 << 22  # with a quarter as many 0.92 to 0.99, and with four times 1.11 to 1.20
+# Both passes take 0.94 to 1.19 up to this length, and 1.19 to 1.25 beyond. These kernels then save
+# the copy of their gradients into a projection's, and the sum for its bias.
+SHORT_BACKWARD = 320
+NARROW_HEAD = 64  # with heads of 128, both passes take 1.3
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
 LONGEST_IDLE = 512  # keys
@@ -35,9 +44,16 @@ class AttentionTiles:
         fit = all(sizes.bounds(width)[1] <= widest for width in widths)
         return has_matrix_units(self.gpu.arch) and fit and dtype in (*HALVES, torch.float32)
 
-    def has_quick_backward(self, length: float, width: float) -> bool:
+    def is_worth_searching(self, keys: Size) -> bool:
+        return sizes.hint(keys) > SHORT
+
+    def has_quick_forward(self, q: Sequence[Size], v: Sequence[Size]) -> bool:
+        are_few = sizes.hint(sizes.product((*q[:3], v[2]))) <= FEW_SCORES
+        return (are_few and sizes.hint(v[2]) <= SHORT) or _within([v], HALF_A_TILE)
+
+    def has_quick_backward(self, q: Sequence[Size], v: Sequence[Size]) -> bool:
         """It computes the scores twice, but the library's goes through a gradient in memory."""
-        return length <= SHORT_BACKWARD and width <= NARROW_HEAD
+        return q[1] == v[1] and _within([q, v], SHORT_BACKWARD)
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int
@@ -72,6 +88,11 @@ class AttentionTiles:
             return 1
         programs = sizes.hint(batch * sizes.ceildiv(rows, tile.m))
         return max(1, int(min(self.gpu.cores / max(programs, 1), tiles, MOST_PARTS)))
+
+
+def _within(shapes: Sequence[Sequence[Size]], length: int) -> bool:
+    """Lengths count by their bounds, since on long ones these kernels would lose a large factor."""
+    return all(sizes.proves_le(x[2], length) and sizes.proves_le(x[3], NARROW_HEAD) for x in shapes)
 
 
 def _fitted(extent: float) -> int:
