@@ -32,14 +32,14 @@ class PassDump:
 
     def __init__(self) -> None:
         self._folder = new_folder("passes", "braze_debug")
-        self._written: list[str] = []
+        self._count, self._last = 0, ""
         log.info("the IR after each pass is in %s", self._folder)
 
     def write(self, name: str, text: str) -> None:
-        if [text] != self._written[-1:]:
-            path = self._folder / f"{len(self._written):02}-{name}.txt"
+        if text != self._last:
+            path = self._folder / f"{self._count:02}-{name}.txt"
             path.write_text(f"{text}\n", encoding="utf-8")
-            self._written.append(text)
+            self._count, self._last = self._count + 1, text
 
 
 def provenance_key(module: GraphModule) -> list[object]:

@@ -31,9 +31,7 @@ class Grid:
 
     @staticmethod
     def of(product: Product, hints: Mapping[Size, tuple[int, ...]]) -> Grid:
-        leaves = {
-            x for axis in (*product.roles.rows, product.roles.k) for x in sizes.leaves(axis.extent)
-        }
+        leaves = {x for axis in product.kernel.axes for x in sizes.leaves(axis.extent)}
         if product.images:
             return Grid({}, ())  # the library allocates a convolution's result, which no case may
         symbols = sorted((x for x in leaves if isinstance(x, Symbol)), key=lambda x: x.rank)

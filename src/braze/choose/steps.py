@@ -178,7 +178,7 @@ class _Writer:
         """Split-K, whose partial sums one batched product of the library's finds."""
         product, (m, n) = self._product, self._out.shape
         chunk = sizes.floordiv(product.roles.k.extent, splits)
-        whole = replace(product.kernel, stores=product.storing(product.result(product.dot)))
+        whole = replace(product.kernel, stores=product.storing(product.kernel.stores[0].body))
         partial, finish = divided(whole, chunk)
         a = replace(a, shape=(splits, m, chunk), strides=(chunk * a.strides[1], *a.strides))
         b = replace(b, shape=(splits, chunk, n), strides=(chunk * b.strides[0], *b.strides))

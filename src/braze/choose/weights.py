@@ -131,7 +131,7 @@ def _joined(
     axes = (first.roles.k, n) if name == "b" else (n,)
     order = axes[::-1] if like.strides[:1] == (1,) else axes
     shape = tuple(axis.extent for axis in axes)
-    own = f"{first.windows['out'].value}.merged_{name}"
+    own = f"{first.out}.merged_{name}"
     value = Value(own, (sizes.product(shape),), like.value.dtype, like.value.device)
     window = Window(value, shape, sizes.dense_strides(shape, list(map(axes.index, order))))
     body: Expr | None = None

@@ -16,7 +16,8 @@ from braze import sizes
 from braze.fuse.fuser import Place, PlanFuser
 from braze.fuse.neighbours import as_epilogue, as_prologue
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Const, Dot, Expr, Load, Reduce, Scores, Value, axes_of
+from braze.ir.expr import Apply, Const, Dot, Expr, Load, Reduce, Scores, axes_of
+from braze.ir.flow import origins_of
 from braze.ir.kernel import Kernel, Launch
 from braze.ir.ops import SUM
 from braze.ir.product import Product
@@ -47,15 +48,10 @@ def take_chain(fuser: PlanFuser, k: int, target: Target, options: Options) -> No
     middle = fuser.writers.get(second.windows["a"].value, k)
     if type(rows := fuser[middle]) is not Launch or not _runs_along_rows(rows.kernel):
         return
-    for position in (fuser.writers[x] for x in rows.reads if _feeds_only(fuser, x)):
+    for position in (fuser.writers[x] for x in rows.reads if fuser.is_read_once(x)):
         if isinstance(first := fuser[position], Product) and not first.images:
             _Chain(fuser, target, [position, middle, k]).join(first, rows.kernel, second, options)
             return
-
-
-def _feeds_only(fuser: PlanFuser, value: Value) -> bool:
-    is_single = value in fuser.writers and len(fuser.readers[value]) == 1
-    return is_single and fuser.only_reader(value) is not None
 
 
 class _Chain:
@@ -83,8 +79,7 @@ class _Chain:
             ):
                 form = _in_halves(flash, first, second, (q, k, v))
             kernel = form if isinstance(form, str) else self._kernel(first, rows, second, form)
-            origins = dict.fromkeys(origin for step in steps for origin in step.origins)
-            return kernel if isinstance(kernel, str) else Launch((kernel,), tuple(origins))
+            return kernel if isinstance(kernel, str) else Launch((kernel,), origins_of(steps))
 
         self._fuser.merge(sorted(self._members), rule, Place.LAST, FARTHEST)
 
@@ -97,7 +92,7 @@ class _Chain:
         if form.dtype is torch.float16 is not weights.dtype and not _is_softmax(own.body):
             return "the weights might not fit float16"
         total = Dot((roles.k,), own.body, form.values, form.dtype, False)
-        stores = [s for s in between if s is not own or not _feeds_only(self._fuser, weights)]
+        stores = [s for s in between if s is not own or not self._fuser.is_read_once(weights)]
         stores += second.storing(second.result(total))
         kernel = Kernel(roles.rows, (roles.k,), tuple(stores), template=form.template)
         is_apart = {store.out for store in stores}.isdisjoint(x.value for x in kernel.loads)
@@ -106,7 +101,7 @@ class _Chain:
     def _factor(self, product: Product, name: str) -> Expr:
         """A mere copy joins the chain, and the product reads its source."""
         value = product.windows[name].value
-        if _feeds_only(self._fuser, value) and (
+        if self._fuser.is_read_once(value) and (
             step := self._free(k := self._fuser.writers[value])
         ):
             found = as_prologue(step, product, name, self._target.traits)
@@ -124,7 +119,7 @@ class _Chain:
                 epilogue = as_epilogue(product, step)
                 if not isinstance(epilogue, str) and not epilogue.is_strided:
                     self._members.append(k)
-                    is_needed = not _feeds_only(self._fuser, product.out)
+                    is_needed = not self._fuser.is_read_once(product.out)
                     return replace(product, epilogue=epilogue, is_needed=is_needed)
         return product
 

@@ -128,6 +128,11 @@ class PlanFuser(Fuser[Launch | Call]):
         is_inside = len(readers) == 1 and value not in self._plan.interface.returned
         return readers.pop() if is_inside else None
 
+    def is_read_once(self, value: Value) -> bool:
+        """Whether it is a temporary that one step reads, and as one operand only."""
+        is_single = value in self.writers and len(self.readers[value]) == 1
+        return is_single and self.only_reader(value) is not None
+
     def plan(self) -> Plan:
         """An earlier pass's refusal is dropped if its steps have merged after all."""
         merged = (name for name, members in self._members.items() if len(members) > 1)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from braze.fuse import splices
 from braze.fuse.fuser import Place, PlanFuser
-from braze.ir.expr import Load, Value
-from braze.ir.flow import readers_in, storage_owners
+from braze.ir.expr import Load
+from braze.ir.flow import origins_of, readers_in, storage_owners, with_owners
 from braze.ir.graph import Call
 from braze.ir.kernel import Kernel, Launch
 from braze.ir.plan import Plan
@@ -51,26 +51,25 @@ def _products(plan: Plan, targets: Targets) -> dict[int, Launch]:
     return {k: step for k, step in launches if not fusing.isdisjoint(step.origins) and suits(step)}
 
 
-def _feeders(plan: Plan, targets: Targets) -> dict[int, list[int]]:
+def _feeders(plan: Plan, products: Mapping[int, Launch]) -> dict[int, list[int]]:
     """By a step, the products whose one result nothing else needs."""
     readers, found = readers_in(plan.steps), defaultdict[int, list[int]](list)
-    for k, product in _products(plan, targets).items():
+    for k, product in products.items():
         value, *others = product.writes
-        if not others and value not in plan.interface.returned and len({*readers[value]}) == 1:
-            found[readers[value][0]] += [k] * (
-                value not in plan.steps[readers[value][0]].overwrites
-            )
+        is_alone = not others and value not in plan.interface.returned and len(readers[value]) > 0
+        if is_alone and (reader := readers[value][0]) == readers[value][-1]:
+            found[reader] += [] if value in plan.steps[reader].overwrites else [k]
     return found
 
 
 def _untangled(plan: Plan, targets: Targets) -> Iterator[Launch | Call]:
     """The steps, with a reader of several products cut into an epilogue for each."""
-    feeders, owners = _feeders(plan, targets), storage_owners(plan.steps)
+    feeders, owners = _feeders(plan, _products(plan, targets)), storage_owners(plan.steps)
     for k, step in enumerate(plan.steps):
         kernels = [x.kernel for j in feeders[k] if isinstance(x := plan.steps[j], Launch)]
         if isinstance(step, Launch) and len(kernels) > 1:
-            loaded = _storage((node.value for node in step.kernel.loads), owners)
-            if loaded.isdisjoint(_storage(step.overwrites, owners)):
+            loaded = with_owners((node.value for node in step.kernel.loads), owners)
+            if loaded.isdisjoint(with_owners(step.overwrites, owners)):
                 yield from map(step.running, splices.by_product(kernels, step.kernel))
                 continue
         yield step
@@ -78,7 +77,8 @@ def _untangled(plan: Plan, targets: Targets) -> Iterator[Launch | Call]:
 
 def _with_residuals(plan: Plan, targets: Targets) -> Plan:
     """A sum moves only from the very next step, so the order stays as it is."""
-    steps, feeders, products = list(plan.steps), _feeders(plan, targets), _products(plan, targets)
+    steps, products = list(plan.steps), _products(plan, targets)
+    feeders = _feeders(plan, products)
     for k, product in products.items():
         norm = steps[k + 1] if k in feeders[k + 1] and k + 1 not in products else None
         if isinstance(norm, Launch) and (
@@ -86,10 +86,6 @@ def _with_residuals(plan: Plan, targets: Targets) -> Plan:
         ):
             steps[k : k + 2] = product.running(pair[0]), norm.running(pair[1])
     return replace(plan, steps=tuple(steps))
-
-
-def _storage(values: Iterable[Value], owners: Mapping[Value, frozenset[Value]]) -> set[Value]:
-    return {owner for value in values for owner in (value, *owners.get(value, ()))}
 
 
 class _Joiner(PlanFuser):
@@ -144,13 +140,13 @@ class _Joiner(PlanFuser):
         def rule(first: Launch, second: Launch) -> Launch | str:
             if isinstance(kernel := splice(first.kernel, second.kernel), str):
                 return kernel
-            if _storage(first.reads, self.owners) & _storage(second.overwrites, self.owners):
+            if with_owners(first.reads, self.owners) & with_owners(second.overwrites, self.owners):
                 return "one overwrites what the other reads"
             width = max((dot.dtype.itemsize for dot in kernel.dots), default=0)
             target = self._targets(first.device)
             if not target.has_room(splices.fitted(kernel), width, splices.most_sums(kernel)):
                 return "the factors would not fit in shared memory"
-            return Launch((kernel,), tuple(dict.fromkeys(first.origins + second.origins)))
+            return Launch((kernel,), origins_of([first, second]))
 
         if is_merged := self.merge((a, b), rule, Place.EARLY):
             self._products.discard(b)

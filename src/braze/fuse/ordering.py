@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from braze.ir.expr import Value
+from braze.ir.flow import with_owners
 from braze.ir.graph import AnyStep, Call
 
 # One search may find this many steps and look at this many edges, which keeps fusion linear.
@@ -94,9 +95,9 @@ def _predecessors(
     barrier: list[int] = []
     found = []
     for k, step in enumerate(steps):
-        reads = _with_owners(step.reads, owners)
+        reads = with_owners(step.reads, owners)
         earlier = {*barrier, *(writer[value] for value in reads if value in writer)}
-        for value in _with_owners(step.overwrites, owners):
+        for value in with_owners(step.overwrites, owners):
             earlier.update(readers.pop(value, ()))
             writer[value] = k
         if isinstance(step, Call) and (step.ordered or step.barrier):
@@ -108,7 +109,3 @@ def _predecessors(
         writer.update(dict.fromkeys(step.writes, k))
         found.append(earlier)
     return found
-
-
-def _with_owners(values: Sequence[Value], owners: Mapping[Value, frozenset[Value]]) -> set[Value]:
-    return set(values).union(*(owners.get(value, ()) for value in values))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from braze.fuse.ordering import Ordering
 from braze.ir.expr import Apply
-from braze.ir.flow import storage_owners
+from braze.ir.flow import origins_of, storage_owners
 from braze.ir.graph import Call, Join
 from braze.ir.kernel import Kernel, Launch, traffic
 from braze.ir.plan import Plan
@@ -60,8 +60,8 @@ def pack(plan: Plan) -> Plan:
             if len(group := members.get(k, [k])) < FEWEST_PACKED:
                 yield from (plan.steps[member] for member in group)
                 continue
-            origins = dict.fromkeys(o for member in group for o in launches[member].origins)
-            yield Launch(tuple(launches[member].kernel for member in group), tuple(origins))
+            packed = [launches[member] for member in group]
+            yield Launch(tuple(launch.kernel for launch in packed), origins_of(packed))
 
     return replace(plan, steps=tuple(steps()))
 

@@ -33,12 +33,11 @@ def fuse_products(plan: Plan, targets: Targets, options: Options) -> Plan:
 def _take_epilogue(fuser: PlanFuser, k: int) -> None:
     if not isinstance(product := fuser[k], Product):
         return
-    is_needed = len(fuser.readers[product.out]) > 1 or fuser.only_reader(product.out) is None
 
     def rule(product: Product, reader: Launch) -> Product | str:
         if isinstance(epilogue := as_epilogue(product, reader), str):
             return epilogue
-        return replace(product, epilogue=epilogue, is_needed=is_needed)
+        return replace(product, epilogue=epilogue, is_needed=not fuser.is_read_once(product.out))
 
     for reader in fuser.readers[product.out]:
         if type(fuser[reader]) is Launch and fuser.merge((k, reader), rule, Place.EARLY):
@@ -57,7 +56,7 @@ def _take_prologues(fuser: PlanFuser, k: int, traits: Traits) -> None:
         value = product.windows[name].value
         if (writer := fuser.writers.get(value)) is None or type(fuser[writer]) is not Launch:
             continue
-        is_alone = len(fuser.readers[value]) == 1 and fuser.only_reader(value) is not None
+        is_alone = fuser.is_read_once(value)
         if is_alone and fuser.order.after[fuser.group_of[writer]] == {fuser.group_of[k]}:
             fuser.merge((writer, k), functools.partial(rule, name), Place.LATE)
         else:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from braze.ir.expr import Value
 from braze.ir.graph import AnyStep, Call
+from braze.ir.origin import Origin
 
 Steps: TypeAlias = Iterable[AnyStep]
 
@@ -39,3 +40,12 @@ def storage_owners(steps: Sequence[AnyStep]) -> dict[Value, frozenset[Value]]:
         shared = frozenset[Value]().union(*(owners.get(v) or [v] for v in seen))
         owners.update(dict.fromkeys(call.writes, shared or frozenset(call.reads)))
     return owners
+
+
+def with_owners(values: Iterable[Value], owners: Mapping[Value, frozenset[Value]]) -> set[Value]:
+    return {owner for value in values for owner in (value, *owners.get(value, ()))}
+
+
+def origins_of(steps: Steps) -> tuple[Origin, ...]:
+    """Those of the step that they merge into."""
+    return tuple(dict.fromkeys(origin for step in steps for origin in step.origins))

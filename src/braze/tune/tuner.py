@@ -52,9 +52,9 @@ class Race:
 
 def winners(races: Sequence[Race], activity: str) -> list[int]:
     """The position of each one's fastest candidate. All builds start before anything is timed."""
-    store, found = cache.current(), dict[Race, int]()
-    for race in races:
-        if (known := store.read(_key(race), ".choice")) is not None:
+    store, found, keys = cache.current(), dict[Race, int](), {race: _key(race) for race in races}
+    for race, key in keys.items():
+        if (known := store.read(key, ".choice")) is not None:
             found[race] = int(known)
     waiting = (race for race in races if race not in found)
     builds = {race: [*map(race.start, range(len(race.candidates)))] for race in waiting}
@@ -68,7 +68,7 @@ def winners(races: Sequence[Race], activity: str) -> list[int]:
                 seconds[0] *= MARGIN
                 found[race] = seconds.index(min(seconds))
                 if math.isfinite(min(seconds)):
-                    store.write(_key(race), ".choice", b"%d" % found[race])
+                    store.write(keys[race], ".choice", b"%d" % found[race])
     finally:
         WORKERS.dismiss()  # which gives their memory back
     return [found[race] for race in races]
