@@ -1,50 +1,44 @@
-"""Draws charts from the tables of calls in docs/benchmarks.md. Needs matplotlib."""
+"""Draws the field suite's table in docs/benchmarks.md as a chart. Needs matplotlib."""
 
 import itertools
 import json
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-# For each image: the heading above its table, and the column that the others are compared with.
-CHARTS = {
-    DOCS / "field.png": ("## The field suite", "Inductor best"),
-    DOCS / "calls.png": ("## Calls on an H100", "Inductor default"),
-}
-COLOURS = {"braze": "tab:red", "Inductor best": "tab:blue", "Eager": "0.6"}  # of those it has
+IMAGE, HEADING, BASELINE = DOCS / "field.png", "## The field suite", "Inductor best"
+COLOURS = {"braze": "tab:red", "Eager": "0.6"}
 
 
-def call_times(page, heading, baseline):
+def call_times(page):
     """Microseconds by workload and engine, for the rows that have braze's and the baseline's."""
-    lines = page.partition(heading)[2].partition("\n## ")[0].splitlines()
+    lines = page.partition(HEADING)[2].partition("\n## ")[0].splitlines()
     table = itertools.takewhile(
-        bool, itertools.dropwhile(lambda x: baseline + " |" not in x, lines)
+        bool, itertools.dropwhile(lambda x: BASELINE + " |" not in x, lines)
     )
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table]
     calls = {
         row[0]: {
             engine: float(cell.replace(",", ""))
             for engine, cell in zip(rows[0], row, strict=True)
-            if cell[:1].isdigit() and engine in (baseline, *COLOURS)
+            if cell[:1].isdigit() and engine in (BASELINE, *COLOURS)
         }
         for row in rows[2:]
     }
-    return {name: times for name, times in calls.items() if {baseline, "braze"} <= times.keys()}
+    return {name: times for name, times in calls.items() if {BASELINE, "braze"} <= times.keys()}
 
 
 def figures():
-    """The call times for each image whose section has a table."""
-    page = (DOCS / "benchmarks.md").read_text()
-    return {image: calls for image, where in CHARTS.items() if (calls := call_times(page, *where))}
+    return call_times((DOCS / "benchmarks.md").read_text())
 
 
-def draw(calls, baseline, image):
+def draw(calls):
     from matplotlib.figure import Figure
 
     def speed(times, engine):
-        return times[baseline] / times[engine]
+        return times[BASELINE] / times[engine]
 
     names = sorted(calls, key=lambda name: -speed(calls[name], "braze"))
-    engines = [e for e in COLOURS if e != baseline and any(e in times for times in calls.values())]
+    engines = [e for e in COLOURS if any(e in times for times in calls.values())]
     height = 0.8 / len(engines)
     figure = Figure(figsize=(8, 1 + 0.27 * len(names)), layout="constrained")
     axes = figure.subplots()
@@ -56,18 +50,15 @@ def draw(calls, baseline, image):
         if engine == "braze":
             labels = [f"{times[engine]:,.0f} µs" for times in own.values()]
             axes.bar_label(bars, labels, padding=4, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8, linestyle="--", label=baseline)
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--", label=BASELINE)
     axes.set_yticks(range(len(names)), names, fontsize=9)
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.margins(x=0.1)
-    axes.set_xlabel(
-        f"Speed of a call, over Inductor's {baseline.split()[1]} mode (higher is faster)"
-    )
+    axes.set_xlabel("Speed of a call, over Inductor's best mode (higher is faster)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
-    figure.savefig(image, dpi=100, metadata={"Description": json.dumps(calls)})  # a test reads it
+    figure.savefig(IMAGE, dpi=100, metadata={"Description": json.dumps(calls)})  # a test reads it
 
 
 if __name__ == "__main__":
-    for image, calls in figures().items():
-        draw(calls, CHARTS[image][1], image)
+    draw(figures())

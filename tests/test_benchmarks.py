@@ -144,7 +144,7 @@ def test_the_headline_compares_with_the_best_kept_mode(tmp_path):
 
     assert "2.00 in the median, 1.44 in geometric mean" in text  # of 0.5, 2 and 200 capped at 3
     assert "0.50 at worst (gat_train)" in text and text.endswith("swin_train, nucleus_sampling.")
-    drawn = chart.call_times(f"## Field\n\n{text}", "## Field", "Inductor best")
+    drawn = chart.call_times(f"{chart.HEADING}\n\n{text}")
     assert list(drawn) == list(names[:4])
     assert drawn["gat_train"] == {"Inductor best": 50, "braze": 100}
 

@@ -160,9 +160,7 @@ def test_the_environment_variables_are_listed():
         assert set(re.findall(r"BRAZE_\w+", prose)) <= known, page
 
 
-def test_the_charts_have_the_current_figures():
-    drawn = {}
-    for path in filter(Path.exists, chart.CHARTS):
-        with Image.open(path) as image:
-            drawn[path] = json.loads(image.text["Description"])
+def test_the_chart_has_the_current_figures():
+    with Image.open(chart.IMAGE) as image:
+        drawn = json.loads(image.text["Description"])
     assert drawn and drawn == chart.figures(), "run: python -m benchmarks.chart"
