@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 ENVIRONMENT := $(if $(filter .venv,$(VENV)),.venv/ready)
 export PYTHONPATH := $(CURDIR)/src
 
-.PHONY: test test-slow opinfo fuzz fuzz-asan demo bench plans bench-packages lint format build clean
+.PHONY: test test-slow opinfo fuzz fuzz-asan demo bench plans cliffs bench-packages lint format build clean
 
 # OpenMP threads that spin while they wait make processes that share cores many times slower.
 test: build
@@ -39,6 +39,10 @@ bench: build $(ENVIRONMENT:ready=ready-to-bench)
 
 plans: build $(ENVIRONMENT:ready=ready-to-bench)
 	$(BIN)/python -m benchmarks.plans $(ARGS)
+
+cliffs: build
+	mkdir -p build
+	$(BIN)/python -m benchmarks.cliffs build/cliffs.jsonl $(ARGS)
 
 bench-packages: build
 	$(BIN)/python -m benchmarks.packages $(ARGS)

@@ -7,8 +7,8 @@ import torch
 SLACK = 3  # times eager's own error
 
 # Eager can be exact by luck, above all for a scalar, so this share of a result's magnitude is
-# always allowed: one rounding of bfloat16, or a few of float32.
-ROUNDING = {torch.bfloat16: 2**-8, torch.float32: 2**-20}
+# always allowed: one rounding of a 16-bit float, or a few of float32.
+ROUNDING = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 2**-20}
 
 # The first sees a small error in many elements, the second a large error in a few.
 NORMS = {

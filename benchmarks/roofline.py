@@ -16,8 +16,6 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm")
 
 def peaks(device):
     """Bytes a second of a copy, and FLOPs a second of a large product in each dtype."""
-    source = torch.ones(COPY_BYTES // 4, device=device)
-    copy = functools.partial(torch.zeros_like(source).copy_, source)
     side = 8192 if device == "cuda" else 2048
     a, b = torch.randn(2, side, side, device=device)
     products = {torch.float32: functools.partial(torch.mm, a, b.t())}
@@ -29,7 +27,13 @@ def peaks(device):
             torch._scaled_mm, a.to(fp8), b.to(fp8).t(), one, one, out_dtype=torch.bfloat16
         )
     rates = {str(dtype): _rate(2 * side**3, call, device) for dtype, call in products.items()}
-    return rates | {"bytes": _rate(2 * COPY_BYTES, copy, device)}
+    return rates | {"bytes": copy_rate(device)}
+
+
+def copy_rate(device):
+    """Bytes a second, read and written."""
+    source = torch.ones(COPY_BYTES // 4, device=device)
+    return _rate(2 * COPY_BYTES, functools.partial(torch.zeros_like(source).copy_, source), device)
 
 
 def _rate(work, call, device):

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 
 import braze
-from benchmarks import chart, headline, processes, records, roofline, runner
+from benchmarks import chart, cliffs, headline, processes, records, roofline, runner
 from benchmarks.__main__ import parse, plan
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import BASE, Call
 from benchmarks.field import FIELD, WORKLOADS
+from benchmarks.patterns import KINDS, Draw
 from benchmarks.worker import costliest
 
 
@@ -169,3 +170,24 @@ def test_an_engine_that_fails_does_not_stop_another(tmp_path, monkeypatch):
     assert "this tree is broken" in base["error"] and base["source"] == str(broken)
     assert ours["finished"] and ours["mismatches"] == [] and ours["call_us"] > 0
     assert ours["counts"] == {"bytes": 4096 * 768 * 4}
+
+
+def test_a_draw_of_patterns_has_every_kind_and_depends_on_its_seed_alone():
+    def draw(seed):
+        return [cliffs.drawn(seed, k, 64 << 20, "meta") for k in range(len(KINDS))]
+
+    first = draw(0)
+    assert sorted(pattern.kind for pattern in first) == sorted(KINDS)
+    assert all(pattern.args[0].nbytes >= 64 << 20 for pattern in first)
+    assert list(map(str, first)) == list(map(str, draw(0))) != list(map(str, draw(1)))
+
+
+def test_a_pattern_is_checked_with_its_own_dropout_and_its_bytes_are_counted():
+    fn, _ = KINDS["softmax_dropout"].make(Draw(0, 1, "meta"))
+    x = torch.randn(8, 64, requires_grad=True)
+    pattern = cliffs.Pattern("softmax_dropout", fn, [x], True, False)
+    upstream = cliffs.upstream_of(fn, [x])
+    y, kept, gradient = found = cliffs.results(fn, [x], upstream)
+    assert not cliffs.errors(pattern, upstream, found)
+    assert cliffs.errors(pattern, upstream, [y, kept, gradient * 1.001])
+    assert cliffs.fewest_bytes(pattern, upstream, found) == 5 * x.nbytes + kept.nbytes
