@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import REAL, check, each_dtype, raises_like_eager
-from harness import HALVES, randn, sample
+from harness import HALVES, Engine, randn, sample
+
+from braze import Report
+from braze.lower import segments
 
 WRITES = [
     lambda x, y, rows, ids: x.index_put((rows,), y),
@@ -100,3 +103,112 @@ def test_an_embedding_gradient_on_a_gpu_ignores_the_order_of_tokens(engine, rows
 def test_one_hot(engine):
     ids = torch.randint(5, (7,))
     engine.matches_eager(lambda ids: F.one_hot(ids, 5), ids, fallbacks=["aten._assert_async.msg"])
+
+
+@pytest.fixture
+def always_sorts(monkeypatch):
+    """In several chunks, as large scatters are."""
+    monkeypatch.setattr(segments, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(segments, "SHORTEST_CHUNK", 4)
+    monkeypatch.setattr(segments, "COMPARISONS_PER_ELEMENT", math.inf)
+    monkeypatch.setattr(segments, "MANY_SLICES", 0)
+
+
+def is_sorted(report):
+    sources = [kernel.source for kernel in report.kernels]
+    adds_floats = any("atomic_add" in source and "tl.float" in source for source in sources)
+    return any("loop_unroll_factor" in source for source in sources) and not adds_floats
+
+
+def crowded(count, rows):
+    """Row 2 gets several whole blocks of the updates, and the last row none."""
+    return torch.where(torch.rand(count) < 0.6, 2, torch.randint(rows - 1, (count,)))
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order and any dtype."""
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+SORTED = {
+    "rows": lambda x, y, ids: x.index_put((ids - 6,), y, accumulate=True),
+    "columns": lambda x, y, ids: torch.ops.aten.index_put(x.T, [None, ids], y.T, True),
+    "pairs": lambda x, y, ids: x.view(2, 3, -1).index_put((ids // 3, ids % 3), y[:1], True),
+    "read by a sum": lambda x, y, ids: x.index_put((ids,), y.abs(), True).sum(1),
+    "embedding": lambda x, y, ids: x + torch.ops.aten.embedding_dense_backward(y, ids, 6, 1, False),
+}
+
+
+@pytest.mark.parametrize("form", SORTED)
+def test_wide_updates_are_sorted_and_not_added_atomically(gpu, always_sorts, form):
+    x, y = whole_numbers(6, 8), whole_numbers(70, 8)
+    y[0, 0], y[1, 1] = math.inf, math.nan
+    assert is_sorted(gpu.matches_eager(SORTED[form], x, y, crowded(70, 6)))
+
+
+@each_dtype(torch.bfloat16, torch.float64)
+def test_sorted_updates_of_symbolic_sizes(gpu, always_sorts, dtype):
+    def call(rows, count, width):
+        x, y = (whole_numbers(n, width, dtype=dtype) for n in (rows, count))
+        return x, y, crowded(count, rows)
+
+    later = [call(4, 3, 5), call(9, 50, 3)]
+    assert is_sorted(gpu.matches_eager(add_rows, *call(5, 20, 8), then=later, dynamic=True))
+
+
+def add_rows(x, y, ids):
+    return x.index_put((ids,), y, accumulate=True)
+
+
+def test_a_row_with_no_sorted_update_keeps_its_sign(gpu, always_sorts):
+    args = gpu.copies((-torch.zeros(3, 8), torch.ones(4, 8), torch.tensor([0, 2, 0, 0])))
+    assert gpu.compile(add_rows)(*args)[:, 0].signbit().tolist() == [False, True, False]
+
+
+def test_a_sorted_index_out_of_range_raises(always_sorts):
+    args = randn(3, 8), randn(4, 8), torch.tensor([0, 3, 0, 0])
+    raises_like_eager(Engine("interpreter"), add_rows, *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "count", "width"),
+    [(4, 9000, 768), (50257, 5000, 1000), (3000, 70001, 64), (4096, 4096, 257)],
+)
+def test_large_sorted_sums_are_accurate_and_repeat(rows, count, width):
+    args = [x.cuda() for x in (randn(rows, width), randn(count, width), crowded(count, rows))]
+    graphs = []
+    compiled = Engine("cuda").compile(add_rows, graphs)
+    exact = add_rows(args[0].double(), args[1].double(), args[2])
+    got, want = compiled(*args), add_rows(*args)
+    assert is_sorted(Report.of(graphs))
+    assert (got - exact).norm() <= 1.1 * (want - exact).norm()
+    assert all(torch.equal(got, compiled(*args)) for _ in range(3))
+
+
+def picked(logits, targets):
+    return logits.log_softmax(-1).gather(-1, targets[..., None])
+
+
+def test_the_gradient_of_one_picked_element_is_never_stored(engine):
+    report = engine.matches_eager(picked, randn(2, 3, 40, grad=True), torch.randint(40, (2, 3)))
+    (backward,) = (kernel for kernel in report.kernels if kernel.phase == "backward")
+    assert "atomic" not in backward.source and backward.bytes < 2.2 * 2 * 3 * 40 * 4
+
+
+ONE_HOT = [
+    lambda y, ids: torch.zeros(4, 5, device=y.device).scatter(1, ids[:, None], y),
+    lambda y, ids: torch.full_like(y, 2).scatter_add(0, ids.new_ones(1, 5), y),
+    lambda y, ids: torch.zeros_like(y, dtype=torch.bool).scatter(-1, ids[:, None], True),
+    lambda y, ids: torch.ones_like(y).scatter_add(1, ids[:3, None], y),
+    lambda y, ids: torch.ones_like(y[:, :1]).scatter_add(1, ids[:, None] // 5, y),
+]
+
+
+def test_one_update_for_each_line_of_a_constant(engine):
+    check(engine, ONE_HOT, randn(4, 5), torch.randint(5, (4,)))
+
+
+@pytest.mark.parametrize("op", [0, 4])
+def test_a_lone_update_out_of_range_raises(cpu, op):
+    raises_like_eager(cpu, lambda *args: ONE_HOT[op](*args)[0], randn(4, 5), torch.arange(4) * 2)

@@ -27,7 +27,7 @@ def split_reductions(plan: Plan, targets: Targets) -> Plan:
     """The chunks depend on the sizes and the device alone, so results are repeatable."""
     steps: list[Launch | Call] = []
     for step in plan.steps:
-        if isinstance(step, Call) or step.kernel.dots:
+        if isinstance(step, Call) or step.kernel.dots or step.kernel.ragged is not None:
             steps.append(step)
         else:
             steps += map(step.running, _in_rounds(step.kernel, targets(step.device)))

@@ -12,7 +12,7 @@ from braze.fuse.frames import DIFFERENT_AXES, Frame, frame_of, unified
 from braze.fuse.fuser import Fuser, Place
 from braze.fuse.ordering import VISIT_BUDGET
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, Load, Value
+from braze.ir.expr import Expr, Load, Ragged, Value
 from braze.ir.graph import Graph, Stage
 from braze.ir.kernel import Kernel, Launch, planned, runs_across_rows, traffic, volume
 from braze.ir.plan import Plan
@@ -135,6 +135,8 @@ class _Queue:
         scatters = (member.stage.store.scatters for member in frame.members)
         if target.traits.keeps_order and frame.folded and any(scatters):
             return "threads cannot share a scatter, so it would slow the reduction"
+        if _prolongs_ragged_loop(frame):
+            return "a sum whose length depends on data has a loop of its own"
         if frame.mixes_orders:
             totals = sum(bool(member.folded) for member in frame.members if member.mix_order)
             if not target.reductions.holds_totals(frame.folded, totals):
@@ -166,6 +168,12 @@ class _Queue:
                 stores.append(store)
         origins = dict.fromkeys(o for member in frame.members for o in member.stage.origins)
         return Launch((Kernel(frame.rows, frame.folded, tuple(stores)),), tuple(origins))
+
+
+def _prolongs_ragged_loop(frame: Frame) -> bool:
+    sweeping = [m for m in frame.members if m.folded or not m.axes.isdisjoint(frame.folded)]
+    nodes = (node for member in sweeping if member.folded for node in member.stage.nodes)
+    return len(sweeping) > 1 and any(isinstance(node, Ragged) for node in nodes)
 
 
 def _runs_across(frame: Frame) -> bool:

@@ -210,6 +210,22 @@ class Reduce(Fold):
         self._derive(arg.type, arg, bound=over)
 
 
+class Ragged(Reduce):
+    """A total whose terms from `count` on are the identity, so that its loop may stop there."""
+
+    count: Expr
+
+    def __init__(self, monoid: Monoid, over: tuple[Axis, ...], arg: Expr, count: Expr) -> None:
+        super().__init__(monoid, over, arg)
+        self._derive(arg.type, arg, count, bound=over)
+        vars(self).update(count=count)
+
+    @staticmethod
+    def sum(axis: Axis, count: Expr, term: Expr) -> Ragged:
+        """Of the first `count` terms along `axis`, which has at least so many."""
+        return Ragged(SUM, (axis,), where(index(axis, count.type) < count, term, 0), count)
+
+
 class Dot(Reduce):
     """A sum of products, found a tile at a time. `dtype` holds both `factors` exactly.
 

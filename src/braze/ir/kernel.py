@@ -11,7 +11,7 @@ import torch
 
 from braze import sizes
 from braze.interning import derived
-from braze.ir.expr import Dot, Expr, Load, Reduce, Scan, Scores, Value, axes_of
+from braze.ir.expr import Dot, Expr, Fold, Load, Ragged, Reduce, Scan, Scores, Value, axes_of
 from braze.ir.origin import Origin
 from braze.ir.store import Store
 from braze.ir.template import Template
@@ -178,6 +178,13 @@ class Kernel:
         """Whether it sweeps a row again after a reduction has finished."""
         wide = [root for store in self.stores if self.is_wide(store) for root in store.roots]
         return max(self.passes.values()) > 1 or any(self.passes[root] for root in wide)
+
+    @derived
+    def ragged(self) -> Ragged | None:
+        """Its fold, if that is ragged and nothing else needs the folded axis."""
+        folds = [node for node in self.nodes if isinstance(node, Fold)]
+        is_alone = len(folds) == len(self.folded) == 1 and not any(map(self.is_wide, self.stores))
+        return folds[0] if is_alone and isinstance(folds[0], Ragged) else None
 
     @derived
     def mix_order(self) -> list[Reduce]:

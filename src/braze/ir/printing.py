@@ -80,7 +80,7 @@ class _Names(dict[Expr, str]):
         if isinstance(node, Fold):
             name = name if isinstance(node, Dot) else f"{name} {node.monoid.name}"
             name += f" over {_list(node.over)} "
-            args = node.factors if isinstance(node, Dot) else (node.arg,)
+            args = node.factors if isinstance(node, Dot) else node.operands
         return f"{node.op.name if isinstance(node, Apply) else name}({_list(map(self.of, args))})"
 
     def of(self, node: Expr) -> str:

@@ -7,7 +7,20 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Check, Dot, Expr, Fold, Index, Load, Reduce, Scan, Scores, Test
+from braze.ir.expr import (
+    Apply,
+    Check,
+    Dot,
+    Expr,
+    Fold,
+    Index,
+    Load,
+    Ragged,
+    Reduce,
+    Scan,
+    Scores,
+    Test,
+)
 from braze.ir.ops import CHEAP
 from braze.ir.types import FORMATS
 from braze.sizes import Axis, Leaf, Size
@@ -104,6 +117,8 @@ class Rewriter:
             if isinstance(node, Scores):
                 return Scores(self.axes(node.over), left, right, node.dtype, self.axes(node.plane))
             return Dot(self.axes(node.over), left, right, node.dtype, node.is_fast)
+        if isinstance(node, Ragged) and len(over := self.axes(node.over)) == 1:
+            return Ragged(node.monoid, over, done[node.arg], done[node.count])
         if isinstance(node, Fold):
             kind = Reduce if isinstance(node, Reduce) else Scan
             return kind(node.monoid, self.axes(node.over), done[node.arg])

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 import torch
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Expr, apply
+from braze.ir.expr import Const, Expr, Load, apply
+from braze.ir.graph import Stage
 from braze.ir.ops import MAX, MIN, SUM, Monoid
 from braze.ir.types import DTYPES, F32, F64, I32, I64, type_of
+from braze.ir.walk import still_checked
 from braze.lower.builder import (
+    RECENT,
     Builder,
     Coords,
     Formula,
@@ -33,13 +35,12 @@ from braze.lower.elementwise import element
 from braze.lower.indexing import BAD_INDEX, BAD_POSITION, BAD_ROW, advanced_index, at_least_1d
 from braze.lower.patches import CHANNELS_LAST
 from braze.lower.pointwise import floor_divide, is_nan
+from braze.lower.segments import Slices, Update, sorted_sum
 from braze.lower.shapes import broadcast, require_shape
 from braze.sizes import Size
 
 aten = torch.ops.aten
 RULES = Rules()
-
-Update: TypeAlias = Callable[[Coords], tuple[Shape, Expr, Expr]]
 
 
 def _overwritten(b: Builder, base: View, shape: Shape, update: Update) -> View:
@@ -58,6 +59,9 @@ def accumulated(b: Builder, base: View, shape: Shape, update: Update, *, repeata
     repeatable |= torch.are_deterministic_algorithms_enabled()
     if b.traits.keeps_order or not (repeatable and base.type.is_float):
         return b.scatter(b.compute(base.shape, base.at, DTYPES[base.type]), shape, update, SUM)
+    slices = Slices.of(base.shape, shape, update)
+    if slices.is_worth_sorting:
+        return sorted_sum(b, base, slices)
     if base.type is F64:
         raise Unsupported("there is no wider type in which to add float64 exactly")
     total = _exact_sum(b, base.shape, shape, update)
@@ -145,15 +149,42 @@ def _along(x: View, dim: int, ids: View, source: View | Scalar) -> Update:
     return update
 
 
+def _is_one_hot(b: Builder, x: View, dim: int, ids: View) -> bool:
+    """Whether each line along `dim` gets one update, and `x` is a constant that was just made.
+
+    Any other `x` may be an input such as a cache, of which only the updates should be written.
+    """
+    stages = (step for step in b.steps[-RECENT:] if isinstance(step, Stage))
+    fills = {s.store.out for s in stages if s.is_dense and isinstance(s.store.body, Const)}
+    is_filled = isinstance(x.element, Load) and x.element.value in fills
+    return is_filled and ids.shape == replaced(x.shape, dim % x.ndim, 1)
+
+
+def _one_hot(x: View, dim: int, update: Update, *, adds: bool) -> View:
+    """The scatter as a pointwise formula, which its readers can compute for themselves."""
+    dim %= x.ndim
+
+    def updated(i: Coords) -> Expr:
+        place, new, _ = update(replaced(i, dim, 0))
+        chosen = ex.where(ex.same(i[dim], place[dim]), x.at(i) + new if adds else new, x.at(i))
+        return still_checked(chosen, place)
+
+    return lazy(x.shape, updated)
+
+
 @RULES.lowers(aten.scatter.src, aten.scatter.value)
 def scatter(b: Builder, x: View, dim: int, ids: View, source: View | Scalar) -> View:
     x, ids = at_least_1d(x), at_least_1d(ids)
+    if _is_one_hot(b, x, dim, ids):
+        return _one_hot(x, dim, _along(x, dim, ids, source), adds=False)
     return _overwritten(b, x, ids.shape, _along(x, dim, ids, source))
 
 
 @RULES.lowers(aten.scatter_add.default)
 def scatter_add(b: Builder, x: View, dim: int, ids: View, source: View) -> View:
     x, ids = at_least_1d(x), at_least_1d(ids)
+    if x.dtype is not torch.bool and _is_one_hot(b, x, dim, ids):
+        return _one_hot(x, dim, _along(x, dim, ids, source), adds=True)
     return accumulated(b, x, ids.shape, _along(x, dim, ids, source), repeatable=False)
 
 
@@ -253,8 +284,8 @@ def index_fill(b: Builder, x: View, dim: int, ids: View, fill: View | Scalar) ->
 @RULES.lowers(aten.embedding_dense_backward.default)
 def embedding_backward(
     b: Builder, grad: View, ids: View, rows: Size, padding: Size, by_frequency: bool
-) -> Formula:
-    """Sums into one slot per token, where tokens are fewer than rows; the rest stays zero."""
+) -> Result:
+    """Atomics sum into one slot per token, where tokens are fewer than rows."""
     if by_frequency:
         raise Unsupported("it scales by frequency")
     tokens, width, type = ids.numel, grad.shape[-1], type_of(b.like.dtype)
@@ -263,16 +294,21 @@ def embedding_backward(
     def row(token: Size) -> Size:
         return checked(ids.at([token]), rows, BAD_ROW)
 
-    def summed(slots: Size, slot: Callable[[Size], Size]) -> View:
-        def update(i: Coords) -> tuple[Shape, Expr, Expr]:
-            counts = apply("ne", ex.cast(ids.at(i[:1]), I64), ex.index(padding))
-            return (slot(row(i[0])), i[1]), grad.at(i), counts
+    def update(
+        i: Coords, slot: Callable[[Size], Size] = lambda row: row
+    ) -> tuple[Shape, Expr, Expr]:
+        counts = apply("ne", ex.cast(ids.at(i[:1]), I64), ex.index(padding))
+        return (slot(row(i[0])), i[1]), grad.at(i), counts
 
-        zeros = lazy([slots, width], lambda i: ex.const(0, type))
+    def summed(slots: Size, update: Update) -> View:
+        zeros = View((slots, width), b.like.dtype, ex.const(0, type))
         return accumulated(b, zeros, grad.shape, update, repeatable=True)
 
-    if sizes.hint(tokens) * 2 > sizes.hint(rows):
-        return summed(rows, lambda row: row).at
+    sorts = (
+        not b.traits.keeps_order and Slices.of(b.like.shape, grad.shape, update).is_worth_sorting
+    )
+    if sorts or sizes.hint(tokens) * 2 > sizes.hint(rows):
+        return summed(rows, update)
     unused = b.compute([rows], lambda i: ex.index(tokens))
     first = b.scatter(unused, [tokens], lambda i: ([row(i[0])], ex.index(i[0]), ex.TRUE), MIN)
 
@@ -280,7 +316,7 @@ def embedding_backward(
     def slot(row: Size) -> Size:
         return ex.lookup(apply("min", first.at([row]), ex.index(tokens - 1)), tokens)
 
-    sums = summed(tokens, slot)
+    sums = summed(tokens, functools.partial(update, slot=slot))
 
     def dense(i: Coords) -> Expr:
         used = first.at(i[:1]) < ex.index(tokens)

@@ -79,6 +79,8 @@ class _Tiler(Nest):
             with self._loops(inner):
                 self._bodies[-1].extend(map(Begin, kernel.mix_order))
         with self._loops([span for span in spans if span not in inner]):
+            if kernel.ragged is not None:
+                self._compute([kernel.ragged.count], len(self._bodies) - 1)
             if self._schedule.prefetches and not sweeps:
                 self._bodies[-1].extend(self._runs_ahead(spans[-1].axis))
             for k, (folds, wide) in enumerate(sweeps):

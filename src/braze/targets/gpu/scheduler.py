@@ -36,6 +36,9 @@ def schedules(binding: Binding, gpu: Gpu) -> Iterator[GpuSchedule]:
     if binding.kernel.template is not None:
         yield product_schedule(binding.kernel, gpu, likely_multiples(binding))
         return
+    if binding.kernel.ragged is not None:
+        yield _ragged(binding.kernel, gpu, likely_multiples(binding))
+        return
     plane, first = _preferred(binding.kernel, gpu, likely_multiples(binding))
     yield _scheduled(plane, first)
     if plane.inner is None:
@@ -44,6 +47,13 @@ def schedules(binding: Binding, gpu: Gpu) -> Iterator[GpuSchedule]:
     if plane.is_skewed:
         plain = replace(plane, group=1, origin=0)
         yield from (_scheduled(plain, each) for each in near(plane, first, gpu))
+
+
+def _ragged(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> GpuSchedule:
+    """It is tiled as a pointwise kernel, and each thread takes its terms one after another."""
+    points = _scheduled(*for_points(replace(kernel, folded=()), gpu, multiples))
+    (axis,), folding = kernel.folded, replace(points.kernel, folded=kernel.folded)
+    return replace(points, kernel=folding, spans=(*points.spans, Span(axis, 1, axis.extent)))
 
 
 def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[Plane, Tiling]:

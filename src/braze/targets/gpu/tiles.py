@@ -27,6 +27,8 @@ from braze.tile.text import Text, spell_size
 
 TYPES = {BOOL: "tl.int1", I32: "tl.int32", I64: "tl.int64", F32: "tl.float32", F64: "tl.float64"}
 
+RAGGED_UNROLLING = 4  # steps whose loads are under way together
+
 _ELEMENTS = {torch.bool: "uint8", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 
 _FUNCTIONS = {
@@ -84,6 +86,12 @@ class Tiles:
     def loop_header(self, loop: Loop) -> tuple[str, str]:
         """The line that opens `loop`, and where the tile of each step starts."""
         axis, tile, stages = loop.span.axis, loop.span.tile, self.schedule.stages
+        if (fold := self.schedule.kernel.ragged) is not None and axis in fold.over:
+            count = self._text.name(fold.count)
+            count = f"tl.max({count})" if self.shape(fold.count.axes) else count
+            end = f"tl.minimum({count}, {axis}_end).to({TYPES[self.index_type]})"
+            steps = f"tl.range({axis}_start, {end}, loop_unroll_factor={RAGGED_UNROLLING})"
+            return f"for {axis}_step in {steps}:", f"{axis}_step"
         steps = f"{axis}_start, {axis}_end, {tile}"
         ahead = stages > 1 and not self.schedule.multiplies  # which is loaded ahead unasked
         steps = f"tl.range({steps}, num_stages={stages})" if ahead else f"range({steps})"
