@@ -30,6 +30,7 @@ from braze.frontend import checkpoints, nodes
 from braze.frontend.phases import Phase
 from braze.frontend.tracing import autograd, recording
 from braze.ir.kernel import Launch
+from braze.lower import RULES
 from braze.memory.footprint import live_bytes
 from braze.pipeline import compile_graph
 from braze.targets.cpu.target import CpuTarget
@@ -65,7 +66,7 @@ def trace(name, device):
         try:
             return recording.trace(module, inputs, keep).function(module)
         except recording.NotPlain:
-            return autograd.trace(module, inputs, keep).function(module)
+            return autograd.trace(module, inputs, keep, RULES).function(module)
 
     call = Call(name, device)
     ENGINES["tracing"] = functools.partial(torch.compile, backend=backend)

@@ -17,6 +17,7 @@ from braze.frontend import hints, overrides, weights
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.tracing import autograd, recording
 from braze.frontend.tracing.traced import Traced
+from braze.lower import RULES
 from braze.options import Options
 from braze.pipeline import Compiled, collector_paused, compile_graph, native_target
 from braze.progress import waiting
@@ -89,5 +90,5 @@ def compile_module(
     except recording.NotPlain as reason:
         log.debug("AOTAutograd traces this graph, since %s", reason)
     return autograd.trace(
-        module, inputs, compile_phase, eager_random=options.eager_random, storable=storable
+        module, inputs, compile_phase, RULES, eager_random=options.eager_random, storable=storable
     )

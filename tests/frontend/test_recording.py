@@ -179,7 +179,7 @@ def test_it_finds_the_ops_and_the_lines_that_autograd_finds(native, mode):
 
     def backend(module, inputs):
         note(recording.record(module, inputs))
-        autograd.trace(module, inputs, note)
+        autograd.trace(module, inputs, note, ())
         return module
 
     with mode():

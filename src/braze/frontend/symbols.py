@@ -86,6 +86,16 @@ _KEYS: dict[type, str] = {
 }
 
 
+def size_hint(size: Any) -> int:
+    """What `size` was in the traced call. Unlike `int`, this adds no guard."""
+    if isinstance(size, int):
+        return size
+    if size.node.is_nested_int():
+        return UNKNOWN_SIZE_HINT
+    example = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(example) if example.is_Integer else UNKNOWN_SIZE_HINT
+
+
 class Symbols:
     """The symbols of one graph.
 

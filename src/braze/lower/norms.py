@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from braze import sizes
+from braze.frontend.tracing import statistics
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import MAX, SUM
@@ -258,9 +260,9 @@ def group_norm(
     x, per_channel = x.reshaped(shape), (*shape[1:3], 1)
     mean, variance = _group_moments(b, x) if by_channel else moments(b, x, (2, 3))
     rstd = _inverse_deviation(b, variance, eps)
-    statistics = (_for_each_channel(b, x, each) if by_channel else each for each in (mean, rstd))
+    spread = (_for_each_channel(b, x, each) if by_channel else each for each in (mean, rstd))
     y = _affine(
-        _standardised(x, *statistics), _reshaped(weight, per_channel), _reshaped(bias, per_channel)
+        _standardised(x, *spread), _reshaped(weight, per_channel), _reshaped(bias, per_channel)
     )
     return _as_traced(b, [y, mean, rstd])
 
@@ -374,6 +376,24 @@ def batch_norm_without_statistics(
     return batch_norm(b, x, weight, bias, None, None, True, *args)
 
 
+@RULES.lowers(statistics.normalised)
+def normalised(
+    b: Builder, x: View, mean: View, rstd: View, weight: View | None, bias: View | None, kind: str
+) -> Sequence[Result]:
+    """A norm's result once more, in the backward pass. It must equal the first, bit for bit."""
+    if kind == "batch":
+        mean, rstd, weight, bias = _by_channel(x, mean, rstd, weight, bias)
+    elif kind == "group":
+        shape = _grouped(*x.shape[:2], sizes.product(x.shape[2:]), mean.shape[1])
+        by_channel, x = _has_channels_last(b, x), x.reshaped(shape)
+        mean, rstd = (each.reshaped((*shape[:2], 1, 1)) for each in (mean, rstd))
+        mean, rstd = (
+            _for_each_channel(b, x, each) if by_channel else each for each in (mean, rstd)
+        )
+        weight, bias = (_reshaped(each, (*shape[1:3], 1)) for each in (weight, bias))
+    return _as_traced(b, [_affine(_standardised(x, mean, rstd), weight, bias)])
+
+
 @RULES.lowers(aten.native_batch_norm_backward.default)
 def batch_norm_backward(
     b: Builder,
@@ -388,8 +408,8 @@ def batch_norm_backward(
     eps: Scalar,
     *_: Any,
 ) -> Sequence[Result]:
-    statistics = (saved_mean, saved_rstd) if training else (running_mean, running_var)
-    weight, mean, spread = _by_channel(x, weight, *statistics)
+    known = (saved_mean, saved_rstd) if training else (running_mean, running_var)
+    weight, mean, spread = _by_channel(x, weight, *known)
     wide = lazy(spread.shape, lambda i: ex.cast(spread.at(i), x.type))
     rstd = wide if training else _inverse_deviation(b, wide, eps)
     unit, dims = _standardised(x, mean, rstd), _other_dims(x, 1)

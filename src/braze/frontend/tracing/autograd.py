@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -54,11 +54,15 @@ def trace(
     module: GraphModule,
     inputs: Sequence[Any],
     compiler: Compiler,
+    lowered: Container[Any],
     *,
     eager_random: bool = False,
     storable: bool = False,
 ) -> Wrapped:
-    """Only with `storable` can the result be pickled, which takes some time to prepare."""
+    """`lowered` holds the ops that the compiler fuses, and so can recompute at no cost.
+
+    Only with `storable` can the result be pickled, which takes some time to prepare.
+    """
     written_later: set[int] = set()
 
     def compile_graph(phase: Phase, graph: GraphModule, example_inputs: Any) -> Any:
@@ -86,7 +90,7 @@ def trace(
         fw_compiler=functools.partial(compile_graph, Phase.FORWARD),
         bw_compiler=functools.partial(compile_graph, Phase.BACKWARD),
         inference_compiler=functools.partial(compile_graph, Phase.INFERENCE),
-        partition_fn=functools.partial(partition, eager_random=eager_random),
+        partition_fn=functools.partial(partition, lowered=lowered, eager_random=eager_random),
         decompositions={
             **WITH_EAGERS_STRIDES,
             **fake_kernels.WITH_EAGERS_DTYPES,

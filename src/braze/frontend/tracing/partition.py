@@ -1,39 +1,35 @@
-"""Cuts a joint graph into forward and backward, saving as few bytes as torch's min-cut finds."""
+"""Cuts a joint graph into forward and backward, where `recompute.py` finds that cheapest."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import Graph, GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.fx import Graph, GraphModule
 
 from braze.frontend import checkpoints, nodes
 from braze.frontend.attention import note_boolean_masks
 from braze.frontend.corrections.gradients import mark_written_in_backward
 from braze.frontend.tracing.passes import run_passes
+from braze.frontend.tracing.recompute import mark_recomputed
 from braze.frontend.tracing.saved import save_channels_last
+from braze.frontend.tracing.statistics import restore_norms
 
 aten = torch.ops.aten
 
-_NORM_GRADIENTS = (
-    aten.native_layer_norm_backward.default,
-    aten.native_group_norm_backward.default,
-    aten.native_batch_norm_backward.default,
-    aten._fused_rms_norm_backward.default,
-)
-
 
 def partition(
-    joint: GraphModule, inputs: Any, *, eager_random: bool, **kwargs: Any
+    joint: GraphModule, inputs: Any, *, lowered: Container[Any], eager_random: bool, **kwargs: Any
 ) -> tuple[GraphModule, GraphModule]:
     _drop_detaches(joint.graph)
     run_passes(joint)
     note_boolean_masks(joint.graph)
-    _recompute_log_probabilities(joint.graph)
-    _recompute_widenings(joint.graph)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
+    bans = not _has_budget(joint.graph)
+    mark_recomputed(joint.graph, kwargs["num_fwd_outputs"], lowered, bans=bans)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
     checkpoints.refuse_redrawing(backward)
     mark_written_in_backward(forward.graph, backward.graph)
@@ -43,6 +39,7 @@ def partition(
     for node in backward.graph.nodes:
         if node.op == "call_function" and node.name in computed:
             node.meta[nodes.RECOMPUTED] = computed[node.name].meta[nodes.RECOMPUTED] = True
+    restore_norms(forward.graph)
     save_channels_last(forward, backward)
     return forward, backward
 
@@ -55,26 +52,8 @@ def _drop_detaches(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _recompute_log_probabilities(graph: Graph) -> None:
-    """Min-cut takes the operand of `nll_loss` to be in memory anyway, but braze never stores it."""
-    for loss in graph.find_nodes(op="call_function", target=aten.nll_loss_forward.default):
-        node = loss.args[0]
-        while (
-            isinstance(node, Node) and node.meta.get("original_aten") is aten._log_softmax.default
-        ):
-            _prefer_recomputing(node)
-            node = node.args[0]
-
-
-def _recompute_widenings(graph: Graph) -> None:
-    """Min-cut would save the wide copy that a norm reads, not knowing that the two fuse."""
-    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
-        wide, narrow = node.meta["val"], node.all_input_nodes[0].meta["val"]
-        widens = wide.device == narrow.device and wide.dtype.itemsize > narrow.dtype.itemsize
-        if widens and any(user.target in _NORM_GRADIENTS for user in node.users):
-            _prefer_recomputing(node)
-
-
-def _prefer_recomputing(node: Node) -> None:
-    node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-    node.meta.setdefault("ac_graph_id", 0)
+def _has_budget(joint: Graph) -> bool:
+    """Whether the user has asked torch's partitioner to recompute more, though that takes time."""
+    notes = (key for node in joint.nodes for key in (*node.meta, *node.meta.get("custom", ())))
+    is_asked = config.activation_memory_budget < 1 or config.aggressive_recomputation
+    return is_asked or any(str(key).endswith("memory_budget") for key in notes)

@@ -1,0 +1,137 @@
+"""What the forward pass saves, and what the backward pass computes again."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn
+
+from braze.frontend.tracing.mincut import SOURCE, Network
+
+SUMS = {"rtol": 1e-4, "atol": 1e-4}
+HALF = {"rtol": 2e-2, "atol": 5e-2}
+
+
+def saved_by(engine, fn, *args, limits=SUMS, **settings):
+    """The bytes of each storage that is saved and is no input, once `fn` agrees with eager."""
+    compiled, saved = engine.compile(fn, **settings), []
+    engine.agree(compiled, fn, args, **limits)
+    args = engine.copies(args)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled(*args)
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+    return sorted(n for at, n in storages.items() if all(at != x.data_ptr() for x in args))
+
+
+def test_the_cut_is_the_cheapest_of_all():
+    def cost(edges, side):
+        return sum(n for (tail, head), n in edges.items() if tail not in side and head in side)
+
+    rng = random.Random(0)
+    for _ in range(200):
+        pairs = itertools.permutations(range(7), 2)
+        edges = {p: rng.choice([1, 2, 5, math.inf]) for p in pairs if rng.random() < 0.25}
+        edges |= {(SOURCE, k): rng.randint(0, 6) for k in range(7)}
+        network = Network()
+        for (tail, head), capacity in edges.items():
+            network.connect(tail, head, capacity)
+        sides = [{5, 6, *c} for n in range(6) for c in itertools.combinations(range(5), n)]
+        assert network.cut([5, 6]) == min(sides, key=lambda side: cost(edges, side))
+
+
+NORMS = {
+    "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+    "instance": lambda x, w, b: F.instance_norm(x),
+    "group": lambda x, w, b: F.group_norm(x, 2, w, b),
+    "layer": lambda x, w, b: F.layer_norm(x, (8,), w, b),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_what_lies_between_a_norm_and_its_activation_is_not_saved(native, name):
+    def fn(x, w, b):
+        return F.silu(NORMS[name](x, w, b))
+
+    x, w, b = randn(4, 8, 6, 8, grad=True), randn(8, grad=True), randn(8, grad=True)
+    assert sum(saved_by(native, fn, x, w, b, dynamic=name == "group")) <= x.nbytes / 4
+
+
+@pytest.mark.parametrize("name", ["batch", "group", "layer"])
+def test_a_recomputed_norm_equals_the_first_bit_for_bit(native, name):
+    def fn(x, w, b, gate):
+        return NORMS[name](x, w, b) * gate
+
+    x = randn(4, 8, 6, 8)
+    x = x.contiguous(memory_format=torch.channels_last) if name != "layer" else x
+    args = native.copies((x, randn(8), randn(8), torch.ones_like(x).requires_grad_()))
+    result = native.compile(fn)(*args)
+    assert torch.equal(*torch.autograd.grad(result, args[3], torch.ones_like(result)), result)
+
+
+def test_gathered_rows_are_gathered_again(native):
+    def messages(features, weights, source, target):
+        sent = features.index_select(0, source) * weights
+        return torch.zeros_like(features).index_add(0, target, sent)
+
+    edges = torch.randint(50, (600,)), torch.randint(50, (600,))
+    assert not saved_by(
+        native, messages, randn(50, 32, grad=True), randn(600, 1, grad=True), *edges
+    )
+
+
+def test_a_wide_softmax_saves_its_narrow_scores(native):
+    def fn(scores):
+        return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
+
+    scores = randn(16, 200, dtype=torch.bfloat16, grad=True)
+    assert saved_by(native, fn, scores, limits=HALF) == [16 * 4] * 2
+
+
+def test_padding_and_widening_are_not_saved(native):
+    def fn(x, y):
+        return F.pad(x.float(), (1, 3)) * F.pad(y.float().flip(0), (2, 2))
+
+    args = [randn(16, 60, dtype=torch.bfloat16, grad=True) for _ in range(2)]
+    assert not saved_by(native, fn, *args, limits=HALF)
+
+
+def test_no_kernel_runs_only_to_recompute_the_operand_of_a_product(cpu):
+    x, w = randn(64, 32, grad=True), randn(32, 32, grad=True)
+    assert saved_by(cpu, lambda x, w: F.gelu(x) @ w, x, w) == [x.nbytes]
+
+
+def test_a_residual_stream_is_not_summed_anew_from_every_layer(cpu):
+    def fn(x, w, scale):
+        for _ in range(6):
+            x = x + scale * (F.layer_norm(x, (32,)) @ w)
+        return x
+
+    x, w, scale = randn(64, 32, grad=True), randn(32, 32) / 8, randn(32, grad=True)
+    assert saved_by(cpu, fn, x, w, scale).count(x.nbytes) == 6 + 5  # the products, and the stream
+
+
+def test_a_mutated_input_is_not_copied_whole_to_recompute_from_a_part(cpu):
+    def fn(cache, w):
+        result = cache[:4].exp() * w
+        cache.add_(1)
+        return result
+
+    assert saved_by(cpu, fn, randn(400, 8), randn(8, grad=True)) == [4 * 8 * 4]
+
+
+@pytest.mark.gpu
+def test_attention_saves_shared_keys_once_and_no_mask(gpu):
+    def fn(q, k, v, lengths):
+        k, v = (x[:, :, None].expand(2, 2, 4, 512, 64).reshape(q.shape) for x in (k, v))
+        at = torch.arange(512, device=q.device)
+        mask = (at[:, None] >= at) & (at < lengths[:, None, None, None])
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    q, k, v = (randn(2, heads, 512, 64, dtype=torch.bfloat16, grad=True) for heads in (8, 2, 2))
+    limits = {"rtol": 5e-2, "atol": 2e-1}
+    saved = saved_by(gpu, fn, q, k, v, torch.tensor([512, 300]), limits=limits)
+    assert saved[-1] == q.nbytes  # the result
+    assert sum(saved[:-1]) < k.nbytes
