@@ -71,7 +71,11 @@ def _fits(plan: Plan, kernel: Kernel, store: Store, old: Value) -> bool:
     """Whether `store` writes each element of `old` just where the kernel last reads it.
 
     A chain stores what lies between its products before the second of them reads anything.
+    Beside other stores, one in place needs a barrier, and across that a persistent product could
+    load nothing ahead.
     """
+    if kernel.template is not None and kernel.template.tma and len(kernel.stores) > 1:
+        return False
     points = sizes.product(axis.extent for axis in store.axes)
     return (
         old.dtype is store.out.dtype
