@@ -17,6 +17,11 @@ def test_a_pointwise_chain_is_one_kernel(engine):
     assert len(report.kernels) == 1
 
 
+def test_a_costly_piece_of_a_slightly_larger_cat_is_not_stored(cpu):
+    x, y = randn(2048, 4096), randn(2048, 512)
+    assert len(cpu.matches_eager(lambda x, y: torch.cat([y, x.erf()], 1), x, y).kernels) == 1
+
+
 def test_siblings_share_a_kernel(engine):
     report = engine.matches_eager(lambda x: (x.exp(), x.sum(1), x.amax(1)), randn(9, 37))
     assert len(report.kernels) == 1

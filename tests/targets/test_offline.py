@@ -102,6 +102,26 @@ def test_a_loop_that_writes_in_place_still_loads_ahead():
     assert b"cp.async.cg" in first
 
 
+def test_a_persistent_product_with_several_results_still_loads_ahead():
+    def fn(x, w):
+        other = x @ w.T
+        y = x @ w + other
+        return y @ w, (y * other) @ w
+
+    args = sample(BF16, 4096, 512), sample(BF16, 512, 512)
+    tiles = {"matmul_provider": lambda *_: [Template(64, 64, 64, stages=3, tma=True)]}
+    kernels = build(hardware.H100, "ptx", fn, *args, **tiles)
+    assert {ptx.count(b"cp.async.bulk.tensor.2d.shared") for ptx in kernels} == {2 * 3}
+
+
+def test_a_thread_takes_few_elements_of_a_very_costly_formula():
+    def fn(x):
+        return sum((x * k).cos() for k in range(1, 7))
+
+    (ptx,) = build(hardware.H100, "ptx", fn, torch.empty(1 << 20, dtype=torch.float64))
+    assert ptx.count(b"st.global") == 1
+
+
 def test_contraction_is_off():
     (ptx,) = build(hardware.H100, "ptx", lambda x, y: x * y + x, randn(64), randn(64))
     assert b"mul.rn.f32" in ptx

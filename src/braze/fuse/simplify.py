@@ -25,6 +25,9 @@ MOST_ORIGINS = 2 * LARGEST_INLINED
 LARGEST_INDEX = 48  # divisions, remainders and extrema, counted as they would be spelled out
 RECOMPUTED_COST = 10  # instructions per element that each of several readers may repeat
 BROADCAST_COST = 2  # and that may be repeated for every element of a larger reader
+STORED_BYTE_COST = (
+    6  # under half of the instructions that an H100 runs while it writes and rereads one
+)
 
 
 @dataclass
@@ -205,7 +208,9 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, target: Target) 
     work = cost(node for node in stage.nodes if node.axes == axes)
     read = sum(min(n.value.bytes, volume(n.axes) * n.value.dtype.itemsize) for n in stage.loads)
     repeated = uses.points > volume(axes)
-    if repeated and work > BROADCAST_COST and work * uses.points > target.traits.launch_cost:
+    wasted = work * (uses.points - volume(axes))
+    is_costly = work > BROADCAST_COST and wasted > STORED_BYTE_COST * out.bytes
+    if is_costly and work * uses.points > target.traits.launch_cost:
         return False
     if repeated and not axes and work >= TRANSCENDENTAL:
         return False  # as for an optimizer's corrections, which then share one launch

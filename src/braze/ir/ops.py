@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from braze.ir.types import BOOL, F32, F64, I32, I64, Type
 
 FREE, CHEAP, SLOW, TRANSCENDENTAL = 0, 1, 6, 16  # roughly, instructions per element
+DOUBLE_SLOWDOWN = 8  # of a function that is slow or transcendental, in float64
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,8 +21,8 @@ from braze.ir.expr import (
     Scores,
     Test,
 )
-from braze.ir.ops import CHEAP
-from braze.ir.types import FORMATS
+from braze.ir.ops import CHEAP, DOUBLE_SLOWDOWN
+from braze.ir.types import F64, FORMATS
 from braze.sizes import Axis, Leaf, Size
 
 
@@ -51,10 +51,13 @@ def sizes_in(node: Expr) -> tuple[Size, ...]:
 
 def cost(nodes: Iterable[Expr]) -> int:
     """Roughly, the instructions that computing `nodes` takes per element."""
-    return sum(
-        node.op.cost if isinstance(node, Apply) else CHEAP * isinstance(node, Index | Test | Check)
-        for node in nodes
-    )
+    return sum(map(_cost, nodes))
+
+
+def _cost(node: Expr) -> int:
+    if not isinstance(node, Apply):
+        return CHEAP * isinstance(node, Index | Test | Check)
+    return node.op.cost * (DOUBLE_SLOWDOWN if node.type is F64 and node.op.cost > CHEAP else 1)
 
 
 class Rewriter:

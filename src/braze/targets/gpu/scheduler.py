@@ -13,6 +13,7 @@ from braze.ir.tile import Span
 from braze.sizes import Symbol
 from braze.targets.gpu.attention import attention_schedules
 from braze.targets.gpu.online import with_fewer_sweeps
+from braze.targets.gpu.pairs import along_pairs
 from braze.targets.gpu.plane import Plane, likely_multiples, peeled
 from braze.targets.gpu.products import product_schedule
 from braze.targets.gpu.schedule import GpuSchedule
@@ -58,7 +59,7 @@ def _ragged(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> GpuSched
 
 def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[Plane, Tiling]:
     if not kernel.folded:
-        return for_points(kernel, gpu, multiples)
+        return for_points(along_pairs(kernel), gpu, multiples)
     across = kernel.across_rows
     kernel = kernel.flattened(kernel.rows)
     plane = Plane(kernel, next(iter(kernel.rows), None), kernel.folded[0], multiples)

@@ -21,6 +21,7 @@ from braze.targets.gpu.online import with_fewer_sweeps
 from braze.targets.gpu.plane import Plane, peeled
 
 POINTWISE_BYTES = 4096  # of a tile of the largest operand
+POINTWISE_WORK = 1 << 18  # instructions of a tile; at four times that, ptxas spilled kilobytes
 ROW_TILE = 2048
 LOOP_TILE = 4096
 PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barriers
@@ -45,7 +46,8 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
     largest = max(kernel.accesses, key=lambda access: traffic(*access))[0]
     points = planned(kernel.rows, (), False)[0]
     size = POINTWISE_BYTES // min(max(largest.dtype.itemsize, 2), 4)
-    while size > 128 and points < size * gpu.cores:
+    work = cost(node for node in kernel.nodes if not node.axes.isdisjoint(kernel.rows[-1:]))
+    while size > 128 and (points < size * gpu.cores or size * work > POINTWISE_WORK):
         size //= 2
     if (outer := kernel.transposed_axis) is not None:
         inner = kernel.rows[-1]
