@@ -4,6 +4,7 @@ The executor is built again with its symbols looked up here first. CPU kernels a
 they were a GPU's. As on a GPU, captured work does not run, and a graph holds bare addresses.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -15,11 +16,14 @@ from ctypes import POINTER, byref, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from braze.frontend.corrections import dispatch
+from braze.ir.host import Invoke
 from braze.ir.program import Step
 from braze.memory import partitions, placement
-from braze.runtime import assemble, loader
+from braze.runtime import assemble, host, loader, shim
 from braze.targets.cpu.compiler import find_compiler
 
 LOOKUP = """
@@ -36,8 +40,13 @@ KERNEL = ctypes.CFUNCTYPE(c_int, POINTER(c_int64), c_int64, c_int64)
 WORD, OUT, INTS = c_int64, POINTER(c_int64), POINTER(c_int)
 FAILED = 999
 
+DTYPES = {
+    shim.dtype_code(dtype): dtype
+    for dtype in (torch.uint8, torch.int32, torch.int64, torch.float32, torch.complex64, torch.bool)
+}
 SYMBOLS = {}
 TORCH = loader.torch_library()
+KERNEL_NODE, COPY_NODE, HOST_MEMORY, DEVICE_MEMORY = 0, 1, 1, 2
 PRIMARY, GREEN, OTHER_GPUS = 1, 2, 3  # contexts
 
 
@@ -54,6 +63,10 @@ class LaunchConfig(ctypes.Structure):
         ("attributes", POINTER(LaunchAttribute)),
         ("count", c_int),
     )
+
+
+class CopyEnd(ctypes.Structure):
+    _fields_ = (("position", WORD * 4), ("memory_type", c_int), ("rest", WORD * 6))
 
 
 def symbol(name, *parameters):
@@ -76,6 +89,37 @@ class Thread(threading.local):
     device = 0  # torch's current one
 
 
+class Captured(TorchDispatchMode):
+    """Turns each op into work for a stream that is being captured."""
+
+    def __init__(self, driver):
+        super().__init__()
+        self.driver = driver
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        driver, operands = self.driver, (args, kwargs or {})
+        if op.is_view:
+            return op(*args, **operands[1])
+        if op is driver.refuses:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: bare(handle_of(x)), operands)
+        zeros = tree_map_only(torch.Tensor, torch.zeros_like, operands)
+        examples = None if op._schema.is_mutable else op(*zeros[0], **zeros[1])
+        results = tree_map_only(
+            torch.Tensor, lambda x: driver.allocate(x.shape, x.stride(), x.dtype), examples
+        )
+        targets = [bare(handle_of(x)) for x in tree_leaves(results) if x is not None]
+
+        def work():
+            found = (x for x in tree_leaves(op(*args, **kwargs)) if x is not None)
+            for target, source in zip(targets, found, strict=False):
+                target.copy_(source)
+
+        work.reads_the_host = op is driver.reads_the_host
+        driver.submit(driver.thread.stream, work)
+        return operands[0][0] if op._schema.is_mutable and op._schema.returns else results
+
+
 class Driver:
     present = None
 
@@ -85,7 +129,10 @@ class Driver:
         self.captures = {}  # the work so far, by stream
         self.graphs = {}
         self.blocks = defaultdict(list)  # by stream, pool and size
-        self.refuses = None  # "capture" or "library"
+        self.refuses = None  # "capture", "library" or an op
+        self.reads_the_host = None  # an op that copies from the host's memory
+        self.nodes = {}
+        self.copies = 0
         self.overlaps = False  # whether the kernels loaded from now on say so
         self.attributes = []  # of all launches so far
         self.contexts = []  # of all launches so far
@@ -98,9 +145,13 @@ class Driver:
         else:
             work()
 
+    def on_stream(self):
+        return Captured(self) if self.thread.stream in self.captures else contextlib.nullcontext()
+
     def allocate(self, shape, strides, dtype):
         """Like torch's, this allocator uses a block again as soon as it is free."""
         length = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        length *= 0 not in shape
         with self.lock:
             blocks = self.blocks[self.thread.stream, self.thread.pool, length, dtype]
             free = (b for b in blocks if torch._C._storage_Use_Count(b._cdata) == 1)
@@ -111,8 +162,13 @@ class Driver:
 
     @symbol("aoti_torch_empty_strided", WORD, OUT, OUT, c_int, c_int, c_int, OUT)
     def empty(self, rank, shape, strides, code, device, index, result):
-        dtype = {0: torch.uint8, 4: torch.int64, 6: torch.float32, 11: torch.bool}[code]
-        hand_over(self.allocate(shape[:rank], strides[:rank], dtype), result)
+        hand_over(self.allocate(shape[:rank], strides[:rank], DTYPES[code]), result)
+
+    @symbol("torch_call_dispatcher", WORD, WORD, WORD, WORD)
+    def dispatch(self, *arguments):
+        with self.on_stream(), contextlib.suppress(SystemError):  # which a mode's error becomes
+            return TORCH.torch_call_dispatcher(*map(c_void_p, arguments))
+        return FAILED
 
     @symbol("aoti_torch_cpu_mm_out", WORD, WORD, WORD)
     def mm(self, out, a, b):
@@ -150,6 +206,7 @@ class Driver:
 
     @symbol("cuMemcpyDtoDAsync_v2", WORD, WORD, WORD, WORD)
     def copy(self, target, source, length, stream):
+        self.copies += 1
         self.submit(stream, lambda: ctypes.memmove(target, source, length))
 
     @symbol("aoti_torch_get_current_device_index", INTS)
@@ -193,6 +250,22 @@ class Driver:
         work = list(self.graphs[template])
         self.graphs[id(work)], graph[0] = work, id(work)
 
+    @symbol("cuGraphGetNodes", WORD, OUT, OUT)
+    def nodes_of(self, template, nodes, count):
+        count[0] = len(self.graphs[template])
+        self.nodes = {id(work): work for work in self.graphs[template]}
+        for k, node in enumerate(self.nodes if nodes else ()):
+            nodes[k] = node
+
+    @symbol("cuGraphNodeGetType", WORD, INTS)
+    def type_of(self, node, type):
+        type[0] = COPY_NODE if hasattr(self.nodes[node], "reads_the_host") else KERNEL_NODE
+
+    @symbol("cuGraphMemcpyNodeGetParams", WORD, POINTER(CopyEnd))
+    def copy_of(self, node, ends):
+        ends[0].memory_type = HOST_MEMORY if self.nodes[node].reads_the_host else DEVICE_MEMORY
+        ends[1].memory_type = DEVICE_MEMORY
+
     @symbol("cuGraphLaunch", WORD, WORD)
     def replay(self, graph, stream):
         for work in self.graphs[graph]:
@@ -228,6 +301,8 @@ class Driver:
         function[0] = kernel
 
     @symbol("cuThreadExchangeStreamCaptureMode")
+    @symbol("cuPointerGetAttribute")
+    @symbol("cudaGetLastError")
     def ignore(self):
         pass
 
@@ -237,21 +312,25 @@ def is_on_stack(address, frame):
     return abs(address - frame) <= 1 << 16 and not frame < threading.get_ident() <= address
 
 
+def handle_of(tensor):
+    return id(tensor) + object.__basicsize__
+
+
 def hand_over(tensor, result):
-    handle = c_void_p(id(tensor) + object.__basicsize__)
-    TORCH.aoti_torch_new_tensor_handle(handle, result)
+    TORCH.aoti_torch_new_tensor_handle(c_void_p(handle_of(tensor)), result)
 
 
 def bare(handle):
-    """A float32 tensor that, like a kernel's argument, keeps no memory alive."""
+    """A tensor that, like a kernel's argument, keeps no memory alive."""
     shim, handle = TORCH, c_void_p(handle)
     address, rank, shape, strides = c_void_p(), c_int64(), OUT(), OUT()
     shim.aoti_torch_get_data_ptr(handle, byref(address))
     shim.aoti_torch_get_dim(handle, byref(rank))
     shim.aoti_torch_get_sizes(handle, byref(shape))
     shim.aoti_torch_get_strides(handle, byref(strides))
-    memory = (ctypes.c_float * (1 << 28)).from_address(address.value)
-    flat = torch.frombuffer(memory, dtype=torch.float32)
+    shim.aoti_torch_get_dtype(handle, byref(code := c_int()))
+    memory = (ctypes.c_byte * (1 << 30)).from_address(address.value or ctypes.addressof(code))
+    flat = torch.frombuffer(memory, dtype=DTYPES[code.value])
     return flat.as_strided(shape[: rank.value], strides[: rank.value])
 
 
@@ -287,7 +366,11 @@ def install(monkeypatch, folder):
     def as_a_gpus(host, index):
         return load_kernel(host, index)[0], 1, 0, driver.overlaps
 
-    def open_pool(device, stream):
+    def invoke(call, *operands):
+        with driver.on_stream():
+            return host._invoke(call, *operands)
+
+    def open_pool(device, stream, runs_python):
         driver.thread.pool = stream + 1
         return functools.partial(setattr, driver.thread, "pool", None)
 
@@ -296,6 +379,7 @@ def install(monkeypatch, folder):
         (loader, "torch_library", Library),
         (loader._Host, "load_kernel", as_a_gpus),
         (loader._Host, "open_pool", staticmethod(open_pool)),
+        (host, "_RUNNERS", {**host._RUNNERS, Invoke: invoke}),
         (partitions, "can_record", lambda *_: True),
         (placement, "_may_be_recorded", lambda _: True),
         (assemble._Assembler, "_select", lambda self, _: self._out.emit(Step.DEVICE, 0)),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import os
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
 from braze.errors import OptionError
@@ -30,6 +31,9 @@ class Options:
     cuda_graphs: bool = True
     """Replay launches as CUDA graphs, wherever that is faster and changes nothing else."""
 
+    capturable_ops: Sequence[str] = ()
+    """The custom ops that CUDA graphs may record, each as "library::name" or as its "library"."""
+
     freeze: bool = False
     """In inference, compute what depends on weights alone just once, and keep it."""
 
@@ -50,11 +54,18 @@ class Options:
             value, (wanted, accepts) = getattr(self, field.name), _KINDS[type(field.default)]
             if not accepts(value):
                 raise OptionError(f"option {field.name!r} takes {wanted}, not {value!r}")
+        object.__setattr__(self, "capturable_ops", tuple(self.capturable_ops))
+
+
+def _are_names(value: object) -> bool:
+    names = value if isinstance(value, list | tuple) else [None]
+    return all(isinstance(name, str) and re.fullmatch(r"\w+(::\w+)?", name) for name in names)
 
 
 _KINDS: Mapping[type, tuple[str, Callable[[object], bool]]] = {
     bool: ("a bool", lambda value: type(value) is bool),
     int: ("a whole number", lambda value: type(value) is int and value >= 0),
+    tuple: ('a list of names such as "library::op" or "library"', _are_names),
     type(None): ("a function", lambda value: value is None or callable(value)),
 }
 
@@ -115,6 +126,8 @@ def _parsed(variable: str, text: str, default: object) -> object:
         if not text.isdecimal():
             raise OptionError(f"{variable} is {text!r}; set it to a whole number")
         return int(text)
+    if isinstance(default, tuple):
+        return [name.strip() for name in text.split(",")]
     try:
         return pkgutil.resolve_name(text)
     except (ValueError, ImportError, AttributeError) as error:

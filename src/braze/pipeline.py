@@ -44,7 +44,7 @@ from braze.lower import new_lowering
 from braze.lower.graph import Lowering
 from braze.memory.checker import check_storage
 from braze.memory.order import lower_peak
-from braze.memory.partitions import partition
+from braze.memory.partitions import draw_seeds_first, partition
 from braze.memory.placement import place
 from braze.options import Options, switch
 from braze.runtime.assemble import assemble
@@ -122,6 +122,7 @@ PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     choose_products,  # a template or the library, for each product
     share_copies,  # neighbouring products share their equal copies of an operand
     freeze,  # what depends on the weights alone becomes a plan of its own
+    draw_seeds_first,  # so that they split no CUDA graph
     lower_peak,  # steps that take much memory wait
     join_launches,  # templates share a launch with their siblings, reader and norm
     pack,  # independent kernels of one form share a launch

@@ -1,104 +1,32 @@
 """CUDA graphs replay a steady loop, and nothing but its speed shows that."""
 
-import contextlib
+# ruff: noqa: F811
+import functools
 import gc
 import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-import mock_driver
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Engine
 from mock_driver import GREEN, OTHER_GPUS, PRIMARY
+from replaying import STEADY, Counts, chain, close, gpu, on_gpu, on_mock  # noqa: F401
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from braze.explain.report import Report
 from braze.matmul import Vendor
-from braze.runtime import loader
+from braze.memory import pace
 
-STEADY = 8  # calls, after which a loop is recorded
 RECORDINGS = 32  # that a partition keeps
+UNDECLARED = "it is a custom op that capturable_ops does not name"
 VENDOR = {"matmul_provider": lambda *_: [Vendor()]}
-
-on_gpu = pytest.mark.parametrize(
-    "gpu", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
-on_mock = pytest.mark.parametrize("gpu", ["mock"], indirect=True)
-
-
-@dataclass
-class Counts:
-    recorded: int = 0
-    kept: int = 0
-    replayed: int = 0
-
-
-class Gpu:
-    def __init__(self, engine, driver=None):
-        self.engine, self.driver, self.device, self.graphs = engine, driver, engine.device, []
-
-    def compile(self, fn, **settings):
-        return self.engine.compile(fn, self.graphs, **settings)
-
-    def randn(self, *shape, grad=False, dtype=torch.float32):
-        return (torch.randn(shape) / 4).to(self.device, dtype).requires_grad_(grad)
-
-    def report(self):
-        return Report.of(self.graphs)
-
-    @contextlib.contextmanager
-    def counting(self):
-        """Gives what changed within the block, once that ends."""
-        counts, before = Counts(), loader._native.count_graphs()
-        yield counts
-        changes = (b - a for a, b in zip(before, loader._native.count_graphs(), strict=True))
-        counts.recorded, counts.kept, counts.replayed = changes
-
-    def settle(self, call, replays=1):
-        """Calls until each call is just so many replays."""
-        for _ in range(STEADY):
-            call()
-        with self.counting() as counts:
-            for _ in range(4):
-                call()
-        assert (counts.recorded, counts.replayed) == (0, 4 * replays)
-
-    @contextlib.contextmanager
-    def new_stream(self):
-        if self.driver:
-            self.driver.thread.stream = threading.get_ident()
-            yield
-            self.driver.thread.stream = 0
-        else:
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with stream:
-                yield
-            stream.synchronize()
-
-
-@pytest.fixture(params=["mock", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request, monkeypatch, tmp_path_factory):
-    gc.collect()  # so that no graph of an earlier test goes during this one
-    if request.param == "cuda":
-        return Gpu(Engine("cuda"))
-    return Gpu(Engine("c"), mock_driver.install(monkeypatch, tmp_path_factory.getbasetemp()))
-
-
-def close(got, want):
-    assert_close(got, want, rtol=1e-4, atol=1e-4)
-
-
-def chain(x, w):
-    for _ in range(4):
-        x = torch.tanh(x @ w + 0.5)
-    return x
 
 
 def chain_of_vectors(x, w):
@@ -209,7 +137,7 @@ def test_an_input_is_mutated_once_per_call(gpu):
 
 def test_random_ops_draw_afresh_and_follow_the_seed(gpu):
     def fn(x, w):
-        return chain(x + torch.rand_like(x), w)
+        return chain(chain(x, w) + torch.rand_like(x), w)
 
     x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(fn)
 
@@ -316,6 +244,18 @@ def test_a_changed_setting_is_seen(gpu):
     assert counts.replayed == 0
 
 
+def test_what_a_dispatch_mode_raises_in_an_op_arrives_as_it_is(gpu):
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten._cdist_backward.default:
+                raise LookupError("no distances")
+            return op(*args, **kwargs or {})
+
+    loss = gpu.compile(lambda x: torch.cdist(x, x * 2, p=1.0).sum())(gpu.randn(8, 16, grad=True))
+    with Refusing(), pytest.raises(LookupError, match="no distances"):
+        loss.backward()
+
+
 def test_a_dispatch_mode_sees_every_library_call(gpu):
     x, w = gpu.randn(8, 16), gpu.randn(16, 16, grad=True)
     compiled = gpu.compile(chain, options=VENDOR)
@@ -367,10 +307,10 @@ def test_python_splits_a_graph_and_runs_every_time(gpu, log):
     assert counts.replayed >= STEADY
     close(results[-1], fn(x, w).tolist())
     (split,) = gpu.report().splits
-    assert (gpu.report().partitions, split.reason) == (2, "it runs in Python")
+    assert (gpu.report().partitions, split.reason) == (2, UNDECLARED)
     for text in (log.getvalue(), str(gpu.report())):
         assert "return chain(noted(chain(x, w)), w)" in text
-        assert "because it runs in Python" in text
+        assert f"because {UNDECLARED}" in text
 
 
 def test_branches_are_recorded_one_by_one(gpu):
@@ -387,21 +327,50 @@ def test_branches_are_recorded_one_by_one(gpu):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_result_that_a_library_allocates_is_copied_if_small_and_else_left_out(gpu, dynamic):
+def test_a_result_that_a_library_allocates_is_copied_if_it_must_outlive_the_replay(gpu, dynamic):
     def fn(x, w):
         return torch.addmv(x, w, chain_of_vectors(x, w))
 
     x, w, compiled = gpu.randn(16), gpu.randn(16, 16), gpu.compile(fn, dynamic=dynamic)
     gpu.settle(lambda: compiled(x, w))
     close([compiled(x.neg_(), w) for _ in range(4)], [fn(x.neg_(), w) for _ in range(4)])
-    assert ["outlives" in split.reason for split in gpu.report().splits] == [True] * dynamic
+    assert not gpu.report().splits
+
+
+def test_sizes_too_large_to_record_keep_the_librarys_result_uncopied(gpu, monkeypatch):
+    def fn(x, w, v):
+        y = torch.addmv(x, w, v)
+        return y, y + 1
+
+    monkeypatch.setattr(pace, "BYTES_PER_CALL", pace.BYTES_PER_PRODUCT)  # or else 300 MB are needed
+    compiled, v = gpu.compile(fn, dynamic=True), gpu.randn(4)
+    for rows, replays in [(16, 1), (6 << 20, 0), (16, 1)]:
+        x, w = gpu.randn(1).expand(rows).contiguous(), v.expand(rows, 4).contiguous()
+        if replays:
+            gpu.settle(functools.partial(compiled, x, w, v))
+        elif gpu.driver:
+            gpu.driver.copies = 0
+        close([each[-99:] for each in compiled(x, w, v)], [each[-99:] for each in fn(x, w, v)])
+        assert not gpu.driver or bool(gpu.driver.copies) == bool(replays)
+    assert len(gpu.graphs) == 1
+
+
+def test_the_whole_call_decides_whether_large_steps_are_recorded(gpu):
+    """Each product keeps the GPU busy, but all three do not make up for what follows a split."""
+
+    def fn(x, small, w):
+        return x @ w @ w @ w, chain(chain(noted(small), w), w)
+
+    args = gpu.randn(3 << 20, 4), gpu.randn(8, 4), gpu.randn(4, 4)
+    gpu.compile(fn, options=VENDOR)(*args)
+    assert not any("busy" in split.reason for split in gpu.report().splits)
 
 
 def test_nothing_is_recorded_where_the_gpu_is_the_limit(gpu):
     def fn(x, w):
         return x @ w @ w @ w
 
-    large, w = gpu.randn(1 << 21, 4), gpu.randn(4, 4)
+    large, w = gpu.randn(1 << 22, 4), gpu.randn(4, 4)
     gpu.compile(fn)(large, w)
     assert gpu.report().partitions == 0
     assert ["busy" in split.reason for split in gpu.report().splits] == [True]
@@ -431,6 +400,8 @@ def test_a_backward_pass_still_frees_as_it_goes(gpu):
     x, *weights = (torch.randn(512, 512).div(32).requires_grad_() for _ in range(9))
     gpu.engine.agree(gpu.compile(fn), fn, (x, weights), rtol=1e-4, atol=1e-4)
     assert any("peak" in split.reason for split in gpu.report().splits)
+    backward = gpu.graphs[-1].plan.interface
+    assert (len(backward.given), len(backward.borrowed)) == (18, 11)  # all but seven activations
 
 
 @on_mock
@@ -444,8 +415,9 @@ def test_a_failed_recording_changes_nothing_and_is_not_repeated(gpu, refused):
     for _ in range(STEADY):
         close(compiled(x.neg_(), w), fn(x, w))
     gpu.driver.refuses = None
-    gpu.settle(lambda: compiled(x, w), replays=0)
-    assert not gpu.driver.graphs
+    others = int(refused == "library")  # the steps that do not call it are recorded after all
+    gpu.settle(lambda: compiled(x, w), replays=others)
+    assert len(gpu.driver.graphs) == others
 
 
 def test_the_users_own_capture_gets_plain_launches(gpu):
@@ -502,6 +474,63 @@ def test_convolutions_and_attention_are_trained_alike(gpu, dtype):
     with gpu.counting() as counts:
         for _ in range(STEADY):
             assert_close(gradient(), first, rtol=0.02, atol=0.02 * first.abs().max().item())
+    assert counts.replayed
+    assert all("peak" in split.reason for split in gpu.report().splits)
+
+
+@on_gpu
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_attention_with_dropout_draws_afresh_and_trains_with_its_own_mask(gpu, backend):
+    def fn(x, w):
+        q = torch.tanh(x @ w)
+        return torch.tanh(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5) @ w) @ w
+
+    x = gpu.randn(2, 4, 128, 64, dtype=torch.bfloat16)
+    w = gpu.randn(64, 64, dtype=torch.bfloat16, grad=True)
+
+    def steps(fn):
+        torch.manual_seed(1)
+        found = []
+        for _ in range(STEADY + 4):
+            y = fn(x, w)
+            found.append([z.float().cpu() for z in (y, *torch.autograd.grad(y.square().sum(), w))])
+            del y
+        return found
+
+    with sdpa_kernel(getattr(SDPBackend, backend)), gpu.counting() as counts:
+        got, want = steps(gpu.compile(fn)), steps(fn)
+    assert counts.replayed
+    assert not torch.equal(got[-1][0], got[-2][0])
+    for ours, eagers in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        assert (ours - eagers).norm() < 0.03 * eagers.norm()
+
+
+@on_gpu
+def test_a_convolutional_network_trains_as_in_eager_and_takes_no_more_memory(gpu):
+    def block(groups):
+        return nn.Conv2d(64, 64, 3, padding=1, groups=groups), nn.BatchNorm2d(64), nn.SiLU()
+
+    model = nn.Sequential(*(layer for groups in (1, 64, 4) * 2 for layer in block(groups))).cuda()
+    x, parameters = gpu.randn(16, 64, 48, 48), list(model.parameters())
+
+    def gradients(fn):
+        return [each.cpu() for each in torch.autograd.grad(fn(x).square().mean(), parameters)]
+
+    def peak(fn):
+        for _ in range(STEADY):
+            gradients(fn)
+        torch.cuda.reset_peak_memory_stats()
+        gradients(fn)
+        return torch.cuda.max_memory_allocated()
+
+    direct = peak(gpu.compile(model, options={"cuda_graphs": False}))
+    torch._dynamo.reset()
+    compiled = gpu.compile(model)
+    assert peak(compiled) <= direct + (8 << 20)
+    with gpu.counting() as counts:
+        for _ in range(3):
+            x.normal_()
+            assert_close(gradients(compiled), gradients(model), rtol=1e-2, atol=1e-4)
     assert counts.replayed
 
 

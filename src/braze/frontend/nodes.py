@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 # Keys of a node's `meta`.
+BORROWED = "braze_borrowed"  # an input of the backward that the caller holds too
 RECOMPUTED = "braze_recomputed"  # both the forward and the backward compute this node
 STANDS_FOR = "braze_stands_for"  # the op that the node wraps, which is the one to report
 TWINS = "braze_twins"  # the sources of the equal nodes that it replaced

@@ -54,6 +54,19 @@ class Roots(dict[Node, Node]):
         return self[node]
 
 
+def mark_borrowed(forward: Graph, backward: Graph, results: int) -> None:
+    """Marks the inputs of `backward` whose memory does not come back when it lets go of them.
+
+    Those are the tangents, and what shares storage with an input or one of the leading `results`.
+    """
+    roots, returned = Roots(), nodes.leaves(forward.output_node().args)
+    callers = {roots[x] for x in returned[:results] if isinstance(x, Node)}
+    callers.update(forward.find_nodes(op="placeholder"))
+    own = {x.name for x in returned if isinstance(x, Node) and roots[x] not in callers}
+    for node in backward.find_nodes(op="placeholder"):
+        node.meta[nodes.BORROWED] = node.name not in own
+
+
 def may_overwrite(
     writer: Node, operand: Node, results: Iterable[Node], roots: Roots, *, inference: bool
 ) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from braze.frontend import private
 
 _torchs = private.Module("torch._higher_order_ops.triton_kernel_wrap")
+_WITHOUT_HOOKS = weakref.WeakSet[object]()
 
 
 def launcher(kernel_index: int, constants_index: int) -> Callable[..., tuple[()]]:
@@ -41,8 +44,16 @@ def launcher(kernel_index: int, constants_index: int) -> Callable[..., tuple[()]
         kernel[grid[0] if len(grid) == 1 else lambda meta: grid_of(grid, meta)](*leading, **named)
         return ()
 
-    function = kernel
+    function, has_hooks = kernel, False
     while hasattr(function, "fn"):
+        has_hooks |= bool(getattr(function, "pre_run_hooks", ()))
         function = function.fn
     launch.__name__ = f"triton.{function.__name__}"
+    if not has_hooks:  # Dynamo refuses an autotuner's
+        _WITHOUT_HOOKS.add(launch)
     return launch
+
+
+def only_launches(target: object) -> bool:
+    """Whether `target` is a `launcher` that runs none of the user's Python."""
+    return isinstance(target, FunctionType) and target in _WITHOUT_HOOKS

@@ -135,6 +135,11 @@ class Call:
         return self.native is not None and not self.aliases
 
     @property
+    def renames(self) -> bool:
+        """Whether it only gives its operand's storage a new value, around an op that mutates it."""
+        return self.run is None and self.control is None and bool(self.overwrites)
+
+    @property
     def reads_bits(self) -> bool:
         kinds = [type(port) for port in (*self.operands, *self.results)]
         return self.run is None and self.control is None and kinds == [Window, Number]
@@ -210,6 +215,7 @@ class Interface:
     facts: tuple[Fact, ...] = ()
     mutated: frozenset[Value] = frozenset()  # the new values of inputs, in the inputs' storage
     hints: Mapping[Size, tuple[int, ...]] = field(default_factory=dict)  # the sizes to tune for
+    borrowed: frozenset[Value] = frozenset()  # inputs of a backward graph that its caller holds too
 
     @derived
     def given(self) -> frozenset[Value]:

@@ -17,14 +17,15 @@ class Partition:
 
     Storage is allocated before the first step and freed after the last. The exception is the
     `inner` homes, which libraries allocate. Each of those is born and dies within one unit. A
-    result that must live longer is `copied` at once into storage of braze's.
+    result that must live longer is `copied` at once into storage of braze's. A step that only
+    renames storage runs before the first step too.
     """
 
     units: tuple[range, ...]  # positions among the plan's steps
     inner: frozenset[Value]
     copied: frozenset[Value]
     device: torch.device
-    headroom: Size  # recording pays where this is positive
+    lag: Size  # of the host behind the GPU; recording pays where this is positive
 
     @property
     def steps(self) -> range:

@@ -42,6 +42,8 @@ class Step(enum.IntEnum):
     SHARE = 25
     PARTITION = 26
     COPY = 27
+    DISPATCH = 28
+    ENQUEUE = 29
 
 
 class Cell(enum.IntEnum):
@@ -69,6 +71,9 @@ class Argument(enum.IntEnum):
     FLAGS = 6
     OPTIONAL_ARRAY = 7
     REGISTER_ADDRESS = 8
+    TEXT = 9
+    SOME = 10
+    LIST = 11
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,7 @@ class Program:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     kernels: tuple[KernelSlot, ...]
-    functions: tuple[str, ...]  # of torch's C shim
+    functions: tuple[str, ...]  # of torch's C shim, or the schemas of ops for its dispatcher
     callbacks: tuple[HostCall, ...]
 
 
@@ -157,12 +162,12 @@ _OPERANDS = {
 
 def typed_operands(step: Step, words: Sequence[int]) -> list[tuple[str, int]]:
     """Each with its letter. The words that only delimit a call's operands are left out."""
-    if step is Step.HOST:
+    if step in (Step.HOST, Step.ENQUEUE):
         ports = enumerate(zip(words[2::2], words[3::2], strict=True))
         letters = {Cell.SLOT: "ss", Cell.NOWHERE: "##"}
         found = ((letters.get(Cell(cell), "rw")[k >= words[1]], n) for k, (cell, n) in ports)
         return [("c", words[0]), *found]
-    if step is Step.NATIVE:
+    if step in (Step.NATIVE, Step.DISPATCH):
         typed, at = [("f", words[0])], 1
         while at < len(words):
             is_slot = words[at] in (Argument.TENSOR, Argument.SLOT_ADDRESS)

@@ -60,6 +60,7 @@ class Lowering:
         self._stages = Stages(builder, self.layouts, self.symbols)
         self._constants: dict[Port, object] = {}
         self._facts: list[Fact] = []
+        self._borrowed: set[Value] = set()
 
     def run(self, module: GraphModule) -> Graph:
         mark_opaque(module)
@@ -108,6 +109,7 @@ class Lowering:
             tuple(self._facts),
             frozenset(self.mutated),
             self.symbols.hints,
+            frozenset(self._borrowed),
         )
         return Graph(interface, tuple(self.b.steps), self.b.strides)
 
@@ -172,6 +174,8 @@ class Lowering:
         for node, example in examples.items():
             if node not in ports:
                 ports[node] = self.env[node] = self._input(node.name, example)
+            if isinstance(port := ports[node], Window) and node.meta.get(nodes.BORROWED):
+                self._borrowed.add(port.value)
             if isinstance(example, int | float):
                 self.env[node] = example
         return tuple(ports[node] for node in placeholders)

@@ -14,7 +14,8 @@ from braze.ir.plan import Arena, Plan
 from braze.memory.arena import SPARE_BYTES
 from braze.sizes import Size, Symbol
 
-SLACK = 1.05  # the factor by which partitions may raise the peak
+SLACK = 0.05  # the share by which partitions may raise the peak,
+MOST_BYTES = 8 << 20  # and the most that this may come to
 GROWTH = 64  # sizes may outgrow their hints, so the limit must hold at this multiple too
 
 
@@ -73,13 +74,14 @@ def _timeline(
 
     arena_of = {value: arena for arena in plan.arenas for value in arena.values}
     given = plan.interface.given
+    kept = plan.interface.borrowed if owns_inputs else given
     held: dict[Value | Arena, int] = {value: bytes_of(value) for value in given}
     taken, freed, libraries, in_libraries = [sum(held.values())], [0], [], 0
     for k, step in enumerate(plan.steps):
         blocks = {arena_of.get(home, home) for home in map(plan.home, step.writes)}
         born = {block: bytes_of(block) for block in blocks if block not in held}
         held |= born
-        dying = [block for block in plan.frees.get(k, ()) if owns_inputs or block not in given]
+        dying = [block for block in plan.frees.get(k, ()) if block not in kept]
         taken.append(taken[-1] + sum(n for block, n in born.items() if block not in results))
         freed.append(freed[-1] + sum(held[block] for block in dying if block not in results))
         in_libraries += sum(n for block, n in born.items() if block in results)
@@ -87,4 +89,6 @@ def _timeline(
         in_libraries -= sum(held[block] for block in dying if block in results)
     moments = zip(taken[1:], freed, libraries, strict=False)
     peak = max((a - b + c for a, b, c in moments), default=0)
-    return _Timeline(taken, freed, libraries, max(peak * SLACK, peak + SPARE_BYTES))
+    return _Timeline(
+        taken, freed, libraries, peak + min(max(peak * SLACK, SPARE_BYTES), MOST_BYTES)
+    )

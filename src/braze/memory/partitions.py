@@ -8,29 +8,47 @@ from dataclasses import replace
 import torch
 
 from braze import sizes
-from braze.frontend import nodes
+from braze.frontend import capturable, constraints
 from braze.ir.expr import Value
-from braze.ir.graph import Call, Native, Number, Window
+from braze.ir.graph import Call, Number, Window
 from braze.ir.kernel import Launch
 from braze.ir.partition import Gap, Partition
 from braze.ir.plan import Arena, Dispatch, Plan
+from braze.memory import pace
 from braze.memory.footprint import Footprint
+from braze.memory.pace import BYTES_PER_LAUNCH, BYTES_PER_REPLAY
 from braze.options import Options
-from braze.sizes import Size
 from braze.targets.protocol import Targets
 
-FEWEST_LAUNCHES = 3  # a replay costs the host about as much as two
-# An H100 moves this much in 5 us, and its host takes 4 to launch a kernel and 14 to call cuBLAS.
-BYTES_PER_LAUNCH = 16 << 20
-BYTES_PER_CALL = 3 * BYTES_PER_LAUNCH
+# Library results up to these sizes are recorded even if the host has time to spare.
+SMALL_COPY = BYTES_PER_LAUNCH // 2  # the GPU copies this while the host launches one kernel
+SMALL_TEMPORARY = 2 * BYTES_PER_LAUNCH
+LONG_LIFE = 16  # steps; a small result that lives longer is copied, to keep its unit short
 
 _ESCAPES = "a library allocates its result, which outlives the partition"
+_LARGE = "a library allocates its large result, and the host has the time to call it"
 _PEAK = "holding the earlier steps' storage any longer would raise the peak of memory"
 _BUSY = "the steps from here on keep the GPU busy anyway"
 
 
 def can_record(device: torch.device, targets: Targets) -> bool:
     return device.type == "cuda" and not targets(device).is_hosted
+
+
+def draw_seeds_first(plan: Plan, targets: Targets) -> Plan:
+    """No CUDA graph holds the drawing of a seed, so it moves ahead of the kernels around it.
+
+    It passes no step that has an effect or decides a size.
+    """
+    steps: list[Launch | Call] = []
+    start = 0  # of the latest steps that may be passed
+    for step in plan.steps:
+        is_seed = isinstance(step, Call) and step.ordered and step.lets_go and not step.operands
+        position = start if is_seed and can_record(_device(step), targets) else len(steps)
+        steps.insert(position, step)
+        if isinstance(step, Call) and (step.ordered or step.barrier):
+            start = position + 1
+    return plan if tuple(steps) == plan.steps else replace(plan, steps=tuple(steps))
 
 
 def partition(plan: Plan, targets: Targets, options: Options, owns_inputs: bool) -> Plan:
@@ -41,33 +59,34 @@ def partition(plan: Plan, targets: Targets, options: Options, owns_inputs: bool)
     if not gpus:
         return plan
     used = plan.interface.returned.union(*(step.reads for step in plan.steps))
-    reasons = {
-        k: reason for k, step in enumerate(plan.steps) if (reason := _obstacle(step, gpus, used))
-    }
+    obstacles = (_obstacle(step, gpus, used, options) for step in plan.steps)
+    reasons = {k: reason for k, reason in enumerate(obstacles) if reason}
     ends, copied = _unit_ends(plan, reasons)
-    footprint = Footprint(plan, gpus, copied, owns_inputs)
+    footprint, lags = Footprint(plan, gpus, copied, owns_inputs), pace.lags_of_the_call(plan)
     partitions = []
     for run in _runs(plan, ends, reasons):
-        work = _work(plan, run)
-        headroom = sum((_headroom(plan, step) for step in work), start=0)
-        if len(work) < FEWEST_LAUNCHES:
+        if not _outlasts_a_replay(work := _work(plan, run)):
             continue
-        if sizes.bounds(headroom)[1] <= 0:
+        # A burst of small steps starves the GPU too, if nothing is queued before it.
+        lag = sizes.maximum(lags[run[0].start], pace.lag(plan, work))
+        if sizes.bounds(lag)[1] <= 0:
             reasons[run[0].start] = _BUSY
             continue
         for units in _within_memory(run, footprint, reasons):
-            if len(work := _work(plan, units)) >= FEWEST_LAUNCHES:
+            if _outlasts_a_replay(work := _work(plan, units)):
                 results = frozenset(value for step in work for value in library_results(step))
                 inner, device = results - copied, _device(work[0])
-                partitions.append(Partition(units, inner, results & copied, device, headroom))
+                partitions.append(Partition(units, inner, results & copied, device, lag))
     gaps = (Gap(plan.steps[k].origins[-1], reasons[k]) for k in sorted(reasons))
     return replace(plan, partitions=tuple(partitions), gaps=tuple(gaps))
 
 
-def _obstacle(step: Launch | Call, gpus: set[torch.device], used: frozenset[Value]) -> str | None:
+def _obstacle(
+    step: Launch | Call, gpus: set[torch.device], used: frozenset[Value], options: Options
+) -> str | None:
     """Why no CUDA graph can hold `step`."""
     if isinstance(step, Dispatch):
-        found = (_obstacle(inner, gpus, used) for case in step.cases for inner in case)
+        found = (_obstacle(inner, gpus, used, options) for case in step.cases for inner in case)
         return next(filter(None, found), None)
     devices = {v.device for v in (*step.reads, *(v for v in step.writes if v in used))}
     if isinstance(step, Call):
@@ -83,23 +102,13 @@ def _obstacle(step: Launch | Call, gpus: set[torch.device], used: frozenset[Valu
         return "it moves data between devices"
     if devices - gpus:
         return "it runs on the CPU"
-    if isinstance(step, Launch):
+    if isinstance(step, Launch) or step.run is None:
         return None
-    if step.run is None:
-        return "it hands storage to or from an op that mutates it" if step.results else None
-    if step.native is None or step.aliases:
-        return "it runs in Python"
-    return "it draws from torch's generator" if _draws(step.native) else None
-
-
-def _draws(native: Native) -> bool:
-    """Attention is tagged as random, but with no dropout it leaves the generator alone."""
-    arguments = dict(zip(nodes.argument_names(native.op), native.arguments, strict=True))
-    return nodes.is_random(native.op) and arguments.get("dropout_p") != 0
+    return capturable.obstacle(step, options.capturable_ops) if devices else "it runs in Python"
 
 
 def library_results(step: Launch | Call) -> list[Value]:
-    ports = step.results if isinstance(step, Call) else ()
+    ports = step.results if isinstance(step, Call) and not step.renames else ()
     return [port.value for port in ports if isinstance(port, Window)]
 
 
@@ -107,26 +116,36 @@ def _unit_ends(plan: Plan, reasons: dict[int, str]) -> tuple[dict[int, int], set
     """For each step that can be recorded, the end of the steps that use what its library allocates.
 
     A replay would overwrite that storage, so it must die before the next step that has a reason.
-    Otherwise it is among the results to copy, if it is small, or the call gets a reason too.
+    Otherwise it is among the results to copy, or the call gets a reason too.
     """
     deaths: dict[Value | Arena, int] = {x: k for k, freed in plan.frees.items() for x in freed}
+    renamed = {plan.home(s.reads[0]) for s in plan.steps if isinstance(s, Call) and s.renames}
+    largest = pace.largest_result_to_record(plan)
     ends, copied, limit = {}, set(), len(plan.steps)
     for k, step in reversed(list(enumerate(plan.steps))):
         lasts = {value: deaths.get(value, limit) for value in library_results(step)}
-        escaping = {value for value, last in lasts.items() if last >= limit}
-        if k in reasons or not all(_is_worth_copying(plan, value) for value in escaping):
+        escaping = {value for value, last in lasts.items() if last >= limit or value in renamed}
+        if not all(_can_copy(step, value, max(largest, SMALL_COPY)) for value in escaping):
             reasons.setdefault(k, _ESCAPES)
+        elif any(value.bytes > max(largest, SMALL_TEMPORARY) for value in lasts):
+            reasons.setdefault(k, _LARGE)
+        if k in reasons:
             limit = k
-        else:
-            ends[k] = 1 + max((last for last in lasts.values() if last < limit), default=k)
-            copied |= escaping
+            continue
+        lasting = (value for value, last in lasts.items() if last > k + LONG_LIFE)
+        escaping.update(value for value in lasting if _can_copy(step, value, SMALL_COPY))
+        ends[k] = 1 + max((lasts[value] for value in lasts.keys() - escaping), default=k)
+        copied |= escaping
     return ends, copied
 
 
-def _is_worth_copying(plan: Plan, result: Value) -> bool:
-    """A scalar or an empty result may be a placeholder, whose real dtype and device are unknown."""
-    least, most = sizes.bounds(plan.elements(result))
-    return least > 1 and 2 * most * result.dtype.itemsize <= BYTES_PER_LAUNCH
+def _can_copy(call: Launch | Call, result: Value, most_bytes: int) -> bool:
+    """A view must stay one, and a result that was traced as empty may not be."""
+    assert isinstance(call, Call)
+    is_view = call.aliases and not constraints.is_custom(getattr(call.run, "target", None))
+    is_whole = all(sizes.proves_le(1, extent) for extent in result.shape)
+    is_known = is_whole or (0 in result.shape and capturable.has_placeholders(call))
+    return is_known and not is_view and result.bytes <= most_bytes
 
 
 def _units(ends: dict[int, int]) -> Iterator[range]:
@@ -158,14 +177,18 @@ def _runs(plan: Plan, ends: dict[int, int], reasons: dict[int, str]) -> list[lis
 def _within_memory(
     run: Sequence[range], footprint: Footprint, reasons: dict[int, str]
 ) -> Iterator[tuple[range, ...]]:
-    units = [run[0]]
-    for unit in run[1:]:
-        if not footprint.allows(units[0].start, unit):
+    units: list[range] = []
+    for unit in run:
+        if units and not footprint.allows(units[0].start, unit):
             reasons[unit.start] = _PEAK
             yield tuple(units)
             units = []
-        units.append(unit)
-    yield tuple(units)
+        if units or footprint.allows(unit.start, unit):
+            units.append(unit)
+        else:
+            reasons[unit.start] = _PEAK
+    if units:
+        yield tuple(units)
 
 
 def _device(step: Launch | Call) -> torch.device:
@@ -178,16 +201,5 @@ def _work(plan: Plan, units: Sequence[range]) -> list[Launch | Call]:
     return [step for step in steps if isinstance(step, Launch | Dispatch) or step.run is not None]
 
 
-def _headroom(plan: Plan, step: Launch | Call) -> Size:
-    """The further bytes that the GPU could move while the host starts `step`."""
-    return (BYTES_PER_CALL if isinstance(step, Call) else BYTES_PER_LAUNCH) - _traffic(plan, step)
-
-
-def _traffic(plan: Plan, step: Launch | Call) -> Size:
-    """The bytes that `step` touches. A kernel reads no more of a table than it has points."""
-    limits: Sequence[Size] = ()
-    if isinstance(step, Launch) and len(step.kernels) == 1:
-        limits = [sizes.product(axis.extent for axis in step.kernel.axes)]
-    values = (*step.reads, *step.writes)
-    counts = (min([plan.elements(value), *limits], key=sizes.hint) for value in values)
-    return sizes.dot(counts, (value.dtype.itemsize for value in values))
+def _outlasts_a_replay(work: Sequence[Launch | Call]) -> bool:
+    return sum(map(pace.host_time, work)) > BYTES_PER_REPLAY

@@ -12,7 +12,8 @@ from braze.ir.kernel import Kernel, Launch
 from braze.ir.plan import Arena, Dispatch, Plan
 from braze.ir.store import Store
 from braze.memory.arena import Life, pack
-from braze.memory.partitions import BYTES_PER_LAUNCH, library_results
+from braze.memory.pace import BYTES_PER_LAUNCH
+from braze.memory.partitions import library_results
 
 
 def place(plan: Plan) -> Plan:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from braze.frontend import capturable, schemas
 from braze.ir.expr import Value
-from braze.ir.graph import Body, Branch, Call, Join, Number, Opaque, Port, WhileLoop, Window
+from braze.ir.graph import Body, Branch, Call, Join, Native, Number, Opaque, Port, WhileLoop, Window
 from braze.ir.kernel import Launch
 from braze.ir.origin import Origin
 from braze.ir.partition import Partition
 from braze.ir.plan import Arena, Dispatch, Plan
 from braze.ir.program import Cell, Program, Step
-from braze.runtime import shim
+from braze.runtime import dispatcher, shim
 from braze.runtime.catalogue import Catalogue, Listing
 from braze.runtime.control import (
     Routine,
@@ -80,7 +81,10 @@ class _Assembler:
         self._tensors = Tensors(plan, self._out)
         self._device: torch.device | None = None
         self._used = plan.interface.returned.union(*(step.reads for step in plan.steps))
-        self._copied = frozenset[Value]().union(*(each.copied for each in plan.partitions))
+        self._recorded: Partition | None = None  # the one whose units are being emitted
+        self._pays: int | None = (
+            None  # the register that says whether to record it, if sizes decide
+        )
         saved = plan.interface.inputs if owns_inputs else ()
         self._unchecked = {p.value: p for p in saved if isinstance(p, Window) and _has_layout(p)}
 
@@ -121,9 +125,9 @@ class _Assembler:
             )
         elif isinstance(step, Dispatch):
             self._dispatch(step)
-        elif not self._copied.isdisjoint(step.writes):
-            self._call_and_copy(step)
-        elif not isinstance(step, Join):
+        elif self._recorded and not self._recorded.copied.isdisjoint(step.writes):
+            self._call_and_copy(step, self._recorded.copied)
+        elif not isinstance(step, Join) and not (self._recorded and step.renames):
             self._call(step)
 
     def _dispatch(self, dispatch: Dispatch) -> None:
@@ -161,8 +165,10 @@ class _Assembler:
             (self._addresses(unit, partition), functools.partial(self._steps, unit, kept))
             for unit in partition.units
         ]
-        pays = out.combine(Step.LESS, [out.size(0), out.size(partition.headroom)])
+        pays = out.combine(Step.LESS, [out.size(0), out.size(partition.lag)])
+        self._recorded, self._pays = partition, None if isinstance(partition.lag, int) else pays
         emit_partition(out, pays, units)
+        self._recorded = None
         for dead in kept:
             self._free(dead)
 
@@ -172,6 +178,8 @@ class _Assembler:
         addresses: list[int] = []
         for step in plan.steps[unit.start : unit.stop]:
             self._check_inputs(step)
+            if isinstance(step, Call) and step.renames:
+                self._call(step)
             ports = (*step.given, *step.results) if type(step) is Call else ()
             windows = {port.value: port for port in ports if isinstance(port, Window)}
             for value in (*step.reads, *step.writes):
@@ -205,17 +213,31 @@ class _Assembler:
             self._out.emit(Step.DEVICE, device.index or 0)
             self._device = device
 
-    def _call_and_copy(self, call: Call) -> None:
-        raws: dict[Port | None, Window] = {
-            port: replace(port, value=_raw(port.value))
-            for port in call.results
-            if isinstance(port, Window) and port.value in self._copied
+    def _call_and_copy(self, call: Call, copied: Container[Value]) -> None:
+        """A call whose sizes are too large to record keeps the library's tensors instead."""
+        out, tensors = self._out, self._tensors
+        kept = [port for port in call.results if isinstance(port, Window) and port.value in copied]
+        unread = capturable.has_placeholders(call)
+        raws = {
+            port.value: replace(port, value=_raw(port.value))
+            for port in kept
+            if _has_layout(port) or not unread
         }
-        self._used |= {raw.value for raw in raws.values()}
-        self._call(replace(call, results=tuple(raws.get(port, port) for port in call.results)))
-        for port, raw in raws.items():
-            assert isinstance(port, Window)
-            self._tensors.move(port.value, raw)
+        if self._pays is not None:
+            out.jump(called := out.register(), self._pays)
+            for value in raws:
+                tensors.free(value)
+            out.mark(called)
+        swaps: dict[Port | None, Port | None] = {port: raws.get(port.value) for port in kept}
+        self._call(replace(call, results=tuple(swaps.get(port, port) for port in call.results)))
+        for value, raw in raws.items():
+            self._expect(raw, call)
+            cases = (tensors.adopt, tensors.copy)
+            if self._pays is None:
+                tensors.copy(value, raw)
+            else:
+                emit_table(out, self._pays, (0, 1), lambda k: cases[k](value, raw))  # noqa: B023
+            tensors.free(raw.value)
 
     def _call(self, call: Call) -> None:
         out, tensors = self._out, self._tensors
@@ -238,18 +260,41 @@ class _Assembler:
             out.assign(results, operands)
         else:
             skip = self._skip(call.unless)
-            if call.native is not None:
-                self._try_native(call, places, results, temporary)
-            out.call_host(call.run, [places[port] for port in ports], results)
+            if call.native or self._recorded:
+                for window in (port for port in places if isinstance(port, Window)):
+                    # The op reads these off the tensor, so a recording depends on them too.
+                    out.layout(window.shape, window.strides)
+            native = self._without_python(call)
+            is_twin = native and self._try_native(call, native, places, results, temporary)
+            step = Step.ENQUEUE if self._recorded and not is_twin else Step.HOST
+            out.call_host(call.run, [places[port] for port in ports], results, step)
             out.mark(skip)
         for slot in temporary:
             out.emit(Step.FREE, slot)
         for port in call.results if call.run or call.control else ():
             is_used = isinstance(port, Window) and port.value in self._used
             if isinstance(port, Window) and is_used and (_has_layout(port) or not call.trusted):
-                tensors.expect(port, call.origins[-1], trusted=call.trusted)
-        if call.control or (call.run and not call.native and call.unless is None):
+                self._expect(port, call)
+        is_unknown = call.run and not (call.native or self._recorded) and call.unless is None
+        if call.control or is_unknown:
             self._device = None  # a body or Python may have switched the device or the stream
+
+    def _expect(self, result: Window, call: Call) -> None:
+        """Python checks every result that is not trusted, which must not stop its recording."""
+        step = Step.ENQUEUE if self._recorded and not call.trusted else Step.HOST
+        self._tensors.expect(result, call.origins[-1], trusted=call.trusted, step=step)
+
+    def _without_python(self, call: Call) -> Native | None:
+        """The op, if the executor should try it alone.
+
+        A failure is printed and then repeated in Python. So a fallback must have no effect, and be
+        one that only enqueues work on a GPU, since the others raise for some data.
+        """
+        values = (*call.reads, *call.writes)
+        on_gpu = self._recorded or {value.device.type for value in values} == {"cuda"}
+        if call.native or not on_gpu or call.ordered or capturable.obstacle(call):
+            return call.native
+        return capturable.invoked(call)
 
     def _skip(self, pairs: Sequence[tuple[Size, Size]] | None) -> int:
         """A label that is jumped to if each pair is in order."""
@@ -277,25 +322,30 @@ class _Assembler:
         return whole.routines[body]
 
     def _try_native(
-        self, call: Call, places: dict[Port, Place], results: Sequence[Place], temporary: list[int]
-    ) -> None:
-        assert call.native is not None
-        values: list[Value] = [*call.writes, *call.reads]
-        self._select(values[0].device)
-        for window in (port for port in places if isinstance(port, Window)):
-            # The library reads these off the tensor, so a recording depends on them too.
-            self._out.layout(window.shape, window.strides)
-        dropped = {
-            k: self._out.slot() for k, (cell, _) in enumerate(results) if cell is Cell.NOWHERE
-        }
+        self,
+        call: Call,
+        native: Native,
+        places: dict[Port, Place],
+        results: Sequence[Place],
+        temporary: list[int],
+    ) -> bool:
+        """Whether torch's C shim or its dispatcher can take the call."""
+        out, device = self._out, (*call.writes, *call.reads)[0].device
+        self._select(device)
+        dropped = {k: out.slot() for k, (cell, _) in enumerate(results) if cell is Cell.NOWHERE}
         temporary += dropped.values()
         results = [(Cell.SLOT, dropped[k]) if k in dropped else x for k, x in enumerate(results)]
         given = [places[window][1] for window in call.given]
-        operands = shim.arguments(self._out, call.native, lambda w: places[w][1], given, results)
+        step, name = Step.NATIVE, shim.function_name(native, device, results)
+        operands = shim.arguments(out, native, lambda w: places[w][1], given, results)
+        if operands is None and not given and (self._recorded or device.type == "cuda"):
+            step, name = Step.DISPATCH, schemas.of(native.op)
+            slots = [index for _, index in results]
+            operands = dispatcher.arguments(out, native, lambda w: places[w][1], slots)
         if operands is not None:
-            name = shim.function_name(call.native, values[0].device, results)
             functions = self._whole.functions
-            self._out.emit(Step.NATIVE, functions.setdefault(name, len(functions)), *operands)
+            out.emit(step, functions.setdefault(name, len(functions)), *operands)
+        return operands is not None
 
 
 def _raw(value: Value) -> Value:

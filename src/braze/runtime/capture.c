@@ -3,11 +3,27 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stddef.h>
 #include <stdlib.h>
 
 #include "core.h"
 
 enum { NON_BLOCKING = 1, RELAXED = 2 };  // the driver's CU_STREAM_ and CU_STREAM_CAPTURE_MODE_
+enum { COPY_NODE = 1, HOST_NODE = 3 };
+enum { MEMORY_TYPE = 2, DEVICE_MEMORY = 2, UNIFIED_MEMORY = 4 };  // an attribute of a pointer, and its values
+
+// The driver's CUDA_MEMCPY3D.
+typedef struct {
+  size_t position[4];
+  int memory_type;
+  void *host, *device, *array, *reserved;
+  size_t pitch, height;
+} copy_end;
+
+typedef struct {
+  copy_end from, to;
+  size_t extent[3];
+} copy_node;
 
 static struct {
   int (*enter_stream)(void *, int32_t, void **);
@@ -24,6 +40,11 @@ static struct {
   int (*destroy_template)(void *);
   int (*launch)(void *, void *);
   int (*destroy)(void *);
+  int (*nodes_of)(void *, void **, size_t *);
+  int (*type_of)(void *, int *);
+  int (*copy_of)(void *, copy_node *);
+  int (*pointer_attribute)(int *, int, void *);
+  int (*clear_error)(void);  // null unless torch shares CUDA's runtime library
 } cuda;
 
 const char *braze_bind_graphs(void *driver) {
@@ -38,6 +59,11 @@ const char *braze_bind_graphs(void *driver) {
   BIND(driver, cuda.destroy_template, "cuGraphDestroy");
   BIND(driver, cuda.launch, "cuGraphLaunch");
   BIND(driver, cuda.destroy, "cuGraphExecDestroy");
+  BIND(driver, cuda.nodes_of, "cuGraphGetNodes");
+  BIND(driver, cuda.type_of, "cuGraphNodeGetType");
+  BIND(driver, cuda.copy_of, "cuGraphMemcpyNodeGetParams");
+  BIND(driver, cuda.pointer_attribute, "cuPointerGetAttribute");
+  *(void **)&cuda.clear_error = dlsym(braze_torch(), "cudaGetLastError");
   return NULL;
 }
 
@@ -71,6 +97,30 @@ static void *side_stream(const braze_run *run) {
   return fresh->stream;
 }
 
+static int is_on_device(const copy_end *end) {
+  int type = end->memory_type;
+  if (type == UNIFIED_MEMORY && cuda.pointer_attribute(&type, MEMORY_TYPE, end->device)) return 0;
+  return type == DEVICE_MEMORY;
+}
+
+static int needs_the_host(void *node) {
+  int type;
+  copy_node copy;
+  if (cuda.type_of(node, &type) || type == HOST_NODE) return 1;
+  return type == COPY_NODE && (cuda.copy_of(node, &copy) || !is_on_device(&copy.from) || !is_on_device(&copy.to));
+}
+
+// CUDA lets a graph copy from the host's memory, but that is long gone when a replay reads it.
+static int is_self_contained(void *template) {
+  size_t count = 0;
+  if (cuda.nodes_of(template, NULL, &count)) return 0;
+  void **nodes = calloc(count + 1, sizeof *nodes);
+  int is_safe = nodes && !(count && cuda.nodes_of(template, nodes, &count));
+  for (size_t k = 0; is_safe && k < count; k++) is_safe = !needs_the_host(nodes[k]);
+  free(nodes);
+  return is_safe;
+}
+
 // Nothing reaches the device here, so after a failure the same steps can still be run.
 static void *capture_template(braze_run *run, int64_t begin, int64_t end) {
   void *own = run->stream, *stream = side_stream(run), *guard, *template = NULL;
@@ -82,23 +132,25 @@ static void *capture_template(braze_run *run, int64_t begin, int64_t end) {
     if (cuda.end_capture(stream, &template)) template = NULL;
     if (template && status != BRAZE_DONE) cuda.destroy_template(template), template = NULL;
   }
+  if (!template && cuda.clear_error) cuda.clear_error();  // or the next op of torch's would raise it
   torch.leave_stream(guard);
   braze_free_workspaces(stream);  // into the pool, where graphs share them
   return template;
 }
 
-enum braze_status braze_capture(braze_run *run, int64_t begin, int64_t end, void **graph) {
+enum braze_status braze_capture(braze_run *run, int64_t begin, int64_t end, int traits, void **graph) {
   void *template = NULL;
   int granted = 1, mode = RELAXED;  // in which this thread cannot spoil a capture of the user's
   pthread_mutex_lock(&capturing);
   cuda.exchange_mode(&mode);
-  int failed = run->open_pool && run->open_pool(run, &granted);
+  int failed = run->open_pool && run->open_pool(run, traits & BRAZE_CALLS_HOST, &granted);
   if (!failed && granted) {
     template = capture_template(run, begin, end);
     failed = run->close_pool && run->close_pool(run);
   }
   pthread_mutex_unlock(&capturing);
-  if (failed || !template || cuda.instantiate(graph, template, 0)) *graph = NULL;
+  const int is_sound = !failed && template && (!(traits & BRAZE_RUNS_ANY_OP) || is_self_contained(template));
+  if (!is_sound || cuda.instantiate(graph, template, 0)) *graph = NULL;
   if (template) cuda.destroy_template(template);
   cuda.exchange_mode(&mode);
   return failed ? BRAZE_HOST_FAILED : BRAZE_DONE;

@@ -15,13 +15,24 @@ void *braze_torch(void);
 // Runs the steps between two positions in the code.
 enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t end);
 
+// dispatcher.c: the DISPATCH step, which returns nonzero on failure.
+const char *braze_bind_dispatcher(void);
+int braze_call_dispatcher(braze_run *run, const int64_t *operands, int64_t count);
+
 // recorder.c: the PARTITION step.
 enum braze_status braze_run_partition(braze_run *run, const int64_t *operands);
+
+// What steps do besides launching braze's kernels, as a set of bits.
+enum {
+  BRAZE_ALLOCATES = 1,
+  BRAZE_RUNS_ANY_OP = 2,  // which may do what no graph can repeat
+  BRAZE_CALLS_HOST = 4,
+};
 
 // capture.c: CUDA graphs. A null graph is one that could not be made.
 const char *braze_bind_graphs(void *driver);
 int braze_is_capturing(void *stream);
-enum braze_status braze_capture(braze_run *run, int64_t begin, int64_t end, void **graph);
+enum braze_status braze_capture(braze_run *run, int64_t begin, int64_t end, int traits, void **graph);
 enum braze_status braze_launch_graph(braze_run *run, void *graph);
 void braze_destroy_graph(void *graph);
 

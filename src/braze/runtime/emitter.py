@@ -65,11 +65,15 @@ class Emitter:
         return [len(shape), *map(self.size, shape), *map(self.size, strides)]
 
     def call_host(
-        self, call: HostCall, operands: Sequence[Place], results: Sequence[Place]
+        self,
+        call: HostCall,
+        operands: Sequence[Place],
+        results: Sequence[Place],
+        step: Step = Step.HOST,
     ) -> None:
         index = self.callbacks.setdefault(call, len(self.callbacks))
         places = [number for place in (*operands, *results) for number in place]
-        self.emit(Step.HOST, index, len(operands), *places)
+        self.emit(step, index, len(operands), *places)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

@@ -90,7 +90,7 @@ const char *braze_bind(void *library) {
   torch.new_undefined(&torch.undefined);
   *(void **)&torch.stop_threads = dlsym(library, "omp_pause_resource_all");
   if (torch.stop_threads) pthread_atfork(before_fork, NULL, NULL);
-  return NULL;
+  return braze_bind_dispatcher();
 }
 
 // Threads that race here store the same values; `launch` goes last, since it marks success.
@@ -359,10 +359,12 @@ static int64_t floor_div(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
-// The host cannot be recorded, and may change torch's settings.
-static enum braze_status call_host(braze_run *run, const int64_t *x, int64_t count) {
-  run->host_calls++, run->settings = 0;
-  return run->is_recording || run->call(run, x, count) ? BRAZE_HOST_FAILED : BRAZE_DONE;
+// Unless it only `enqueues`, the host cannot be recorded, and may change torch's settings.
+static enum braze_status call_host(braze_run *run, const int64_t *x, int64_t count, int enqueues) {
+  if (!enqueues) run->host_calls++, run->settings = 0;
+  if ((enqueues || !run->is_recording) && !run->call(run, x, count)) return BRAZE_DONE;
+  run->failed_step = x;
+  return BRAZE_HOST_FAILED;
 }
 
 // The slot whose tensor a step looks into, or -1.
@@ -449,7 +451,9 @@ enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
         if ((run->detail = cuda.copy(r[x[0]], r[x[1]], r[x[2]], run->stream))) status = BRAZE_DRIVER_FAILED;
         break;
       case BRAZE_NATIVE: succeeded = !call_native(run, x, count); break;
-      case BRAZE_HOST: status = call_host(run, x, count); break;
+      case BRAZE_DISPATCH: succeeded = !braze_call_dispatcher(run, x, count); break;
+      case BRAZE_HOST:
+      case BRAZE_ENQUEUE: status = call_host(run, x, count, opcode == BRAZE_ENQUEUE); break;
       case BRAZE_PARTITION: status = braze_run_partition(run, x); break;
     }
     if (failed) status = BRAZE_TORCH_FAILED, run->detail = opcode;

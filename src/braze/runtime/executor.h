@@ -44,6 +44,9 @@ enum braze_step {
   // fills only slots from the first `s` up to the second, and each unit leaves them empty.
   BRAZE_PARTITION,
   BRAZE_COPY,  // r(to) r(from) r(bytes): within the GPU
+  // As NATIVE, through torch's dispatcher. The function is the op's name, and then its overload's.
+  BRAZE_DISPATCH,
+  BRAZE_ENQUEUE,  // as HOST, for a call that only puts work on the stream, and so can be recorded
 };
 
 enum braze_argument {
@@ -56,6 +59,10 @@ enum braze_argument {
   BRAZE_FLAGS,           // r..., as 32-bit integers
   BRAZE_OPTIONAL_ARRAY,  // r...
   BRAZE_REGISTER_ADDRESS,  // r: a result that is a number
+  // The dispatcher's stack takes integers, tensors and these. A result is a slot's address.
+  BRAZE_TEXT,  // r...: a string, by its bytes
+  BRAZE_SOME,  // the last item becomes an optional that holds it
+  BRAZE_LIST,  // r: so many of the last items become a list
 };
 
 enum braze_status {
@@ -104,6 +111,7 @@ typedef struct braze_run {
   int is_primary;                   // both the context and the stream are the GPU's primary one's
   int64_t host_calls, settings;
   int is_recording;
+  const int64_t *failed_step;  // the operands of the last call to the host that failed
   // The host. Each returns nonzero on failure.
   int (*call)(struct braze_run *, const int64_t *operands, int64_t count);
   int (*load_kernel)(struct braze_run *, int64_t kernel);
@@ -115,8 +123,9 @@ typedef struct braze_run {
   // if every such call must really be made.
   int (*read_settings)(struct braze_run *);
   // If `granted`, then until `close_pool` this thread allocates memory that is never given back,
-  // and that only other work for `stream` shares.
-  int (*open_pool)(struct braze_run *, int *granted);
+  // and that only other work for `stream` shares. With `enqueues` the host may be called meanwhile,
+  // and `close_pool` forgets the error of such a call unless it must end the run.
+  int (*open_pool)(struct braze_run *, int enqueues, int *granted);
   int (*close_pool)(struct braze_run *);
   // Optional. Called with its number before a kernel runs on the CPU, and with -1 after.
   int (*announce)(struct braze_run *, int64_t kernel);

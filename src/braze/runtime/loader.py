@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from braze.errors import BrazeError, InternalError
+from braze.frontend import schemas
 from braze.frontend.corrections import dispatch
 from braze.frontend.tensors import holds_its_handle_first, profiler_range
 from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
@@ -44,10 +45,8 @@ def load(
 ) -> Callable[[list[Any]], Sequence[Any]]:
     """If a kernel turns out not to build, `diagnose` may raise an error that says more."""
     symbols = torch_library()
-    functions = [
-        ctypes.cast(getattr(symbols, name, 0), ctypes.c_void_p).value or 0
-        for name in program.functions
-    ]
+    found = (_op(name) if "::" in name else getattr(symbols, name, 0) for name in program.functions)
+    functions = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found]
     tables = (program.code, program.registers, program.inputs, program.outputs, functions)
     code, registers, inputs, outputs, addresses = (struct.pack(f"{len(t)}q", *t) for t in tables)
     return _native.Executor(
@@ -65,6 +64,13 @@ def load(
         ),
         _Host(program.kernels, diagnose),
     ).run
+
+
+@functools.cache  # executors point into the result
+def _op(schema: str) -> Any:
+    """An op's name and its overload's, for the dispatcher; 0 if this torch has another schema."""
+    names = "\0".join(schemas.name_and_overload(schema))
+    return ctypes.create_string_buffer(names.encode()) if schemas.is_current(schema) else 0
 
 
 def overlap_finder(mutated: bytes) -> Callable[[tuple[Any, ...]], list[tuple[int, int]]]:

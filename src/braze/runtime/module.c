@@ -117,15 +117,23 @@ static void leave_python(Run *run, int entered) {
   if (entered) run->paused = PyEval_SaveThread();
 }
 
+// An op that failed while it was recorded runs again directly, and raises then if it must. But an
+// interruption, such as Ctrl-C, would not come again.
+static void forget_error(void) {
+  if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+}
+
+// The step before may have left an error, if it reached Python through a dispatch mode.
 static int call_back(braze_run *base, const int64_t *x, int64_t count) {
   Run *run = (Run *)base;
   const int entered = enter_python(run);
   const int64_t operands = x[1], results = (count - 2) / 2 - operands;
-  PyObject *arguments = get_all(base, x + 2, operands);
+  PyObject *arguments = PyErr_Occurred() ? NULL : get_all(base, x + 2, operands);
   PyObject *returned = arguments ? PyObject_CallObject(PyTuple_GetItem(run->executor->callbacks, x[0]), arguments) : NULL;
   const int failed = !returned || put_all(base, x + 2 + 2 * operands, results, returned);
   Py_XDECREF(arguments);
   Py_XDECREF(returned);
+  if (base->is_recording) forget_error();
   leave_python(run, entered);
   return failed;
 }
@@ -188,11 +196,11 @@ static int read_settings(braze_run *base) {
 
 // The GIL is held until `close_pool`. CUDA refuses to synchronize a device during a capture, and
 // this keeps other threads from trying to.
-static int open_pool(braze_run *base, int *granted) {
+static int open_pool(braze_run *base, int enqueues, int *granted) {
   Run *run = (Run *)base;
   enter_python(run);
-  PyObject *closer = PyObject_CallMethod(run->executor->host, "open_pool", "LK", (long long)base->device,
-                                         (unsigned long long)base->stream);
+  PyObject *closer = PyObject_CallMethod(run->executor->host, "open_pool", "LKi", (long long)base->device,
+                                         (unsigned long long)base->stream, enqueues);
   *granted = closer && closer != Py_None;
   if (*granted) run->pool_closer = closer;
   else Py_XDECREF(closer);
@@ -202,11 +210,15 @@ static int open_pool(braze_run *base, int *granted) {
 
 static int close_pool(braze_run *base) {
   Run *run = (Run *)base;
+  PyObject *type, *value, *traceback;
+  forget_error();
+  PyErr_Fetch(&type, &value, &traceback);
   PyObject *result = PyObject_CallNoArgs(run->pool_closer);
   Py_XDECREF(result);
   Py_CLEAR(run->pool_closer);
+  if (type) PyErr_Restore(type, value, traceback);
   leave_python(run, 1);
-  return !result;
+  return !result || type;
 }
 
 static PyObject *refuse_object(Run *run, int64_t slot) {

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -29,7 +30,7 @@ def read_settings() -> int:
     return 0 if cuda.is_watched() else _numbers[cuda.library_settings()]
 
 
-def open_pool(device: int, stream: int) -> Callable[[], None] | None:
+def open_pool(device: int, stream: int, runs_python: int) -> Callable[[], object] | None:
     """The function that closes it; None if nothing may be recorded now."""
     pools = _pools[device]
     limit = torch.cuda.get_device_properties(device).total_memory * SHARE
@@ -41,7 +42,10 @@ def open_pool(device: int, stream: int) -> Callable[[], None] | None:
     log.debug("recording a CUDA graph on cuda:%d", device)
     if (leave := cuda.enter_pool(device, pools[stream])) is None:
         _explain(device, "torch's allocator has no private memory for them")
-    return leave
+    if leave is None or not runs_python:
+        return leave
+    # Like `leave`, this has no Python frame in which Ctrl-C could stop it.
+    return functools.partial(list, map(operator.call, [leave, *cuda.delay_synchronization()]))
 
 
 @functools.cache

@@ -16,8 +16,9 @@ enum {
   PATIENCE = 3,     // how often a key must have run before it is recorded
   PRICE = 32,       // the calls that earn a recording of a whole partition,
   SAVINGS = 16,     // how many such recordings can be saved up,
-  PENALTY = 4096,   // and the calls that a failure to record costs
+  PENALTY = 4096,   // and the calls that a failure to record costs, at the least
   FEWEST_LAUNCHES = 3,
+  LAUNCHES_PER_CALL = 3,  // what a call of an op costs the host, at the least
 };
 
 static void *const PER_THREAD_STREAM = (void *)2;  // one handle for many streams
@@ -30,7 +31,10 @@ typedef struct {
   int64_t begin, end;  // in the code
   const int64_t *registers;
   int64_t first_word, end_word;  // of its key, in the partition's
-  int64_t cost;                  // its launches and library calls
+  int64_t cost;                  // in launches
+  int traits;
+  uint64_t ops;      // a hash of the ops that it calls; 0 if there are none
+  int64_t resumes;   // after a failure, the call from which it may be recorded again
   sighting seen[SIGHTINGS];
   unsigned oldest;
 } unit;
@@ -51,7 +55,7 @@ typedef struct {
 typedef struct braze_partition {
   pthread_mutex_t lock;  // never held while the host is called
   int64_t first_slot, end_slot, cost, count;
-  int allocates;  // if so, it needs the host's pool
+  int allocates;  // if so, torch's settings are part of its key
   int64_t calls, credit;
   recording *recordings[RECORDINGS];
   unit units[];
@@ -71,11 +75,29 @@ braze_counts braze_count_graphs(void) { return (braze_counts){COUNT(recorded, 0)
 
 static int64_t most_credit(const partition *p) { return p->cost * PRICE * SAVINGS; }
 
+static uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * 0x9E3779B97F4A7C15;
+  return hash ^ hash >> 32;
+}
+
+static int traits_of(int64_t opcode) {
+  switch (opcode) {
+    case BRAZE_NEW:
+    case BRAZE_NATIVE: return BRAZE_ALLOCATES;
+    case BRAZE_DISPATCH: return BRAZE_ALLOCATES | BRAZE_RUNS_ANY_OP;
+    case BRAZE_ENQUEUE: return BRAZE_ALLOCATES | BRAZE_RUNS_ANY_OP | BRAZE_CALLS_HOST;
+    default: return 0;
+  }
+}
+
 static void survey(partition *p, unit *u, const int64_t *code) {
   for (const int64_t *step = code + u->begin; step < code + u->end; step += 2 + step[1]) {
-    u->cost += *step == BRAZE_LAUNCH || *step == BRAZE_TABLE || *step == BRAZE_NATIVE;
-    p->allocates |= *step == BRAZE_NATIVE || *step == BRAZE_NEW;
+    u->traits |= traits_of(*step);
+    u->cost += *step == BRAZE_LAUNCH || *step == BRAZE_TABLE;
+    if (*step == BRAZE_NATIVE || *step == BRAZE_DISPATCH || *step == BRAZE_ENQUEUE)
+      u->cost += LAUNCHES_PER_CALL, u->ops = mix(mix(u->ops, *step), step[2]);
   }
+  p->allocates |= u->traits & BRAZE_ALLOCATES;
   p->cost += u->cost;
 }
 
@@ -140,11 +162,6 @@ static recording *find(const visit *v, int64_t first) {
   return NULL;
 }
 
-static uint64_t mix(uint64_t hash, uint64_t word) {
-  hash = (hash ^ word) * 0x9E3779B97F4A7C15;
-  return hash ^ hash >> 32;
-}
-
 // A hash decides only what is worth recording, never what is replayed.
 static uint32_t hash_of(const visit *v, const unit *u) {
   uint64_t hash = mix(mix(mix(1, v->context.stream), v->context.thread), v->context.settings);
@@ -174,7 +191,7 @@ static int propose(const visit *v, int64_t first, int64_t *end) {
   for (*end = first; *end < p->count && !find(v, *end); ++*end) {
     unit *u = &p->units[*end];
     const sighting *seen = sighting_of(u, hash_of(v, u));
-    if (!seen) break;
+    if (!seen || p->calls < u->resumes) break;
     cost += u->cost;
     is_steady |= seen->times == PATIENCE;
   }
@@ -194,26 +211,52 @@ static void keep(partition *p, recording *fresh) {
   COUNT(recorded, 1), COUNT(kept, 1);
 }
 
+// The unit whose call failed during a recording, if that is how the recording failed.
+static const unit *culprit_of(const braze_run *run, const partition *p, int64_t first, int64_t end) {
+  const int64_t position = run->failed_step ? run->failed_step - run->program->code : -1;
+  for (const unit *u = p->units + first; u < p->units + end; u++)
+    if (u->begin <= position && position < u->end) return u;
+  return NULL;
+}
+
+// Leaves out the units that call what the culprit does, or else all that might be to blame, so that
+// the others can still be recorded. Each time they fail again, they wait twice as long.
+static void penalise(partition *p, const unit *culprit, int64_t first, int64_t end) {
+  int is_explained = 0;
+  for (int64_t k = 0; k < p->count; k++) {
+    unit *u = &p->units[k];
+    const int is_suspect = first <= k && k < end && u->traits & BRAZE_RUNS_ANY_OP;
+    if (culprit ? u == culprit || (u->ops && u->ops == culprit->ops) : is_suspect)
+      u->resumes = 2 * p->calls + PENALTY, is_explained = 1;
+  }
+  if (!is_explained) p->credit = -PENALTY * p->cost;
+}
+
 static enum braze_status record(braze_run *run, const visit *v, int64_t first, int64_t end) {
   partition *p = v->partition;
   recording *fresh = malloc(sizeof *fresh + key_bytes(p, first, end));
   if (!fresh) return BRAZE_DONE;
   *fresh = (recording){.first = first, .end = end, .context = v->context};
   memcpy(fresh->words, key_of(v, first), key_bytes(p, first, end));
-  const enum braze_status status = braze_capture(run, p->units[first].begin, p->units[end - 1].end, &fresh->graph);
+  int traits = 0;
+  for (int64_t k = first; k < end; k++) traits |= p->units[k].traits;
+  run->failed_step = NULL;
+  const int64_t from = p->units[first].begin, to = p->units[end - 1].end;
+  const enum braze_status status = braze_capture(run, from, to, traits, &fresh->graph);
   for (int64_t slot = p->first_slot; slot < p->end_slot; slot++) braze_clear(run, slot);  // left by a failure
   pthread_mutex_lock(&p->lock);
   if (fresh->graph) keep(p, fresh);
-  else free(fresh), p->credit = -PENALTY * p->cost;
+  else free(fresh), penalise(p, culprit_of(run, p, first, end), first, end);
   pthread_mutex_unlock(&p->lock);
   return status;
 }
 
-// A unit that needed the host, to repair a result or to stand in for torch, is never recorded.
+// A unit that needed the host, to repair a result or to stand in for torch, is never recorded. Nor
+// is one that allocates, if the host has no pool.
 static enum braze_status run_unit(braze_run *run, const visit *v, unit *u) {
   const int64_t host_calls = run->host_calls;
   const enum braze_status status = braze_run_steps(run, u->begin, u->end);
-  if (status == BRAZE_DONE && run->host_calls == host_calls) {
+  if (status == BRAZE_DONE && run->host_calls == host_calls && (run->open_pool || !u->traits)) {
     pthread_mutex_lock(&v->partition->lock);
     remember(v, u);
     pthread_mutex_unlock(&v->partition->lock);
@@ -251,12 +294,13 @@ static int64_t thread_number(void) {
 
 enum braze_status braze_run_partition(braze_run *run, const int64_t *x) {
   partition *p = run->program->partitions ? run->program->partitions[x[0]] : NULL;
-  const int is_possible = p && (!p->allocates || run->open_pool) && run->stream != PER_THREAD_STREAM;
+  const int is_possible = p && run->stream != PER_THREAD_STREAM;
   // A graph keeps the context that it was recorded in, and with it a green context's share of the GPU.
   if (!is_possible || !run->registers[x[1]] || braze_is_capturing(run->stream) || !run->is_primary)
     return braze_run_steps(run, x[2], x[3]);
-  if (p->allocates && !run->settings && run->read_settings(run)) return BRAZE_HOST_FAILED;
-  if (p->allocates && !run->settings) return braze_run_steps(run, x[2], x[3]);
+  const int obeys_settings = p->allocates && run->read_settings;
+  if (obeys_settings && !run->settings && run->read_settings(run)) return BRAZE_HOST_FAILED;
+  if (obeys_settings && !run->settings) return braze_run_steps(run, x[2], x[3]);
 
   int64_t words[p->units[p->count - 1].end_word + 1], *word = words;
   for (const unit *u = p->units; u < p->units + p->count; u++)

@@ -29,6 +29,8 @@ SIGNATURES = {
     "aten::baddbmm.out": (6, 1),
     "aten::_scaled_mm.out": (9, 1),
     "aten::addmv": (5, 1),
+    "aten::addbmm": (5, 1),
+    "aten::histc": (4, 1),
     "aten::randint.low_out": (4, 1),
     "aten::convolution": (9, 1),
     "aten::convolution_backward": (11, 3),
@@ -45,16 +47,20 @@ SIGNATURES = {
 
 @functools.cache
 def dtype_code(dtype: torch.dtype) -> int | None:
-    code = getattr(torch_library(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}", None)
-    return None if code is None else int(code())
+    get = getattr(torch_library(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}", None)
+    return None if get is None else int(get())
+
+
+def code(family: str, member: object) -> int:
+    """The shim's number for a device type, a layout or a memory format."""
+    return int(getattr(torch_library(), f"aoti_torch_{family}_{str(member).split('.')[-1]}")())
 
 
 def kind(value: Value) -> tuple[int, int, int]:
     """The dtype, device type and device index of `value`."""
     dtype, index = dtype_code(value.dtype), value.device.index
     assert dtype is not None
-    device = getattr(torch_library(), f"aoti_torch_device_type_{value.device.type}")()
-    return dtype, device, -1 if index is None else index
+    return dtype, code("device_type", value.device.type), -1 if index is None else index
 
 
 def function_name(native: Native, device: torch.device, results: Sequence[Place]) -> str:

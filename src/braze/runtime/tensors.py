@@ -112,20 +112,27 @@ class Tensors:
             out.emit(Step.WRAP, slot, self.start(window), *shim.kind(home), *layout)
         return slot, True
 
-    def expect(self, window: Window, origin: Origin, *, trusted: bool = True) -> None:
+    def expect(
+        self, window: Window, origin: Origin, *, trusted: bool = True, step: Step = Step.HOST
+    ) -> None:
         """Check that a received tensor is as it was traced. A `trusted` one may be restrided."""
         slot, value = self.slot_of(window.value), window.value
         layout, place = self._out.layout(window.shape, window.strides), (Cell.SLOT, slot)
         if trusted and (dtype := shim.dtype_code(value.dtype)) is not None:
             self._out.emit(Step.EXPECT, slot, dtype, *layout)
         conform = Conform(origin.op, value.dtype, value.device, trusted)
-        self._out.call_host(conform, [place, *_numbers(layout)], [place])
+        self._out.call_host(conform, [place, *_numbers(layout)], [place], step)
 
-    def move(self, target: Value, source: Window) -> None:
-        """Copy all that `source` reaches over, on a GPU, and free it."""
+    def copy(self, target: Value, source: Window) -> None:
+        """Copy all that `source` reaches over, on a GPU."""
         length = self._out.size(sizes.span(source.shape, source.strides) * target.dtype.itemsize)
         self._out.emit(Step.COPY, self.address(target), self.address(source.value), length)
-        self.free(source.value)
+
+    def adopt(self, target: Value, source: Window) -> None:
+        """Make `source` the storage of `target`, which no step may have used yet."""
+        self._foreign.add(target)
+        self._out.emit(Step.SHARE, self.slot_of(target), self.slot_of(source.value))
+        self._out.emit(Step.DATA, self.address(target), self.slot_of(target))
 
     def scratch(self, length: Size, device: torch.device, step: Step = Step.NEW) -> tuple[int, int]:
         """A slot with `length` bytes that hold no value, and a register with their address."""

@@ -10,7 +10,7 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
-from braze.frontend import checkpoints, nodes
+from braze.frontend import checkpoints, nodes, storage
 from braze.frontend.attention import note_boolean_masks
 from braze.frontend.corrections.gradients import mark_written_in_backward
 from braze.frontend.tracing.passes import run_passes
@@ -33,6 +33,7 @@ def partition(
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
     checkpoints.refuse_redrawing(backward)
     mark_written_in_backward(forward.graph, backward.graph)
+    storage.mark_borrowed(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
     for module in (forward, backward):
         checkpoints.finish_random_ops(module.graph)
     computed = {node.name: node for node in forward.graph.nodes if node.op == "call_function"}

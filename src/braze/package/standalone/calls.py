@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,11 +15,11 @@ from braze.ir import host
 from braze.ir.host import Hole, HostCall, Invoke
 from braze.ir.program import Program, Step, steps_of
 from braze.package.standalone import spelling
+from braze.runtime import dispatcher
 from braze.runtime.loader import torch_library
 
 _RETURNS = {"Tensor": "t", "List[Tensor]": "l"}
 _READERS = {"Tensor": "handle", "float": "real", "int": "integer", "bool": "integer"}
-_DEVICE_TYPES = {"cpu": 0, "cuda": 1}
 _NO_PYTHON = "and a standalone project runs without Python"
 
 
@@ -95,22 +94,12 @@ def _item(kind: str, x: Any) -> str:
         return f"braze_list({len(x)}, (uint64_t[]){{{parts or 0}}})"
     if isinstance(x, Hole):
         return f"braze_{_known(_READERS, kind)}(call, {x.position})"
-    if kind in ("int", "bool"):
-        return spelling.integer(x)
-    if kind == "float":
-        return f"{struct.unpack('Q', struct.pack('d', x))[0]:#x}"
     if kind == "str":
         return f"braze_string({spelling.text(x)})"
-    if isinstance(x, torch.device):
-        index = -1 if x.index is None else x.index
-        return f"{_DEVICE_TYPES[x.type] << 32 | index % 2**32:#x}"
     if isinstance(x, torch.dtype):
         return spelling.dtype(x)
-    if x is torch.strided or isinstance(x, torch.memory_format):
-        family = "layout" if x is torch.strided else "memory_format"
-        return str(torch_library()[f"aoti_torch_{family}_{str(x).removeprefix('torch.')}"]())
-    if kind in ("ScalarType", "Layout", "MemoryFormat"):  # a schema's default is its number
-        return spelling.integer(x)
+    if (word := dispatcher.constant(kind, x)) is not None:
+        return spelling.integer(word)
     raise _lacking("number" if kind == "Tensor" else kind)
 
 
