@@ -247,7 +247,7 @@ def _trace(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[
         graphs.append(graph)
         return types.SimpleNamespace(run=graph)  # which is never called
 
-    trace(module, fakes, keep)
+    trace(module, fakes, keep, ())
     (graph,), facts = graphs, TracingContext.get().fw_metadata
     assert facts is not None
     if facts.num_mutated_inp_runtime_indices:
