@@ -83,6 +83,24 @@ def test_discrete_distributions(engine):
             assert_share(die == face, 0.2)
 
 
+def test_every_engine_draws_the_stream_that_is_documented(engine):
+    """Its bits, found with Python's integers from the seed that the graph takes."""
+    x, mask = torch.ones(67, device=engine.device), 2**64 - 1
+    compiled = drawn(engine, lambda x: torch.rand_like(x), x)
+    torch.manual_seed(3)
+    key = int(torch.randint(-(2**63), 2**63 - 1, [1], device=engine.device)) - 2**63 & mask
+    start = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & mask
+    start = (start ^ start >> 27) * 0x94D049BB133111EB & mask
+
+    def word(position):
+        z = start + position * 0x9E3779B97F4A7C15 & mask
+        z = (z ^ z >> 33) * 0x62A9D9ED799705F5 & mask
+        return ((z ^ z >> 28 ^ key) * 0xCB24D0A5C88C35B3 & mask) >> 32
+
+    torch.manual_seed(3)
+    assert (compiled(x) * 2**24).tolist() == [word(k) % 2**24 for k in range(67)]
+
+
 def test_the_seed_decides_the_stream(engine):
     x = torch.ones(67, device=engine.device)
     compiled = drawn(engine, lambda x: torch.rand_like(x), x)

@@ -380,6 +380,10 @@ def apply(name: str, *operands: Operand) -> Expr:
     return _build(OPS[name], tuple(_typed(operand, type) for operand in operands))
 
 
+def is_op(node: Expr, *names: str) -> bool:
+    return isinstance(node, Apply) and node.op.name in names
+
+
 def cast(x: Expr, type: Type) -> Expr:
     if x.type is type:
         return x
@@ -437,7 +441,7 @@ def _as_size(x: Expr) -> Size | None:
 
 
 def _build(op: Op, args: tuple[Expr, ...]) -> Expr:
-    first = 1 if op.name in ("where", "philox") else 0
+    first = 1 if op.name == "where" else 0
     assert all(arg.type is args[-1].type for arg in args[first:]), f"{op} mixes types"
     for fold in (_fold_logic, _fold_identity, _fold_indices):
         if (simpler := fold(op.name, args)) is not None:

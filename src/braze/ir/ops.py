@@ -99,8 +99,8 @@ OPS: Mapping[str, Op] = {
         _through_double("asin", "{0}.to(tl.float64)"),
         _through_double("acosh", "{0}.to(tl.float64)"),
         _through_double("pow", "{0}.to(tl.float64), {1}.to(tl.float64)"),
-        # The first word of Philox-4x32-10, from a 64-bit key and the two halves of a counter.
-        Op("philox", 4 * TRANSCENDENTAL, "philox({args})", "philox({args})"),
+        # 32 random bits, from a key and a position in its stream. See `lower/random.py`.
+        Op("splitmix", TRANSCENDENTAL, "splitmix({args})", "splitmix({args})", I32),
         _conversion(I32, "int32"),
         _conversion(I64, "int64"),
         _conversion(F32, "float32"),

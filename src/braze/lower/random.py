@@ -2,6 +2,11 @@
 
 A graph takes one seed per call from torch's generator, into device memory. Each op has its own
 key, and an element's counter is its row-major position.
+
+The generator is SplitMix's for 32 bits: a sequence with a constant odd step, each term of which is
+hashed by two multiplications. A stream starts at a hash of its key. The key also enters between the
+multiplications, so streams whose sequences happen to overlap still differ. That takes a third of
+the instructions of Philox, which made dropout slower than memory.
 """
 
 from __future__ import annotations
@@ -82,15 +87,7 @@ def _random_words(b: Builder, generator: object = None) -> Formula:
     if generator is not None:
         raise Unsupported("it draws from a generator of its own")
     key, shape = _next_key(b), b.like.shape
-
-    def words(i: Coords) -> Expr:
-        position = sizes.flatten(i, shape)
-        if sizes.bounds(position)[1] < ex.INT32_LIMIT:
-            return apply("philox", key, ex.index(position, I32), 0)
-        wide = ex.index(position)
-        return apply("philox", key, ex.cast(wide, I32), ex.cast(apply("shr", wide, 32), I32))
-
-    return words
+    return lambda i: apply("splitmix", key, ex.index(sizes.flatten(i, shape)))
 
 
 def _random_bits(b: Builder, bits: int, generator: object = None) -> Formula:
@@ -239,8 +236,9 @@ RULES[aten.bernoulli.default] = lambda b, p, generator=None: bernoulli(b, p, p, 
 def dropout(b: Builder, x: View, p: Scalar, train: bool | None) -> Sequence[Result]:
     if train is False:
         return x, lambda i: ex.TRUE
-    draw, type = _uniform(b, torch.float32), type_of(b.like.dtype)
-    kept = b.compute(x.shape, lambda i: draw(i) >= number(p, F32))
+    draw, type = _random_bits(b, 24), type_of(b.like.dtype)
+    least = ex.cast(apply("ceil", number(p, F32) * 2.0**24), I32)
+    kept = b.compute(x.shape, lambda i: draw(i) >= least)
     scale = _keeping_the_mean(p, type)
     return (lambda i: ex.cast(x.at(i), type) * ex.cast(kept.at(i), type) * scale), kept
 

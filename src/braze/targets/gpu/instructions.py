@@ -1,4 +1,4 @@
-"""The functions that generated kernels call where a single instruction does the job."""
+"""The functions that generated kernels call: single instructions, and random bits."""
 
 from __future__ import annotations
 
@@ -21,11 +21,23 @@ _ROUND_PAIRS = (
     'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", '
     "[x], tl.bfloat16, True, 2).to(tl.float32)"
 )
+# As `lower/random.py` describes it. A constant of more than 63 bits is unsigned.
+_SPLITMIX = """
+@triton.jit
+def splitmix(key, position):
+    key = key.to(tl.uint64)
+    start = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
+    start = (start ^ start >> 27) * 0x94D049BB133111EB
+    z = position.to(tl.uint64) * 0x9E3779B97F4A7C15 + start
+    z = (z ^ z >> 33) * 0x62A9D9ED799705F5
+    z = (z ^ z >> 28 ^ key) * 0xCB24D0A5C88C35B3
+    return (z >> 32).to(tl.int32)
+"""
 
 
 def definitions(gpu: Gpu, multiplies: bool) -> dict[str, str]:
     """The source of each function, by how a call of it begins."""
-    found = {}
+    found = {"splitmix(": _SPLITMIX}
     for name, (first, ptx, operand, plain) in _FUNCTIONS.items():
         inline = f'tl.inline_asm_elementwise("{ptx}", "=f,f", [{operand}], tl.float32, True, 1)'
         inline = _ROUND_PAIRS if multiplies and name == "round_bf16" else inline

@@ -1,33 +1,12 @@
-// Counter-based random bits.
+// Counter-based random bits, as `lower/random.py` describes them.
 
-// Half of the lanes, each in the low half of 64 bits. What the high half holds does not matter.
-typedef u64 spaced __attribute__((vector_size(LANES * 4)));
-
-INLINE spaced full_product(spaced x, u32 factor) {
-#if AVX_32
-  return ASM(spaced, "vpmuludq %2, %1, %0", IN(x), IN((spaced){0} + factor));
-#elif defined(__x86_64__) && LANES == 4
-  return ASM(spaced, "pmuludq %2, %0", "0"(x), IN((spaced){0} + factor));
-#else
-  return (x & 0xFFFFFFFF) * factor;
-#endif
-}
-
-INLINE spaced philox_rounds(u64 key, spaced c0, spaced c1) {
-  u32v k0 = (u32v)splat_i32(key), k1 = (u32v)splat_i32(key >> 32);
-  spaced c2 = {0}, c3 = {0};
-  _Pragma("GCC unroll 10") for (int round = 0; round < 10; round++) {
-    const spaced a = full_product(c0, 0xD2511F53), b = full_product(c2, 0xCD9E8D57);
-    c0 = b >> 32 ^ c1 ^ (spaced)k0, c1 = b;
-    c2 = a >> 32 ^ c3 ^ (spaced)k1, c3 = a;
-    k0 += 0x9E3779B9, k1 += 0xBB67AE85;
-  }
-  return c0;
-}
-
-// The first word of Philox-4x32-10. Every lane has the same key.
-INLINE i32v philox(i64v key, i32v low, i32v high) {
-  const spaced even = philox_rounds(key[0], (spaced)low, (spaced)high);
-  const spaced odd = philox_rounds(key[0], (spaced)low >> 32, (spaced)high >> 32);
-  return (i32v)((even & 0xFFFFFFFF) | odd << 32);
+// Every lane has the same key.
+INLINE i32v splitmix(i64v keys, i64v position) {
+  const u64 key = keys[0];
+  u64 start = (key ^ key >> 30) * 0xBF58476D1CE4E5B9;
+  start = (start ^ start >> 27) * 0x94D049BB133111EB;
+  u64v z = (u64v)position * 0x9E3779B97F4A7C15 + start;
+  z = (z ^ z >> 33) * 0x62A9D9ED799705F5;
+  z = (z ^ z >> 28 ^ key) * 0xCB24D0A5C88C35B3;
+  return __builtin_convertvector(z >> 32, i32v);
 }
