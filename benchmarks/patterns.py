@@ -240,11 +240,15 @@ def bias_gelu(draw):
 def gated_halves(draw):
     activation = draw.choice((F.silu, F.gelu, torch.sigmoid))
 
-    def fn(x):
+    def chunks(x):
         gate, up = x.chunk(2, -1)
         return activation(gate) * up
 
-    return fn, draw.tokens(multiple=2)
+    def slices(x):
+        half = x.shape[-1] // 2
+        return activation(x[..., :half]) * x[..., half:]
+
+    return draw.choice((chunks, slices)), draw.tokens(multiple=2)
 
 
 @kind()

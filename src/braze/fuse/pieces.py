@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from braze import sizes
-from braze.ir.expr import Load, Value
+from braze.ir import expr as ex
+from braze.ir.expr import Load, Value, is_op
 from braze.ir.graph import AnyStep, Graph, Join, Stage, Window
-from braze.ir.kernel import Launch
+from braze.ir.kernel import Launch, volume
 from braze.ir.origin import Origin
 from braze.ir.store import Store
+from braze.ir.walk import walk
 from braze.sizes import Axis, Leaf, Size
 
 SELECTED_PIECES = 8  # choosing among more than this for each element is slow
+MANY_ELEMENTS = 1 << 20  # from which reading a piece's operands again outlasts a launch
+SHORTEST_RUN = 16  # elements of a piece's last dimension, that fill a sector of memory
+SEARCHED = 32  # values behind a piece, among which it may share one with another
 
 
 def write_pieces_in_place(graph: Graph) -> Graph:
     """Pointwise producers are better inlined into one stage that chooses among the pieces.
 
-    A producer that ends a reduction cannot be, and would read its rows a second time.
+    A producer that ends a reduction cannot be, and would read its rows a second time. Pieces
+    that are computed from the same operands, as the gradients of a gate's halves are, would each
+    read those. Apart, they fuse into one kernel with a store for each.
     """
     stored = graph.interface.returned.union(*(s.reads for s in graph.steps if type(s) is not Stage))
     fused = _Redirecting(graph)
     reduced: set[Value] = set()
     steps: list[AnyStep] = []
+    makers = {stage.store.out: stage for stage in graph.stages}
+    patches: dict[Value, tuple[Store, ...]] = {}
     for step in graph.steps:
         if isinstance(step, Stage):
             out, follows = step.store.out, not reduced.isdisjoint(step.reads)
+            if own := _patches_on_zeros(step, patches):
+                patches[out] = own
+            pieces = step.pieces or _covering(own, out)
+            if out in stored and out not in graph.interface.mutated and _share(pieces, makers):
+                steps += _apart(replace(step, pieces=pieces))
+                continue
             is_copy = step.is_dense and out in stored and out not in graph.interface.mutated
             if (step.pieces or is_copy) and (join := fused.in_place_of(step)):
                 steps.append(join)
@@ -62,6 +78,58 @@ def point_that_reads(
     strides = graph.strides.get(value) or sizes.dense_strides(value.shape)
     read, written = (sizes.recombine(sizes.dot(x.coords, strides)) for x in (load, store))
     return sizes.solved(axes, read, written)
+
+
+def _patches_on_zeros(stage: Stage, known: Mapping[Value, tuple[Store, ...]]) -> tuple[Store, ...]:
+    """Those that make up `stage`, if it is the gradient of a slice or a sum of such."""
+    store = stage.store
+    if stage.patch is not None:
+        return (stage.patch.store,) * (stage.patch.base is ex.const(0, store.body.type))
+    if not (stage.is_dense and is_op(store.body, "add")):
+        return ()
+    loads = (x for x in store.body.operands if isinstance(x, Load) and x.mask is None)
+    plain = (
+        x.value for x in loads if x.coords == store.coords and x.value.dtype is store.out.dtype
+    )
+    terms = [known[value] for value in plain if value in known]
+    if len(terms) < 2 or sum(map(len, terms)) > SELECTED_PIECES:
+        return ()
+    return tuple(replace(patch, body=patch.body + 0) for term in terms for patch in term)
+
+
+def _covering(patches: Sequence[Store], whole: Value) -> tuple[Store, ...]:
+    """`patches`, if each element of `whole` lies in exactly one."""
+
+    def corner(patch: Store, last: bool) -> list[Size]:
+        point: dict[Leaf, Size] = {axis: (axis.extent - 1) * last for axis in patch.axes}
+        return [sizes.substitute(coord, point) for coord in patch.coords]
+
+    def precedes(a: Store, b: Store) -> bool:
+        ends = zip(corner(a, last=True), corner(b, last=False), strict=True)
+        return any(sizes.proves_le(end + 1, start) for end, start in ends)
+
+    count = sum(sizes.product(axis.extent for axis in patch.axes) for patch in patches)
+    pairs = itertools.combinations(patches, 2)
+    fills = count == sizes.product(whole.shape)
+    return (*patches,) if fills and all(precedes(a, b) or precedes(b, a) for a, b in pairs) else ()
+
+
+def _share(pieces: Sequence[Store], makers: Mapping[Value, Stage]) -> bool:
+    """Whether they are large and alike, and are all computed from some value of their size."""
+    if len(pieces) < 2 or len({piece.axes for piece in pieces}) > 1:
+        return False
+    first, points = pieces[0], volume(pieces[0].axes)
+    if points < MANY_ELEMENTS or volume(ex.axes_of(first.coords[-1])) < SHORTEST_RUN:
+        return False
+
+    def behind(piece: Store) -> set[Value]:
+        found = [node.value for node in walk([piece.body]) if isinstance(node, Load)]
+        for value in itertools.islice(found, SEARCHED):
+            if (stage := makers.get(value)) is not None and stage.is_dense and not stage.folded:
+                found += (x.value for x in stage.loads if volume(x.axes) >= points)
+        return set(found[1:])
+
+    return bool(set.intersection(*map(behind, pieces)))
 
 
 def _apart(stage: Stage) -> list[AnyStep]:
