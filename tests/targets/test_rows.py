@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from harness import Engine, Picker, randn, sample
 
+from braze import Report
 from braze.frontend.symbols import UNKNOWN_SIZE_HINT
+from braze.lower import builder
 from braze.tune import schedules, timer
 
 LONG = 40_003
@@ -79,6 +81,38 @@ def test_a_count_beside_a_long_variance_is_exact(engine):
     )
     total, _ = engine.compile(lambda x: (x.sum(1), x.var(1)))(x)
     assert torch.equal(total, x.sum(1))
+
+
+@pytest.mark.parametrize(("dim", "dynamic"), [(0, False), (0, True), (1, False)])
+def test_programs_share_a_variance_in_one_sweep(gpu, dim, dynamic):
+    """The first terms of a chunk are no guide to its mean, nor is the mean near zero."""
+    x = randn(6, LONG)
+    x[0] += torch.linspace(1000, 1003, LONG)
+    x[1, 0], x[2, 9], x[3, -1], x[4], x[5] = 1e4, math.inf, math.nan, 3, x[5] * 1e30
+    (x,) = gpu.copies([x.t().contiguous().t() if dim == 0 else x])
+    graphs = []
+    compiled = gpu.compile(lambda x: torch.var_mean(x, 1), graphs, dynamic=dynamic)
+    for rows in [x] if dim == 0 else x.split(2):
+        want = [each.float() for each in torch.var_mean(rows.double(), 1)]
+        want[1] = rows.double().mean(1).float()  # eager's running mean loses an infinity
+        torch.testing.assert_close(list(compiled(rows)), want, rtol=1e-4, atol=0, equal_nan=True)
+    partial, _ = Report.of(graphs).kernels
+    assert partial.source.count("tl.load(") == 1
+
+
+def test_a_count_beside_a_shared_variance_is_exact(gpu):
+    (x,) = gpu.copies([torch.randint(-3, 4, (LONG, 3)).float()])
+    total, spread = gpu.compile(lambda x: (x.sum(0), x.var(0)))(x)
+    assert torch.equal(total, x.sum(0))
+    torch.testing.assert_close(spread, x.var(0))
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_many_short_rows_are_read_once(gpu, width, monkeypatch):
+    monkeypatch.setattr(builder, "MANY_SHORT_ROWS", 100)
+    x = randn(700, width, grad=True)
+    report = gpu.matches_eager(lambda x: x * (x.square().sum(1, keepdim=True) + 1).rsqrt(), x)
+    assert [kernel.phase for kernel in report.kernels] == ["forward", "backward"]
 
 
 def test_a_long_row_is_swept_twice_on_a_gpu(engine):

@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 
 from braze import sizes
 from braze.interning import derived
-from braze.ir.expr import Scan, Value, lookups_in
+from braze.ir.expr import Load, Scan, Value, lookups_in
 from braze.ir.graph import Stage
-from braze.ir.walk import Rewriter
+from braze.ir.moments import deviation
+from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Div, Leaf, Mod, Size
 
 Access = tuple[Value, Size | None]
@@ -66,10 +67,18 @@ class Frame:
         return frozenset(found)
 
     @derived
-    def revisits(self) -> bool:
-        """Whether it sweeps its folded axes again after a reduction has finished."""
+    def revisits(self) -> list[Member]:
+        """Those that sweep its folded axes again after a reduction has finished."""
         sweeping = (m for m in self.members if m.folded or not m.axes.isdisjoint(self.folded))
-        return any(not (m.mix_order or self.settled.isdisjoint(m.stage.reads)) for m in sweeping)
+        return [m for m in sweeping if not (m.mix_order or self.settled.isdisjoint(m.stage.reads))]
+
+    @property
+    def revisits_for_variances(self) -> bool:
+        """Whether only variances wait for a total. Programs can then still share a row."""
+        pairs = [deviation(member.stage.store.body) for member in self.revisits]
+        terms = walk(pair[0] for pair in pairs if pair)
+        waits = any(isinstance(node, Load) and node.value in self.settled for node in terms)
+        return all(pairs) and not waits and not any(map(_scans, self.members))
 
     @property
     def mixes_orders(self) -> bool:

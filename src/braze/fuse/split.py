@@ -6,6 +6,7 @@ a product's split-K.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,7 +15,8 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, Fold, Reduce, Scan, Value
 from braze.ir.graph import Call
 from braze.ir.kernel import Kernel, Launch, Split, planned
-from braze.ir.ops import PRODUCT
+from braze.ir.moments import deviation, moved, undivided
+from braze.ir.ops import PRODUCT, SUM
 from braze.ir.plan import Plan
 from braze.ir.store import Store
 from braze.ir.types import DTYPES
@@ -45,7 +47,7 @@ def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
         yield from _scanned_in_parts(kernel, chunk)
         return
     else:
-        chunk = target.reductions.chunk(kernel) if _has_one_sweep(kernel) else None
+        chunk = target.reductions.chunk(kernel) if _has_one_sweep(kernel, target) else None
     if chunk is None:
         yield kernel
         return
@@ -57,8 +59,15 @@ def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
         yield finish.coalesced()
 
 
-def _has_one_sweep(kernel: Kernel) -> bool:
-    return any(kernel.passes.values()) and not kernel.revisits and not kernel.scans
+def _has_one_sweep(kernel: Kernel, target: Target) -> bool:
+    """A variance needs no second one, since each chunk can take it about its own mean."""
+    passes = kernel.passes
+    later = [deviation(n) for n in kernel.nodes if isinstance(n, Reduce) and passes[n] > 1]
+    if later and not (target.traits.splits_variances and all(later)):
+        return False
+    swept = [root for store in kernel.stores if kernel.is_wide(store) for root in store.roots]
+    swept += (pair[0] for pair in later if pair)
+    return any(passes.values()) and not any(passes[x] for x in swept) and not kernel.scans
 
 
 def _only_scans(kernel: Kernel, target: Target) -> bool:
@@ -118,13 +127,30 @@ def divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
     late = [s for s in kernel.stores if axis not in s.axes]
     partials: list[Store] = []
 
-    def from_partials(node: Expr) -> Expr:
-        if not isinstance(node, Reduce) or axis not in node.over:
-            return node
+    count, exact = replace(kernel, split=split).terms, undivided(kernel)
+    centred = {pair[0] for n in kernel.nodes if kernel.passes[n] > 1 and (pair := deviation(n))}
+
+    @functools.cache
+    def stored(node: Expr) -> Expr:
         name = f"{late[0].out.name}.partial{part.number}.{len(partials)}"
         value = Value(name, (length,), DTYPES[node.type], kernel.device)
         partials.append(Store(value, kept, (offset,), node))
-        return Reduce(node.monoid, (part,), ex.load(value, (offset,)))
+        return ex.load(value, (offset,))
+
+    def from_partials(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or axis not in node.over:
+            return node
+        n = ex.index(count, node.type)
+        if (pair := deviation(node)) is not None and pair[0] in centred:
+            x, r = pair
+            mean = Reduce(SUM, node.over, x) / n
+            squares = Reduce(SUM, node.over, (x - mean) * (x - mean))
+            term = moved(stored(squares), n, stored(mean), r)
+        elif node.monoid is SUM and node.arg in centred and node not in exact:
+            term = stored(node / n) * n
+        else:
+            term = stored(node)
+        return Reduce(node.monoid, (part,), term)
 
     rewrite = Rewriter(visit=from_partials)
     finals = tuple(store.rewritten(rewrite) for store in late)

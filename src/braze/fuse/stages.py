@@ -143,7 +143,9 @@ class _Queue:
                 return "the rows are too long to keep a total for each column"
             if not target.traits.tiles_have_planes and _runs_across(frame):
                 return "the rows are strided, so each would be gathered"
-        elif frame.folded and frame.revisits:
+        elif frame.revisits and not (
+            target.traits.splits_variances and frame.revisits_for_variances
+        ):
             across = _runs_across(frame)
             rows, length = planned(frame.rows, frame.folded, across)
             if target.reductions.starves(rows, length if across else volume(frame.folded), across):

@@ -16,7 +16,7 @@ from braze.ir.origin import Origin
 from braze.ir.store import Store
 from braze.ir.template import Template
 from braze.ir.walk import Rewriter, sizes_in, walk
-from braze.sizes import Axis, Leaf, Size
+from braze.sizes import Axis, Leaf, Mod, Size
 
 LARGE_TENSOR = 1 << 26  # elements
 
@@ -186,6 +186,15 @@ class Kernel:
         is_alone = len(folds) == len(self.folded) == 1 and not any(map(self.is_wide, self.stores))
         return folds[0] if is_alone and isinstance(folds[0], Ragged) else None
 
+    @property
+    def terms(self) -> Size:
+        """How many one program folds for each of its rows."""
+        extents = {axis: axis.extent for axis in self.folded}
+        if (split := self.split) is not None and split.axis in extents:
+            rest = split.axis.extent - split.part * split.chunk
+            extents[split.axis] = sizes.minimum(split.chunk, rest)
+        return sizes.product(extents.values())
+
     @derived
     def mix_order(self) -> list[Reduce]:
         return [n for n in self.nodes if isinstance(n, Reduce) and set(n.over) & set(self.rows)]
@@ -283,11 +292,17 @@ def runs_across_rows(
     """Whether more bytes are contiguous along a row axis than along a folded one."""
     balance = 0
     for value, offset in accesses:
-        if any(step_along(offset, axis) == 1 for axis in folded):
+        if any(has_runs(offset, axis) for axis in folded):
             balance -= traffic(value, offset)
-        elif any(step_along(offset, axis) == 1 for axis in rows):
+        elif any(has_runs(offset, axis) for axis in rows):
             balance += traffic(value, offset)
     return balance > 0
+
+
+def has_runs(offset: Size, axis: Axis) -> bool:
+    """Whether an access is contiguous along `axis`, or the innermost axis joined in it."""
+    wrapped = (x for x in sizes.atoms_of(offset) if isinstance(x, Mod) and x.left is axis)
+    return any(sizes.coefficient(offset, x) == 1 for x in (axis, *wrapped))
 
 
 def traffic(value: Value, offset: Size) -> int:

@@ -32,6 +32,7 @@ Scalar: TypeAlias = float | Size | Number
 """A Python number, which may be known only at run time."""
 
 UNROLLED = 8  # reductions of at most this many elements become pointwise code
+MANY_SHORT_ROWS = 1 << 20  # elements, from which another pass over them outlasts a launch
 RECENT = 32  # steps that are searched for the stage behind an operand
 
 
@@ -263,7 +264,17 @@ class Builder:
             return formula(tuple(inner.get(dim, coord) for dim, coord in enumerate(i)))
 
         kept = [1 if dim in dims else n for dim, n in enumerate(shape)]
-        return self.fold(monoid, kept, [shape[dim] for dim in dims], term)
+        extents = [shape[dim] for dim in dims]
+        unrolled = 1 if self._is_short_row(shape, dims, formula) else UNROLLED
+        return self.fold(monoid, kept, extents, term, unrolled=unrolled)
+
+    def _is_short_row(self, shape: Shape, dims: Sequence[int], formula: Formula) -> bool:
+        """As for coordinates of 3. Unrolled, it could not fuse with the ops on whole rows."""
+        is_short = sizes.hint(sizes.product(shape[dim] for dim in dims)) <= UNROLLED
+        is_large = sizes.hint(sizes.product(shape)) >= MANY_SHORT_ROWS
+        if not (is_short and is_large and self.traits.tiles_have_planes):
+            return False
+        return any(self.is_innermost(lazy(shape, formula), dim) for dim in dims)
 
     def scan(self, monoid: Monoid, shape: Shape, dim: int, formula: Formula) -> View:
         def running(i: Coords) -> Expr:

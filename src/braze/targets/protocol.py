@@ -54,6 +54,7 @@ class Traits:
     computes_operands: bool  # a factor may be any expression, and not only a plain load
     joins_products: bool  # it pays to give several products one launch
     templates_suit_any_size: bool  # so one that was chosen for a size also serves far from it
+    splits_variances: bool  # a row has so few chunks that one program merges all their moments
     unrolled_taps: tuple[float, float]  # the most of a depthwise filter: in one row, and in all
     unrolled_rows: int  # of such a filter
 

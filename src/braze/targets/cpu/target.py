@@ -44,6 +44,7 @@ class CpuTarget:
         computes_operands=False,
         joins_products=False,
         templates_suit_any_size=True,
+        splits_variances=False,
         unrolled_taps=(15, math.inf),
         unrolled_rows=3,
     )

@@ -37,11 +37,13 @@ class Folds:
         whole = isinstance(fold, Reduce) and not self._folds_each_tile(fold)
         shape = tiles.shape(fold.arg.axes | {*fold.over} if whole else fold.arg.axes - {*fold.over})
         if isinstance(fold, OnlineSum):
-            for part in ("", "_pivot", "_total") if fold.monoid is SUM else ("",):
-                self._text.line(f"{name(fold)}{part} = {full(const(0, fold.type), shape)}")
+            zero, row = const(0, fold.type), tiles.shape(fold.arg.axes - {*fold.over})
+            self._text.line(f"{name(fold)} = {full(zero, shape)}")
             if fold.monoid is SUM:
+                self._text.line(f"{name(fold)}_pivot = {full(zero, row)}")
+                self._text.line(f"{name(fold)}_total = {full(zero, shape)}")
                 self._text.line(f"{name(fold)}_seen = {full(const(0, tiles.index_type))}")
-            self._text.line(f"{name(fold.leader)} = {full(_identity(fold), shape)}")
+            self._text.line(f"{name(fold.leader)} = {full(_identity(fold), row)}")
         else:
             self._text.line(f"{name(fold)}_acc = {full(_identity(fold), shape)}")
 
@@ -57,6 +59,8 @@ class Folds:
 
     def finish(self, fold: Reduce) -> None:
         if isinstance(fold, OnlineSum):
+            if not self._folds_each_tile(fold):
+                self._finish_squares(fold)
             return
         name, loops = self._text.name(fold), self._span(fold).loops
         total = f"{name}_acc"
@@ -93,6 +97,7 @@ class Folds:
         """Welford's update in the form that joins two sets: all so far, and one tile.
 
         Means count from that of the first tile, since far from zero they would lose digits.
+        Across rows, each thread just adds up its distances from that, and their squares.
         """
         line, name, span = self._text.line, self._text.name(fold), self._span(fold)
         axis, real = span.axis, f".to({TYPES[fold.type]})"
@@ -106,6 +111,12 @@ class Folds:
         with self._text.block(f"if {seen} == 0:"):
             line(f"{pivot} = {per(self._reduced(fold, self._term(fold)), count)}")
             line(f"{pivot} = tl.where(tl.abs({pivot}) < float('inf'), {pivot}, 0.0)")
+        if not self._folds_each_tile(fold):
+            line(f"{name}_off = {self._term(fold, f' - {pivot}')}")
+            line(f"{name} = tl.fma({name}_off, {name}_off, {name})")
+            line(f"{total} += {name}_off")
+            line(f"{seen} += {count}")
+            return
         line(f"{name}_sum = {self._reduced(fold, self._term(fold, f' - {pivot}'))}")
         line(f"{name}_mean = {per(f'{name}_sum', count)}")
         line(f"{name}_off = {self._term(fold, f' - {pivot} - {name}_mean')}")
@@ -117,6 +128,18 @@ class Folds:
         line(f"{seen} += {count}")
         line(f"{self._text.name(fold.leader)} = {total} + {pivot} * {seen}{real}")
 
+    def _finish_squares(self, fold: OnlineSum) -> None:
+        """The subtraction cancels at most a factor of the number of tiles, whatever the data."""
+        line, name = self._text.line, self._text.name(fold)
+        seen = f"{name}_seen.to({TYPES[fold.type]})"
+        line(f"{name}_sum = {self._reduced(fold, f'{name}_total')}")
+        line(f"{name}_all = {self._reduced(fold, name)}")
+        line(f"{name}_rest = {name}_all - {name}_sum * ({name}_sum / {seen})")
+        line(
+            f"{name} = tl.where({name}_all < float('inf'), tl.maximum({name}_rest, 0), {name}_all)"
+        )
+        line(f"{self._text.name(fold.leader)} = {name}_sum + {name}_pivot * {seen}")
+
     def _span(self, fold: Fold) -> Span:
         (span,) = (span for span in self._tiles.schedule.spans if span.axis in fold.over)
         return span
@@ -125,7 +148,7 @@ class Folds:
         """It saves registers across rows, and is free where a thread holds whole columns."""
         kernel, inner = self._tiles.schedule.kernel, self._tiles.schedule.spans[-1]
         if fold not in kernel.mix_order:
-            return isinstance(fold, OnlineSum) or bool(kernel.scores)
+            return bool(kernel.scores) or (isinstance(fold, OnlineSum) and not kernel.across_rows)
         return kernel.across_rows or inner.tile >= self._threads * PER_THREAD
 
     def _term(self, fold: Fold, adjustment: str = "") -> str:

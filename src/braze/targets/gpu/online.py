@@ -15,10 +15,10 @@ import functools
 import math
 from collections.abc import Container
 
-from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Dot, Expr, Reduce, Scores
+from braze.ir.expr import Apply, Dot, Expr, Reduce, Scores, is_op
 from braze.ir.kernel import Kernel
+from braze.ir.moments import deviation, moved, undivided
 from braze.ir.ops import MAX, SUM
 from braze.ir.tile import OnlineDot, OnlineSum
 from braze.ir.walk import walk
@@ -26,39 +26,36 @@ from braze.ir.walk import walk
 
 def with_fewer_sweeps(kernel: Kernel) -> Kernel:
     """The result is final: rewriting an `OnlineSum` again would lose it."""
-    whole = {x for node in kernel.nodes if not _is(node, "div") for x in node.operands}
-    whole.update(store.body for store in kernel.stores)
-    return kernel.rewritten({}, functools.partial(_online, whole))
+    return kernel.rewritten({}, functools.partial(_online, kernel, undivided(kernel)))
 
 
-def _online(whole: Container[Expr], total: Expr) -> Expr:
-    """`whole` has the nodes that are used other than to divide."""
+def _online(kernel: Kernel, exact: Container[Expr], total: Expr) -> Expr:
     if isinstance(total, Dot):
         found = None if isinstance(total, Scores) else _blended(total, total.factors[0])
         return total if found is None else found
     if not (isinstance(total, Reduce) and total.monoid is SUM and total.type.is_float):
         return total
-    term = total.arg
-    if _is(term, "exp", "quick_exp"):
-        monoid = MAX
-    elif _is(term, "mul") and term.operands[0] is term.operands[1]:
-        monoid = SUM
+    if (pair := deviation(total)) is not None:
+        monoid, (x, r) = SUM, pair
+    elif kernel.across_rows:
+        return total  # each tile's maximum would have to cross all warps
+    elif is_op(total.arg, "exp", "quick_exp") and is_op(total.arg.operands[0], "sub"):
+        monoid, (x, r) = MAX, total.arg.operands[0].operands
     else:
         return total
-    if not _is(difference := term.operands[0], "sub"):
-        return total
-    x, r = difference.operands
     online = OnlineSum(monoid, total.over, x)
     if not r.axes.isdisjoint(total.over) or online.leader not in walk([r]):
         return total
-    if monoid is SUM and online.leader in whole:
-        return total  # Welford's sum suits a mean, but is not exact for whole numbers
     finite = ex.apply("abs", online.leader) < math.inf  # else one term decides the sum
     if monoid is MAX:
         return ex.where(finite, online, 1) * ex.apply("exp", online.leader - r)
-    count = ex.index(sizes.product(axis.extent for axis in total.over), total.type)
-    gap = online.leader / count - r
-    return ex.where(count > 0, ex.where(finite, online, 0) + count * gap * gap, 0)
+    if online.leader in exact:
+        # Welford's sum suits a mean, but is not exact for whole numbers. So it is another node.
+        online = OnlineSum(SUM, total.over, x + 0.0)
+    count = ex.index(kernel.terms, total.type)
+    return ex.where(
+        count > 0, moved(ex.where(finite, online, 0), count, online.leader / count, r), 0
+    )
 
 
 def _blended(dot: Dot, weight: Expr) -> Expr | None:
@@ -68,7 +65,7 @@ def _blended(dot: Dot, weight: Expr) -> Expr | None:
         return None
     (position,), name, args = varying, weight.op.name, list(weight.args)
     inner = args[position]
-    if name in ("exp", "quick_exp") and _is(inner, "sub"):
+    if name in ("exp", "quick_exp") and is_op(inner, "sub"):
         x, r = inner.operands
         online = OnlineDot(dot.over, x, dot.factors[1], dot.dtype, dot.is_fast)
         leads = r.axes.isdisjoint(dot.over) and online.total.leader in walk([r])
@@ -82,7 +79,3 @@ def _blended(dot: Dot, weight: Expr) -> Expr | None:
         return found
     args[position] = found
     return ex.apply(name, *args)
-
-
-def _is(node: Expr, *names: str) -> bool:
-    return isinstance(node, Apply) and node.op.name in names

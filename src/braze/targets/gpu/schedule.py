@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from braze import sizes
 from braze.ir.expr import Value
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Schedule, Span
 from braze.sizes import Size
 
@@ -34,6 +35,7 @@ class Matrix:
 class GpuSchedule(Schedule):
     warps: int  # per program
     stages: int = 1  # tiles that a loop has loaded ahead, plus one
+    vector: int = ALIGNMENT  # the most neighbouring elements that a thread takes
     registers: int | None = None  # the most that a thread may take
     resident: Size = 0  # if not 0, at most so many programs are launched, and they are persistent
     descriptors: tuple[Matrix, ...] = ()  # the accesses that TMA makes
@@ -43,6 +45,10 @@ class GpuSchedule(Schedule):
     def multiplies(self) -> bool:
         """Whether it runs on the matrix units."""
         return self.kernel.template is not None and not self.kernel.template.is_vector
+
+    def alignment(self, buffer: Value) -> int:
+        """In bytes, what an aligned variant claims for `buffer`."""
+        return min(ALIGNMENT, self.vector * buffer.dtype.itemsize)
 
     @property
     def grid(self) -> Size:

@@ -26,6 +26,7 @@ from braze.targets.gpu.tilings import (
     is_held,
     near,
 )
+from braze.targets.gpu.vectors import vector_length
 from braze.tile.anonymise import Binding
 
 
@@ -41,18 +42,18 @@ def schedules(binding: Binding, gpu: Gpu) -> Iterator[GpuSchedule]:
         yield _ragged(binding.kernel, gpu, likely_multiples(binding))
         return
     plane, first = _preferred(binding.kernel, gpu, likely_multiples(binding))
-    yield _scheduled(plane, first)
+    yield _scheduled(plane, first, gpu)
     if plane.inner is None:
         return
-    yield from (_scheduled(plane, each) for each in near(plane, first, gpu) if each != first)
+    yield from (_scheduled(plane, each, gpu) for each in near(plane, first, gpu) if each != first)
     if plane.is_skewed:
         plain = replace(plane, group=1, origin=0)
-        yield from (_scheduled(plain, each) for each in near(plane, first, gpu))
+        yield from (_scheduled(plain, each, gpu) for each in near(plane, first, gpu))
 
 
 def _ragged(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> GpuSchedule:
     """It is tiled as a pointwise kernel, and each thread takes its terms one after another."""
-    points = _scheduled(*for_points(replace(kernel, folded=()), gpu, multiples))
+    points = _scheduled(*for_points(replace(kernel, folded=()), gpu, multiples), gpu)
     (axis,), folding = kernel.folded, replace(points.kernel, folded=kernel.folded)
     return replace(points, kernel=folding, spans=(*points.spans, Span(axis, 1, axis.extent)))
 
@@ -77,7 +78,7 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
     return plane, for_rows(plane, gpu)
 
 
-def _scheduled(plane: Plane, tiling: Tiling) -> GpuSchedule:
+def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
     kernel, spans = plane.kernel, []
     for axis in kernel.axes:
         if axis is plane.inner:
@@ -87,7 +88,7 @@ def _scheduled(plane: Plane, tiling: Tiling) -> GpuSchedule:
             tile = tiling.height if axis is plane.outer else 1
             rows = axis.extent if kernel.split is None else kernel.split.chunk
             spans.append(Span(axis, tile, rows if kernel.mix_order else tile))
-    if kernel.folded and spans[-1].loops and not kernel.across_rows:
+    if kernel.folded and spans[-1].loops:
         kernel = with_fewer_sweeps(kernel)
     # The code for a peeled row's ends must not take the registers of a second program.
     limit = 64 if plane.is_skewed and spans[-1].loops and tiling.warps == 16 else None
@@ -96,6 +97,7 @@ def _scheduled(plane: Plane, tiling: Tiling) -> GpuSchedule:
         tuple(spans),
         warps=tiling.warps,
         stages=tiling.stages,
+        vector=vector_length(plane, spans, gpu.warp),
         registers=limit,
         multiples=plane.multiples,
     )

@@ -46,6 +46,7 @@ class GpuTarget:
         computes_operands=True,
         joins_products=True,
         templates_suit_any_size=False,
+        splits_variances=True,
         unrolled_taps=(16, 16),  # 25 leave it short of registers
         unrolled_rows=16,
     )
@@ -108,7 +109,7 @@ class GpuTarget:
             code.name,
             self.source(code, variant),
             {name: type for name, type, _ in signature},
-            tuple((k, ALIGNMENT) for k, (*_, even) in enumerate(signature) if even),
+            tuple((k, factor) for k, (*_, factor) in enumerate(signature) if factor),
             (gpu.backend, gpu.arch, gpu.warp),
             options,
             self.keeps_ptx,
@@ -117,18 +118,18 @@ class GpuTarget:
         )
 
 
-def _signature(code: TileCode[GpuSchedule], variant: Variant) -> list[tuple[str, str, bool]]:
-    """The name and type of each parameter, and whether it is a multiple of `ALIGNMENT`."""
+def _signature(code: TileCode[GpuSchedule], variant: Variant) -> list[tuple[str, str, int]]:
+    """The name and type of each parameter, and what it is known to be a multiple of, or 0."""
     if code.packed:
-        return [("table", "*i64", True), ("rows", "i32", False)]
+        return [("table", "*i64", ALIGNMENT), ("rows", "i32", 0)]
     formats = {value: LOADABLE[value.dtype].name for value in code.buffers}
     index = "i32" if variant.narrow else "i64"
     multiples = code.schedule.multiples if variant.divisible else ()
     return [
         *(
-            (str(v), f"*{_POINTEES.get(name, name)}", variant.aligned)
+            (str(v), f"*{_POINTEES.get(name, name)}", code.schedule.alignment(v) * variant.aligned)
             for v, name in formats.items()
         ),
-        *((str(symbol), index, symbol in multiples) for symbol in code.symbols),
-        *((str(symbol), "i64", False) for symbol in code.scalars),
+        *((str(symbol), index, ALIGNMENT * (symbol in multiples)) for symbol in code.symbols),
+        *((str(symbol), "i64", 0) for symbol in code.scalars),
     ]

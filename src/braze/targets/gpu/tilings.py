@@ -26,8 +26,10 @@ ROW_TILE = 2048
 LOOP_TILE = 4096
 PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barriers
 HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across passes
+THREAD_BYTES = 256  # of operands, that a thread holds at once
 TRANSPOSE_TILE = 64
 COLUMN_TILE = 64  # columns; twice as many where the terms are stored too
+NARROWEST_COLUMNS = 32  # that a tile shrinks to, so as to fit the columns
 MOST_THREADS = 1024
 STAGES = 3
 PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
@@ -68,8 +70,8 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         plane = peeled(Plane(kernel, None, next(iter(kernel.rows), None), multiples))
         height, width = 1, _fitted(size, points)
     warps = max(_warps(height * width, 2 * PER_THREAD, gpu), min(4, _warps(height * width, 2, gpu)))
-    plenty = plane.is_skewed and points >= 64 * PEELED_STEPS * width * gpu.cores
-    return plane, Tiling(height, width, warps, steps=PEELED_STEPS if plenty else 1)
+    steps = _fitted(PEELED_STEPS, points // (64 * width * gpu.cores)) if plane.is_skewed else 1
+    return plane, Tiling(height, width, warps, steps=steps)
 
 
 def _even_width(axis: Axis, size: int) -> int | None:
@@ -86,13 +88,15 @@ def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
     rows, scalar = volume(plane.kernel.rows), plane.loses_vectors
     stores = not plane.kernel.revisits and any(map(plane.kernel.is_wide, plane.kernel.stores))
     height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE * (1 + stores), rows)
+    while height > NARROWEST_COLUMNS and -rows % height > rows // 6:
+        height //= 2  # the last tile's idle threads would still take their share of instructions
     lowest = 8 if min(plane.streams, default=1) >= 4 else 16  # floats fill a sector of 32 bytes
     while height > lowest and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
     length = _likely_length(plane)
     width = max(2, _fitted(ROW_TILE // height, length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
-    share = _share(plane, rows, height, gpu) // (2 if scalar or stores else 1)
+    share = _share(plane, rows, height, gpu) // (2 if scalar or stores or _folds(plane) > 1 else 1)
     return Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)
 
 
@@ -107,7 +111,7 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
         width = _fitted(LOOP_TILE, length)
     shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
     size = _shared_tile(width) if shares else ROW_TILE
-    if shares and plane.loses_vectors:
+    if plane.loses_vectors and (shares or width > gpu.warp):
         size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
     elif shares and len(plane.streams) > 1 and width >= 1024:
         size //= 2  # as after a residual addition, whose two rows take twice the registers
@@ -115,7 +119,8 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
         height //= 2
     width = max(width, 2)
-    share = min(_share(plane, rows, height, gpu), _per_thread(width))
+    most = PER_FOLDING_THREAD if plane.loses_vectors and width > gpu.warp else _per_thread(width)
+    share = min(_share(plane, rows, height, gpu), most)
     return Tiling(height, width, _warps(height * width, share, gpu))
 
 
@@ -125,8 +130,7 @@ def _revisited(plane: Plane, length: int, gpu: Gpu) -> Tiling:
     most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
     fewest, share = 512, 2 * PER_THREAD
     if len(plane.streams) < 2:  # many warps merge one sum quickly, but two folds slowly
-        folds = sum(isinstance(node, Reduce) for node in plane.kernel.nodes)
-        fewest, share = (256, PER_FOLDING_THREAD) if folds > 1 else (MOST_THREADS, share)
+        fewest, share = (256, PER_FOLDING_THREAD) if _folds(plane) > 1 else (MOST_THREADS, share)
     threads = min(max(sizes.power_of_two(int(MOST_THREADS * crowding)), fewest), most)
     width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
     return Tiling(1, width, threads // gpu.warp)
@@ -141,8 +145,17 @@ def for_mix_order(plane: Plane, gpu: Gpu) -> Tiling:
     else:
         height = max(1, _shared_tile(width) // width)
     height = _fitted(height, planned(kernel.rows, kernel.folded, False)[0])
+    share = _within_registers(plane, _per_thread(width))
+    height = max(1, height * share // _per_thread(width))
     stages = _stages(plane, height * width, gpu.shared_bytes * 3 // 5)
-    return Tiling(height, width, _warps(height * width, _per_thread(width), gpu), stages)
+    return Tiling(height, width, _warps(height * width, share, gpu), stages)
+
+
+def _within_registers(plane: Plane, share: int) -> int:
+    """At most `share` elements for each thread, and fewer if each has many bytes of operands."""
+    while share > PER_THREAD and share * sum(plane.streams) > THREAD_BYTES:
+        share //= 2
+    return share
 
 
 def near(plane: Plane, first: Tiling, gpu: Gpu) -> Iterator[Tiling]:
@@ -162,6 +175,10 @@ def near(plane: Plane, first: Tiling, gpu: Gpu) -> Iterator[Tiling]:
                 yield Tiling(height, width, warps, STAGES)
             if plane.is_skewed and not kernel.folded:
                 yield Tiling(height, width, warps, steps=PEELED_STEPS)
+
+
+def _folds(plane: Plane) -> int:
+    return sum(isinstance(node, Reduce) for node in plane.kernel.nodes)
 
 
 def _fitted(tile: int, extent: int) -> int:
@@ -197,7 +214,7 @@ def _stages(plane: Plane, elements: int, room: int) -> int:
 def is_held(plane: Plane, gpu: Gpu) -> bool:
     """Whether a row stays in registers. A second sweep is cheap while it is served from L2."""
     longest, each = sizes.bounds(plane.length)[1], sum(plane.streams)
-    if not plane.kernel.revisits or longest > 8 * LOOP_TILE:
+    if not plane.kernel.revisits or plane.kernel.split or longest > 8 * LOOP_TILE:
         return longest <= ROW_TILE
     width = sizes.power_of_two(int(longest))
     fits = width * each <= HELD_BYTES and width * 4 <= gpu.shared_bytes
