@@ -1,6 +1,7 @@
-"""Inference graphs are called past AOTAutograd's wrappers, and keep what those would have done."""
+"""Plain graphs are called past AOTAutograd's wrappers, and keep what those would have done."""
 
 import sys
+import weakref
 
 import pytest
 import torch
@@ -13,9 +14,9 @@ def compiled(fn, **settings):
     return torch.compile(fn, backend=Backend(), **settings)
 
 
-def files_entered(call):
+def files_entered(call, attribute="co_filename"):
     files = set()
-    sys.setprofile(lambda frame, event, arg: files.add(frame.f_code.co_filename))
+    sys.setprofile(lambda frame, event, arg: files.add(getattr(frame.f_code, attribute)))
     try:
         call()
     finally:
@@ -65,3 +66,64 @@ def test_a_later_graph_knows_which_sizes_vary():
     for length in (5, 7):
         second(first(randn(length)))
     assert len(graphs) == 1
+
+
+def layer(x, w, calls):
+    calls.add_(1)
+    y = (x @ w).tanh()
+    return y.argmax(1), y * 2, x.shape[0] + 1, y.sum(0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_training_goes_past_the_wrappers_whether_compiled_or_loaded(dynamic):
+    def step(fn):
+        x, w, calls = torch.ones(5, 4).triu().requires_grad_(), weight.clone(), torch.zeros(())
+        choice, y, rows, _ = fn(x, w, calls)
+        assert not choice.requires_grad
+        return choice, rows, calls, calls._version, torch.autograd.grad(y.t().sum(), (x, w))
+
+    weight = randn(4, 4, grad=True)
+    for _ in range(2):
+        torch._dynamo.reset()
+        run = compiled(layer, dynamic=dynamic)
+        torch.testing.assert_close(step(run), step(layer))
+        names = files_entered(lambda run=run: step(run), "co_name").split()
+        assert not {"runtime_wrapper", "_backward_impl"} & set(names)
+
+
+def test_a_backward_pass_lets_go_of_what_was_saved_unless_it_is_retained():
+    def unpack(tensor):
+        saved.append(weakref.ref(tensor))
+        return tensor
+
+    x, saved = randn(4, 4, grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+        loss = compiled(lambda x: (x @ x).sin().sum())(x)
+    first = torch.autograd.grad(loss, x, retain_graph=True)
+    assert saved and all(each() is not None for each in saved)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), first)
+    assert all(each() is None for each in saved)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_a_backward_pass_that_was_not_compiled_to_be_deterministic_says_so():
+    loss = compiled(lambda x: x.sin().sum())(randn(4, grad=True))
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(RuntimeError, match="previously generated during the forward"):
+            loss.backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_graph_that_turns_gradients_on_itself_is_trained():
+    def fn(x):
+        with torch.enable_grad():
+            return x.sin()
+
+    x = randn(4, grad=True)
+    with torch.no_grad():
+        y = compiled(fn)(x)
+        assert not torch.is_grad_enabled()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.cos())

@@ -23,13 +23,14 @@ _REFUSAL = (
 
 
 @contextlib.contextmanager
-def refused() -> Iterator[None]:
-    """Applies to the autograd Functions that AOTAutograd defines within this."""
-    before = set(Function.__subclasses__())
-    yield
+def refused() -> Iterator[list[Any]]:
+    """Applies to the autograd Functions that AOTAutograd defines within this, and lists them."""
+    before, defined = set(Function.__subclasses__()), list[Any]()
+    yield defined
     for function in set(Function.__subclasses__()) - before:
         if hasattr(function, "compiled_bw"):
             function.backward = staticmethod(_guarded(function.backward))  # type: ignore[method-assign]
+            defined.append(function)
 
 
 def _guarded(backward: Callable[..., Any]) -> Callable[..., Any]:

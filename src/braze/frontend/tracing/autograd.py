@@ -112,7 +112,7 @@ def trace(
         carries.differentiated(module),  # after autocast, which looks for loops
         interpolation.as_in_eager(),
         fake_kernels.corrected(),
-        second_derivatives.refused(),
+        second_derivatives.refused() as functions,
         collecting_entries(storable and not nested) as entries,
     ):
         if nested:
@@ -125,6 +125,7 @@ def trace(
         sharing(everything, _mutated(len(everything), written_later), written_later),
         is_autocasting(),
         compiled,
+        tuple(functions),
     )
 
 

@@ -27,7 +27,7 @@ from braze.frontend.corrections.overlap import Sharing
 from braze.frontend.inputs import bound
 from braze.frontend.phases import Executable
 from braze.frontend.tensors import increment_version, is_autocasting, without_autocast
-from braze.frontend.tracing.shortcut import shortcut
+from braze.frontend.tracing import shortcut
 
 _KEY = "braze"
 _BUNDLING = {
@@ -73,6 +73,7 @@ class Wrapped:
     sharing: Sharing | None
     under_autocast: bool
     compiled: Callable[..., Any] | None = None
+    functions: tuple[Any, ...] = ()  # the autograd Functions within `compiled`
 
     @property
     def mutates_inputs(self) -> bool:
@@ -88,9 +89,14 @@ class Wrapped:
     def function(self, module: GraphModule | None) -> Callable[..., Any]:
         # Wrappers turn autocast off only if it is on as they are made, and loading may come first.
         with torch.autocast("cpu", torch.bfloat16, enabled=self.under_autocast):
-            direct = shortcut(self.entry)
-            compiled = bound(direct, module) if direct else self.compiled
-            return compiled or bound(_rebuilt(self.entry), module)
+            if direct := shortcut.for_inference(self.entry):
+                return bound(direct, module)
+            compiled, functions = self.compiled, self.functions
+            if compiled is None:
+                rebuilt, functions = _rebuilt(self.entry)
+                compiled = bound(rebuilt, module)
+            direct = shortcut.for_training(self.entry, functions)
+            return bound(direct, module) if direct else compiled
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.entry is None:
@@ -172,8 +178,8 @@ def _key(*details: Any) -> tuple[str, list[str]]:
     return _KEY, []
 
 
-@second_derivatives.refused()
-def _rebuilt(entry: Any) -> Callable[..., Any]:
-    with torch._guards.tracing(TracingContext.try_get() or TracingContext(None)):
+def _rebuilt(entry: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    context = TracingContext.try_get() or TracingContext(None)
+    with second_derivatives.refused() as functions, torch._guards.tracing(context):
         boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
-    return lambda *args: boxed(list(args))
+    return lambda *args: boxed(list(args)), tuple(functions)
