@@ -129,6 +129,17 @@ def test_a_large_result_waits_until_it_is_needed(cpu):
     assert max(live_bytes(plan, owns_inputs=False)) < 5 << 20
 
 
+def test_a_step_that_frees_much_runs_as_soon_as_it_can(cpu):
+    def fn(a, b, c):
+        first = a @ b
+        second = (first @ a) @ b
+        third = (second @ c) @ b
+        return third @ a, first @ c, second @ a
+
+    plan = planned(cpu, fn, *(x / 16 for x in thin_factors()), **LIBRARY_PRODUCTS)
+    assert max(live_bytes(plan, owns_inputs=False)) < 5 << 20
+
+
 def test_a_large_result_does_not_wait_past_a_write_to_its_operand(cpu):
     def fn(a, b, c):
         first, second = a @ b, c @ b

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from braze.ir.plan import Arena
 # The factor by which an arena may raise the peak. On a CPU, what it leaves out costs page faults.
 SLACK = {"cuda": 1.02, "cpu": 1.5}
 SPARE_BYTES = 1 << 20  # or by this much
+MOST_BYTES = {"cuda": 8 << 20, "cpu": math.inf}  # but never by more
 SEARCHED_LANES = 64  # the widest with room, in which a value looks for a turn to share
 
 
@@ -55,6 +57,7 @@ def _largest_harmless(
     An arena is held from its first use to its last, while a backward pass frees as it goes.
     """
     ideal = peak(lives.values())
+    spare = min(max(ideal * (SLACK[device.type] - 1), SPARE_BYTES), MOST_BYTES[device.type])
     while len(values) > (device.type != "cpu"):
         lanes = _lanes(values, lives)
         inside = set(values)
@@ -64,7 +67,7 @@ def _largest_harmless(
             sum(lane.width for lane in lanes),
         )
         others = [life for value, life in lives.items() if value not in inside]
-        if peak([whole, *others]) <= max(ideal * SLACK[device.type], ideal + SPARE_BYTES):
+        if peak([whole, *others]) <= ideal + spare:
             return Arena(device, tuple(tuple((*t.values,) for t in lane.turns) for lane in lanes))
         values = [value for value in values if lives[value].bytes * 2 <= lives[values[0]].bytes]
     return None

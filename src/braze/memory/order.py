@@ -1,4 +1,7 @@
-"""Postpones the steps that take much memory, if that lowers the peak. Linear but for sorting."""
+"""Advances the steps that free much memory and postpones those that take much, to lower the peak.
+
+Linear but for sorting.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from braze.frontend import nodes
 from braze.ir.flow import readers_in, storage_owners, writers_in
 from braze.ir.graph import Call
+from braze.ir.host import Invoke
 from braze.ir.kernel import Launch
 from braze.ir.plan import Plan
 from braze.memory.arena import SPARE_BYTES
@@ -22,7 +27,8 @@ def lower_peak(plan: Plan, owns_inputs: bool) -> Plan:
 
     So the new order must be better with them freed or kept, and worse with neither.
     """
-    steps = _Postponing(plan, owns_inputs).run()
+    advanced = replace(plan, steps=_Ordering(plan, owns_inputs).advanced())
+    steps = _Ordering(advanced, owns_inputs).postponed()
     if steps == plan.steps:
         return plan
     new = replace(plan, steps=steps)
@@ -31,11 +37,8 @@ def lower_peak(plan: Plan, owns_inputs: bool) -> Plan:
     return new if min(gains) >= 0 and max(gains) >= SPARE_BYTES else plan
 
 
-class _Postponing:
-    """A step waits until another needs it, or until it frees about as much as it takes.
-
-    All that a waiting step depends on has run. A value's readers are those that have yet to.
-    """
+class _Ordering:
+    """All that a waiting step depends on has run. A value's readers are those that have yet to."""
 
     def __init__(self, plan: Plan, owns_inputs: bool) -> None:
         self._steps = plan.steps
@@ -48,7 +51,26 @@ class _Postponing:
         self._waiting: set[int] = set()
         self._order: list[int] = []
 
-    def run(self) -> tuple[Launch | Call, ...]:
+    def advanced(self) -> tuple[Launch | Call, ...]:
+        """A step that frees much runs right after the last one that it has to follow."""
+        writer, fence = writers_in(self._steps), -1
+        last = {value: max(readers) for value, readers in self._readers.items()}
+        places: list[int] = []  # for each step, the position of the unmoved one that it follows
+        for k, step in enumerate(self._steps):
+            dying = {v for v in step.reads if v not in self._kept and last[v] == k}
+            dying.update(step.overwrites)
+            gain = sum(v.bytes for v in dying) - sum(v.bytes for v in step.writes)
+            fence = fence if self._is_movable(step) else k
+            if gain < self._large:
+                places.append(k)
+                continue
+            before = {writer[value] for value in step.reads if value in writer}
+            before.update(*(self._readers[value] for value in dying))
+            places.append(max([fence, *(places[j] for j in before if j < k)]))
+        return tuple(self._steps[k] for k in sorted(range(len(places)), key=places.__getitem__))
+
+    def postponed(self) -> tuple[Launch | Call, ...]:
+        """A step waits until another needs it, or until it frees about as much as it takes."""
         writer = writers_in(self._steps)
         for k, step in enumerate(self._steps):
             needed = {writer[value] for value in step.reads if value in writer}
@@ -63,8 +85,11 @@ class _Postponing:
 
     def _is_movable(self, step: Launch | Call) -> bool:
         """Nothing passes any other step, so effects, collectives and barriers keep their places."""
-        is_plain = isinstance(step, Launch) or (step.lets_go and not (step.ordered or step.barrier))
-        return is_plain and self._shared.isdisjoint(step.reads)
+        if isinstance(step, Call):
+            is_pure = isinstance(step.run, Invoke) and nodes.is_pure(step.run.target)
+            if step.ordered or step.barrier or step.aliases or not (step.lets_go or is_pure):
+                return False
+        return self._shared.isdisjoint(step.reads)
 
     def _grows(self, k: int) -> bool:
         step = self._steps[k]
