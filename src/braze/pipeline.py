@@ -43,6 +43,7 @@ from braze.ir.verify import verify
 from braze.lower import new_lowering
 from braze.lower.graph import Lowering
 from braze.memory.checker import check_storage
+from braze.memory.donation import donate
 from braze.memory.order import lower_peak
 from braze.memory.partitions import draw_seeds_first, partition
 from braze.memory.placement import place
@@ -127,6 +128,7 @@ PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     join_launches,  # templates share a launch with their siblings, reader and norm
     pack,  # independent kernels of one form share a launch
     place_prefetches,  # a product that starts early asks for its weights while it waits
+    donate,  # the saved tensors that a backward pass may write over
     place,  # in-place writes, arenas and frees
     check_storage,  # each read finds the value that it expects
     partition,  # the runs of steps that CUDA graphs may record

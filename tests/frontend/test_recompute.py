@@ -98,6 +98,33 @@ def test_padding_and_widening_are_not_saved(native):
     assert not saved_by(native, fn, *args, limits=HALF)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_a_gradient_needs_only_the_shape_of_is_not_saved(native, dynamic):
+    def fn(x, w):
+        return F.avg_pool2d(F.pad(x @ w, (1, 1, 1, 1), mode="reflect"), 2)
+
+    assert not saved_by(native, fn, randn(2, 3, 8, 6, grad=True), randn(6, 6), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(("side", "width"), [(14, 1), (18, 2)])
+def test_a_pool_saves_its_indices_as_narrow_as_they_can_be(native, side, width):
+    x, w = randn(2, 3, side, side, grad=True), randn(side, side)
+    assert saved_by(native, lambda x, w: F.max_pool2d(x @ w, 2), x, w) == [x.numel() // 4 * width]
+
+
+def test_a_relu_saves_its_signs_unless_a_product_needs_its_result(native):
+    x, w = randn(24, 16, grad=True), randn(16, 16, grad=True)
+    assert saved_by(native, lambda x, w: (x @ w).relu().sum(0), x, w) == [x.numel()]
+    assert saved_by(native, lambda x, w: (x @ w).relu() @ w, x, w) == [x.nbytes]
+
+
+def test_a_batch_norm_in_training_saves_no_running_statistics(cpu):
+    def fn(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True)
+
+    assert saved_by(cpu, fn, randn(6, 8, grad=True), randn(8), randn(8).abs()) == [8 * 4] * 2
+
+
 def test_no_kernel_runs_only_to_recompute_the_operand_of_a_product(cpu):
     x, w = randn(64, 32, grad=True), randn(32, 32, grad=True)
     assert saved_by(cpu, lambda x, w: F.gelu(x) @ w, x, w) == [x.nbytes]

@@ -55,6 +55,14 @@ def holds_its_handle_first() -> bool:
         return first_word.value == probe._cdata
 
 
+def owns_storage(x: torch.Tensor) -> bool:
+    """Whether nothing but `x` can see its memory. That of NumPy, or of a file, is not resizable."""
+    with private.optional("writing over saved tensors"):
+        is_alone = torch._C._storage_Use_Count(torch._C._storage_address(x)) == 1
+        return is_alone and x.storage_offset() == 0 and x.untyped_storage().resizable()
+    return False
+
+
 def versions(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     """Each changes with new storage, and with a write that autograd would notice."""
     return [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in tensors]

@@ -42,9 +42,8 @@ class _Padding:
     @derived
     def value(self) -> Value:
         rows = sizes.ceildiv(sizes.span(self.old.shape, self.strides), self.length)
-        return Value(
-            f"{self.old.name}.padded", (rows * self.pitch,), self.old.dtype, self.old.device
-        )
+        span = (rows - 1) * self.pitch + self.length
+        return Value(f"{self.old.name}.padded", (span,), self.old.dtype, self.old.device)
 
     def coords(self, old: tuple[Size, ...]) -> tuple[Size, ...]:
         return (self._moved(sizes.recombine(sizes.dot(old, self.strides))),)

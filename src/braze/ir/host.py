@@ -60,6 +60,11 @@ class Conform:
     restrides: bool  # other strides are repaired by a copy; else they are an error
 
 
+@dataclass(frozen=True)
+class Unshare:
+    """From a tensor to itself if no other has its storage, and otherwise to a copy."""
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluate:
     """Arithmetic on sizes that is not a polynomial."""
@@ -104,7 +109,7 @@ class Fill:
 
 
 HostCall: TypeAlias = (
-    HostedLaunch | Fill | Invoke | Allocate | Conform | Evaluate | Verify | Refuse | Poll
+    HostedLaunch | Fill | Invoke | Allocate | Conform | Unshare | Evaluate | Verify | Refuse | Poll
 )
 
 

@@ -60,6 +60,7 @@ class Plan:
     refusals: tuple[Refusal, ...] = ()
     decisions: tuple[Decision, ...] = ()
     setup: Setup | None = None  # under `freeze`, what depends on the weights alone
+    donated: frozenset[Value] = frozenset()  # the inputs that kernels may write over
     homes: Mapping[Value, Value] = field(default_factory=dict)  # whose storage a value takes
     arenas: tuple[Arena, ...] = ()
     frees: Mapping[int, tuple[Value | Arena, ...]] = field(default_factory=dict)  # after a step

@@ -26,6 +26,7 @@ def check_storage(plan: Plan) -> Plan:
     wholes = {piece: join.writes[0] for join in joins for piece in join.reads}
     # A home holds one value, or pieces of one.
     holds: dict[Value, set[Value]] = {value: {value} for value in plan.interface.given}
+    protected = plan.interface.given - plan.donated
 
     def confirm(value: Value, when: str) -> None:
         if value not in (found := holds.get(plan.home(value), set())):
@@ -52,7 +53,7 @@ def check_storage(plan: Plan) -> Plan:
                 same_width = old.dtype.itemsize == value.dtype.itemsize
                 if at is None or not (same_width and at[old] <= at[value]):
                     raise InternalError(f"{when} overwrites {old} with {value} while reading it")
-            if plan.home(value) in plan.interface.given and value not in plan.interface.mutated:
+            if plan.home(value) in protected and value not in plan.interface.mutated:
                 raise InternalError(f"{when} overwrites the input {plan.home(value)}")
             if value not in wholes or wholes.get(next(iter(held), value)) is not wholes[value]:
                 held.clear()

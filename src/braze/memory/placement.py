@@ -46,7 +46,8 @@ def _may_be_recorded(result: Value) -> bool:
 
 def _homes(plan: Plan) -> dict[Value, Value]:
     last_read = {value: k for k, step in enumerate(plan.steps) for value in step.reads}
-    taken = _exposed(plan) | plan.interface.given | plan.interface.returned | plan.interface.mutated
+    taken = _exposed(plan) | plan.interface.returned | plan.interface.mutated
+    taken |= plan.interface.given - plan.donated
     results = (value for step in plan.steps for value in library_results(step))
     taken |= set(filter(_may_be_recorded, results))
     joins = (step for step in plan.steps if isinstance(step, Join))
@@ -60,6 +61,7 @@ def _homes(plan: Plan) -> dict[Value, Value]:
         taken.update(step.overwrites)
         reads = step.reads if len(step.kernels) == 1 else ()  # a pack's parameters are settled
         dying = [value for value in reads if last_read[value] == k and value not in taken]
+        dying.sort(key=plan.donated.__contains__)  # a temporary is never copied first
         for store in (store for store in step.stores if store.out not in homes):
             old = store.over or next((v for v in dying if _fits(plan, step.kernel, store, v)), None)
             if old is not None:
@@ -78,10 +80,12 @@ def _fits(plan: Plan, kernel: Kernel, store: Store, old: Value) -> bool:
     if kernel.template is not None and kernel.template.tma and len(kernel.stores) > 1:
         return False
     points = sizes.product(axis.extent for axis in store.axes)
+    has_padding = store.mask is None and not store.scatters and {*store.axes} == {*kernel.axes}
     return (
         old.dtype is store.out.dtype
         and (not kernel.is_chain or kernel.roles.n in store.axes)
-        and plan.elements(old) == plan.elements(store.out) == points
+        and plan.elements(old) == plan.elements(store.out)
+        and (plan.elements(old) == points or has_padding)
         and not lookups_in(store.coords[0])
         and all(node.coords == store.coords for node in kernel.loads if node.value is old)
     )

@@ -11,6 +11,7 @@ import torch
 from braze.frontend import capturable, schemas
 from braze.ir.expr import Value
 from braze.ir.graph import Body, Branch, Call, Join, Native, Number, Opaque, Port, WhileLoop, Window
+from braze.ir.host import Hole, Invoke, Unshare
 from braze.ir.kernel import Launch
 from braze.ir.origin import Origin
 from braze.ir.partition import Partition
@@ -33,6 +34,7 @@ from braze.sizes import Size
 
 _CELLS = {int: Cell.INT, float: Cell.FLOAT, bool: Cell.BOOL}
 _HOOK = Origin("input", "A saved-tensor hook")
+_DETACH = Invoke(torch.ops.aten.detach.default, (Hole(0),), {}, str(_HOOK), leaves=1)
 
 
 @dataclass
@@ -98,6 +100,9 @@ class _Assembler:
         for fact in interface.facts:
             step = Step.STRIDE if fact.is_stride else Step.SIZE
             out.emit(step, out.define(fact.symbol), self._tensors.slot_of(fact.tensor), fact.dim)
+        for port in interface.inputs:
+            if isinstance(port, Window) and port.value in plan.donated:
+                self._take_over(port.value)
         done = 0
         for partition in plan.partitions:
             self._steps(range(done, partition.steps.start))
@@ -106,6 +111,13 @@ class _Assembler:
         self._steps(range(done, len(plan.steps)))
         handed = {port: self._hand_over(port, []) for port in dict.fromkeys(interface.outputs)}
         return inputs, [handed[port] for port in interface.outputs]
+
+    def _take_over(self, value: Value) -> None:
+        """The slot first lets go of the tensor, so that whatever else holds it counts as a user of
+        the storage."""
+        place = [(Cell.SLOT, self._tensors.slot_of(value))]
+        self._out.call_host(_DETACH, place, place)
+        self._out.call_host(Unshare(), place, place)
 
     def _steps(self, positions: range, kept: Container[Value | Arena] = ()) -> None:
         plan = self._plan

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from braze.errors import FakeMismatch
 from braze.frontend import nodes
+from braze.frontend.tensors import owns_storage
 from braze.ir import host
 from braze.ir.host import Hole, HostCall, map_leaves
 from braze.ir.program import Entry
@@ -112,6 +113,10 @@ def _conform(call: host.Conform, tensor: object, *layout: int) -> tuple[Tensor]:
     return (_copy(tensor, strides),)
 
 
+def _unshare(call: host.Unshare, tensor: Tensor) -> tuple[Tensor]:
+    return (tensor if owns_storage(tensor) else _copy(tensor, tensor.stride()),)
+
+
 def materialise(item: object) -> object:
     """A tensor that holds the elements of `item` in memory, if that is a tensor."""
     if not isinstance(item, Tensor):
@@ -153,6 +158,7 @@ _RUNNERS: Mapping[type, Callable[..., Sequence[Any]]] = {
     host.Fill: _fill,
     host.Allocate: _allocate,
     host.Conform: _conform,
+    host.Unshare: _unshare,
     host.Evaluate: _evaluate,
     host.Verify: _verify,
     host.Refuse: _refuse,

@@ -36,17 +36,7 @@ def _log_softmax_backward(grad: Tensor, output: Tensor, dim: int, dtype: torch.d
     return (wide - _widened(output).exp() * wide.sum(dim, keepdim=True)).to(dtype).contiguous()
 
 
-def _nll_loss_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    """The op needs only the shape of `x`. Passing a stand-in frees `x` from being saved."""
-    if all(
-        nodes.is_constant(n, 1) or nodes.is_constant(x.stride(d), 0) for d, n in enumerate(x.shape)
-    ):
-        return NotImplemented
-    return aten.nll_loss_backward(grad, grad.new_zeros(()).expand(x.shape), *rest)
-
-
 FOR_TRAINING: Mapping[Any, Callable[..., Any]] = {
     aten._log_softmax.default: _log_softmax,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
-    aten.nll_loss_backward.default: _nll_loss_backward,
 }

@@ -13,9 +13,10 @@ from torch.fx import Graph, GraphModule
 from braze.frontend import checkpoints, nodes, storage
 from braze.frontend.attention import note_boolean_masks
 from braze.frontend.corrections.gradients import mark_written_in_backward
+from braze.frontend.tracing.operands import shrink_operands
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.recompute import mark_recomputed
-from braze.frontend.tracing.saved import save_channels_last
+from braze.frontend.tracing.saved import save_aligned_rows, save_channels_last
 from braze.frontend.tracing.statistics import restore_norms
 
 aten = torch.ops.aten
@@ -28,6 +29,7 @@ def partition(
     run_passes(joint)
     note_boolean_masks(joint.graph)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
+    shrink_operands(joint.graph)
     bans = not _has_budget(joint.graph)
     mark_recomputed(joint.graph, kwargs["num_fwd_outputs"], lowered, bans=bans)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
@@ -42,6 +44,7 @@ def partition(
             node.meta[nodes.RECOMPUTED] = computed[node.name].meta[nodes.RECOMPUTED] = True
     restore_norms(forward.graph)
     save_channels_last(forward, backward)
+    save_aligned_rows(forward, backward)
     return forward, backward
 
 

@@ -1,6 +1,5 @@
-"""Saves the tensors around convolutions channels last, which is how the forward pass has them.
+"""Saves tensors in the layout that kernels want them in, where that is not the traced one.
 
-In their traced layout, each would cost a copy in the forward pass and one back in the backward.
 Both graphs get a `contiguous`, so each still means what it did and compiles by itself. That op
 copies nothing where the elements already lie as it asks.
 """
@@ -18,9 +17,18 @@ from braze.frontend import nodes, storage
 
 aten = torch.ops.aten
 
+SHORTEST_PADDED = 2048  # bytes of a row; the gradient's rows are then padded to whole lines too
+VECTOR_BYTES, LINE_BYTES = 16, 128
+
+_MATRIX_PRODUCTS = (aten.addmm.default, aten.mm.default)
+_ALONG_ROWS = (aten._to_copy.default, aten.amax.default, aten.sum.dim_IntList)
+
 
 def save_channels_last(forward: GraphModule, backward: GraphModule) -> None:
-    """Leaves alone an input, a view, and a tensor whose storage is returned twice."""
+    """The tensors around convolutions, which would otherwise be copied in each pass.
+
+    Leaves alone an input, a view, and a tensor whose storage is returned twice.
+    """
     if not forward.graph.find_nodes(op="call_function", target=aten.convolution.default):
         return
     output, roots, turned = forward.graph.output_node(), storage.Roots(), dict[Node, Node]()
@@ -33,14 +41,59 @@ def save_channels_last(forward: GraphModule, backward: GraphModule) -> None:
         if (example := _channels_last(node.meta["val"])) is None:
             continue
         turned[node] = _contiguous(output, node, torch.channels_last, example)
-        saved = received[node.name]
-        restored = _contiguous(start, saved, torch.contiguous_format, saved.meta["val"])
-        saved.replace_all_uses_with(restored)
-        restored.update_arg(0, saved)
-        saved.meta["val"] = example
+        _relay(received[node.name], example, start)
     output.update_arg(0, map_arg(output.args[0], lambda node: turned.get(node, node)))
     forward.recompile()
     backward.recompile()
+
+
+def save_aligned_rows(forward: GraphModule, backward: GraphModule) -> None:
+    """A GPU's product with odd rows, such as logits over 30,522 words, if only kernels read it.
+
+    Its gradient's rows are padded for the products that read them, and can then take its place.
+    """
+    output, roots = forward.graph.output_node(), storage.Roots()
+    returned = Counter(roots[x] for x in nodes.leaves(output.args) if isinstance(x, Node))
+    start = next(node for node in backward.graph.nodes if node.op != "placeholder")
+    received = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    for node in output.all_input_nodes:
+        saved = received.get(node.name)
+        if node.target not in _MATRIX_PRODUCTS or returned[node] != 1 or saved is None:
+            continue
+        example = _with_aligned_rows(node.meta["val"])
+        if example is not None and _is_read_by_kernels(node) and _is_read_by_kernels(saved):
+            output.replace_input_with(_relay(node, example, node.next), node)
+            _relay(saved, example, start)
+
+
+def _relay(x: Node, example: Any, before: Node) -> Node:
+    """Gives `x` the layout of `example`. Its readers get a node that has the traced one."""
+    restored = _contiguous(before, x, torch.contiguous_format, x.meta["val"])
+    x.replace_all_uses_with(restored)
+    restored.update_arg(0, x)
+    x.meta["val"] = example
+    return restored
+
+
+def _with_aligned_rows(traced: Any) -> Any:
+    length, width = traced.shape[1], traced.dtype.itemsize
+    if not (traced.is_cuda and traced.layout is torch.strided and isinstance(length, int)):
+        return None
+    if length * width < SHORTEST_PADDED or length * width % VECTOR_BYTES == 0:
+        return None
+    return nodes.example(traced, traced.shape, (length + -length % (LINE_BYTES // width), 1))
+
+
+def _is_read_by_kernels(node: Node) -> bool:
+    """A library would need a copy with the traced strides."""
+
+    def is_kernel(user: Node) -> bool:
+        if storage.viewed(user) is node:
+            return user.target is not aten.as_strided.default and _is_read_by_kernels(user)
+        is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
+        return user.op == "output" or is_pointwise or user.target in _ALONG_ROWS
+
+    return all(map(is_kernel, node.users))
 
 
 def _around_convolutions(forward: GraphModule) -> list[Node]:

@@ -28,13 +28,14 @@ _NORMS: Mapping[Any, str] = {
 def normalised(
     x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str
 ) -> Tensor:
-    """The result of that `kind` of norm, which has the strides of `x`."""
+    """The result of that `kind` of norm. A layer norm's is contiguous, and another lies as `x`."""
     if kind == "group":
         mean, rstd = (s.repeat_interleave(x.shape[1] // s.shape[1], 1) for s in (mean, rstd))
     spread = (..., *[None] * (0 if kind == "layer" else x.ndim - 2))
     y = (x - mean[spread]) * rstd[spread]
     y = y if weight is None else y * weight[spread]
-    return torch.empty_like(x).copy_(y if bias is None else y + bias[spread])
+    result = x.new_empty(x.shape) if kind == "layer" else torch.empty_like(x)
+    return result.copy_(y if bias is None else y + bias[spread])
 
 
 def pointwise_operands(node: Node) -> list[Node] | None:
@@ -50,7 +51,7 @@ def pointwise_operands(node: Node) -> list[Node] | None:
     given, (_, mean, *_) = nodes.named(norm.target, norm.args, norm.kwargs), norm.meta["val"]
     # A CPU rounds the statistics of a 16-bit input, but computes the result from the exact ones.
     is_exact = given.get("training", True) and mean.dtype.itemsize >= 4
-    if not (is_exact and _has_strides_of(node, given["input"])):
+    if not (is_exact and (_NORMS[norm.target] == "layer" or _has_strides_of(node, given["input"]))):
         return None
     return [given[name] for name in ("input", "weight", "bias") if given[name] is not None]
 
