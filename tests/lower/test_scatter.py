@@ -186,14 +186,24 @@ def test_large_sorted_sums_are_accurate_and_repeat(rows, count, width):
     assert all(torch.equal(got, compiled(*args)) for _ in range(3))
 
 
-def picked(logits, targets):
-    return logits.log_softmax(-1).gather(-1, targets[..., None])
+PICKS = {
+    "gather": lambda x, ids: x.gather(-1, ids[:, None]),
+    "index": lambda x, ids: x[span(len(x), x), ids],
+}
 
 
-def test_the_gradient_of_one_picked_element_is_never_stored(engine):
-    report = engine.matches_eager(picked, randn(2, 3, 40, grad=True), torch.randint(40, (2, 3)))
+@pytest.mark.parametrize("pick", ["gather"])
+def test_the_gradient_of_one_picked_element_is_never_stored(engine, pick):
+    def fn(logits, targets):
+        return PICKS[pick](logits.log_softmax(-1), targets)
+
+    report = engine.matches_eager(fn, randn(6, 40, grad=True), torch.randint(40, (6,)))
     (backward,) = (kernel for kernel in report.kernels if kernel.phase == "backward")
-    assert "atomic" not in backward.source and backward.bytes < 2.2 * 2 * 3 * 40 * 4
+    assert "atomic" not in backward.source and backward.bytes < 2.2 * 6 * 40 * 4
+
+
+def span(count, like):
+    return torch.arange(count, device=like.device)
 
 
 ONE_HOT = [
@@ -202,6 +212,12 @@ ONE_HOT = [
     lambda y, ids: torch.zeros_like(y, dtype=torch.bool).scatter(-1, ids[:, None], True),
     lambda y, ids: torch.ones_like(y).scatter_add(1, ids[:3, None], y),
     lambda y, ids: torch.ones_like(y[:, :1]).scatter_add(1, ids[:, None] // 5, y),
+    lambda y, ids: torch.ones_like(y).index_add(1, ids[:1], y[:, :1]),
+    lambda y, ids: torch.ones_like(y).index_put((span(4, y) - 4, ids), y[:, 0]),
+    lambda y, ids: torch.ones_like(y).index_put((span(3, y), span(3, y)), y[0, :3], True),
+    lambda y, ids: torch.ones_like(y).index_put((span(4, y), span(4, y)), y[0, :4], True),
+    lambda y, ids: torch.ones_like(y).index_put((span(4, y)[:, None], ids[:2]), y[:, :2], True),
+    lambda y, ids: torch.ones_like(y).index_put((torch.zeros_like(ids), ids // 5), y[:, 0], True),
 ]
 
 

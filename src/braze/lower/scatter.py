@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -10,9 +11,10 @@ import torch
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Const, Expr, Load, apply
+from braze.ir.expr import Const, Expr, Index, Load, apply
 from braze.ir.graph import Stage
 from braze.ir.ops import MAX, MIN, SUM, Monoid
+from braze.ir.store import coordinates, only_axes
 from braze.ir.types import DTYPES, F32, F64, I32, I64, type_of
 from braze.ir.walk import still_checked
 from braze.lower.builder import (
@@ -37,13 +39,49 @@ from braze.lower.patches import CHANNELS_LAST
 from braze.lower.pointwise import floor_divide, is_nan
 from braze.lower.segments import Slices, Update, sorted_sum
 from braze.lower.shapes import broadcast, require_shape
-from braze.sizes import Size
+from braze.sizes import Axis, Size
 
 aten = torch.ops.aten
 RULES = Rules()
 
 
+def _spelled_out(b: Builder, x: View) -> View:
+    """`x` as its formula, if the last few steps made it a constant or a range."""
+    if isinstance(load := x.element, Load):
+        for store in (s.store for s in b.steps[-RECENT:] if isinstance(s, Stage) and s.is_dense):
+            if store.out is load.value and isinstance(store.body, Const | Index):
+                formula = View(load.value.shape, x.dtype, ex.rounded(store.body, x.dtype))
+                return replace(x, element=formula.at(load.coords))
+    return x
+
+
+def _one_hot(b: Builder, base: View, shape: Shape, update: Update, *, adds: bool) -> View | None:
+    """A scatter into a constant as a pointwise formula, which its readers can compute themselves.
+
+    That needs each element to know the one update that may reach it. Any other `base` may be an
+    input such as a cache, of which only the updates should be written.
+    """
+    own = coordinates(shape)
+    place = tuple(update(own)[0])
+    dims = {at: dim for dim, at in enumerate(place) if at in own and isinstance(at, Axis)}
+    is_known = all(
+        axis in dims and axis.extent == base.shape[dims[axis]] for axis in only_axes(own)
+    )
+    if not (is_known and isinstance(_spelled_out(b, base).element, Const)):
+        return None
+
+    def updated(i: Coords) -> Expr:
+        place, new, mask = update(tuple(i[dims[x]] if isinstance(x, Axis) else 0 for x in own))
+        is_hit = functools.reduce(operator.and_, map(ex.same, i, place), mask)
+        old, new = base.at(i), ex.cast(new, base.type)
+        return still_checked(ex.where(is_hit, old + new if adds else new, old), place)
+
+    return lazy(base.shape, updated)
+
+
 def _overwritten(b: Builder, base: View, shape: Shape, update: Update) -> View:
+    if (formula := _one_hot(b, base, shape, update, adds=False)) is not None:
+        return formula
     if not b.traits.keeps_order and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("repeated indices would race, and deterministic algorithms are on")
     return b.scatter(b.compute(base.shape, base.at, base.dtype), shape, update)
@@ -56,6 +94,8 @@ def accumulated(b: Builder, base: View, shape: Shape, update: Update, *, repeata
     """
     if base.dtype is torch.bool:
         raise Unsupported("it accumulates booleans")
+    if (formula := _one_hot(b, base, shape, update, adds=True)) is not None:
+        return formula
     repeatable |= torch.are_deterministic_algorithms_enabled()
     if b.traits.keeps_order or not (repeatable and base.type.is_float):
         return b.scatter(b.compute(base.shape, base.at, DTYPES[base.type]), shape, update, SUM)
@@ -80,10 +120,9 @@ def _exact_sum(b: Builder, target: Shape, shape: Shape, update: Update) -> View:
         return place, apply("bits_i32", x) & 0x7F800000, mask
 
     largest = b.scatter(b.compute(target, lambda i: ex.const(0, I32)), shape, exponent, MAX)
-    # At most this many updates meet in one element. Lookups alone can make two coincide.
+    # At most this many updates meet in one element. Two differ along an axis that is a coordinate.
     place = update(axes := tuple(sizes.Axis(d, n) for d, n in enumerate(shape)))[0]
-    direct = {leaf for coord in place for leaf in sizes.leaves(coord)}
-    crowd = ex.index(sizes.product(a.extent for a in axes if a not in direct), F64)
+    crowd = ex.index(sizes.product(a.extent for a in axes if a not in place), F64)
 
     def on_grid(i: Coords) -> tuple[Shape, Expr, Expr]:
         place, x, mask = update(i)
@@ -110,7 +149,7 @@ def index_put(
 
         if not (accumulate and x.dtype is torch.bool):
             return filled
-    shape, place = advanced_index(b, x, indices)
+    shape, place = advanced_index(b, x, [ids and _spelled_out(b, ids) for ids in indices])
     values = broadcast(b, values, shape)
 
     def update(i: Coords) -> tuple[Shape, Expr, Expr]:
@@ -149,42 +188,15 @@ def _along(x: View, dim: int, ids: View, source: View | Scalar) -> Update:
     return update
 
 
-def _is_one_hot(b: Builder, x: View, dim: int, ids: View) -> bool:
-    """Whether each line along `dim` gets one update, and `x` is a constant that was just made.
-
-    Any other `x` may be an input such as a cache, of which only the updates should be written.
-    """
-    stages = (step for step in b.steps[-RECENT:] if isinstance(step, Stage))
-    fills = {s.store.out for s in stages if s.is_dense and isinstance(s.store.body, Const)}
-    is_filled = isinstance(x.element, Load) and x.element.value in fills
-    return is_filled and ids.shape == replaced(x.shape, dim % x.ndim, 1)
-
-
-def _one_hot(x: View, dim: int, update: Update, *, adds: bool) -> View:
-    """The scatter as a pointwise formula, which its readers can compute for themselves."""
-    dim %= x.ndim
-
-    def updated(i: Coords) -> Expr:
-        place, new, _ = update(replaced(i, dim, 0))
-        chosen = ex.where(ex.same(i[dim], place[dim]), x.at(i) + new if adds else new, x.at(i))
-        return still_checked(chosen, place)
-
-    return lazy(x.shape, updated)
-
-
 @RULES.lowers(aten.scatter.src, aten.scatter.value)
 def scatter(b: Builder, x: View, dim: int, ids: View, source: View | Scalar) -> View:
     x, ids = at_least_1d(x), at_least_1d(ids)
-    if _is_one_hot(b, x, dim, ids):
-        return _one_hot(x, dim, _along(x, dim, ids, source), adds=False)
     return _overwritten(b, x, ids.shape, _along(x, dim, ids, source))
 
 
 @RULES.lowers(aten.scatter_add.default)
 def scatter_add(b: Builder, x: View, dim: int, ids: View, source: View) -> View:
     x, ids = at_least_1d(x), at_least_1d(ids)
-    if x.dtype is not torch.bool and _is_one_hot(b, x, dim, ids):
-        return _one_hot(x, dim, _along(x, dim, ids, source), adds=True)
     return accumulated(b, x, ids.shape, _along(x, dim, ids, source), repeatable=False)
 
 
@@ -225,8 +237,10 @@ def scatter_reduce(
         raise Unsupported("there is no atomic op for its reduction")
     x, ids, monoid = at_least_1d(x), at_least_1d(ids), _REDUCTIONS[reduce]
     update = _along(x, dim, ids, source)
-    none = b.compute(x.shape, lambda i: ex.const(0, I64))
-    hits = b.scatter(none, ids.shape, lambda i: (update(i)[0], ex.const(1, I64), ex.TRUE), SUM)
+    # Only a mean needs the hits counted. Otherwise plain stores mark them.
+    type, counting = (I64, SUM) if reduce == "mean" else (I32, None)
+    none, one = b.compute(x.shape, lambda i: ex.const(0, type)), ex.const(1, type)
+    hits = b.scatter(none, ids.shape, lambda i: (update(i)[0], one, ex.TRUE), counting)
 
     def start(i: Coords) -> Expr:
         return ex.where(hits.at(i) > 0, monoid.identity(x.type), x.at(i))
