@@ -82,6 +82,18 @@ def test_the_default_mode_counts_what_fusion_saves():
     assert default_choice(problem(100_000, 256, 256, epilogue=residual)).epilogue
 
 
+def test_the_default_mode_counts_the_librarys_copy_of_a_matrix_that_is_added(gpu):
+    def fn(a, b, matrix):
+        return torch.addmm(matrix.t(), a, b), torch.addmm(matrix[:, 0], a, b)
+
+    args = whole(32, 16), whole(16, 48), whole(48, 32)
+    added, biased = (choice.problem for choice in gpu.matches_eager(fn, *args).choices)
+    assert added.addend.strides == (1, 32) and biased.addend is None
+    plain = problem(768, 768, 2304)
+    assert default_choice(plain) == Vendor()
+    assert isinstance(default_choice(replace(plain, addend=added.addend)), Template)
+
+
 def test_tiles_fit_the_problem_and_the_shared_memory():
     small = describe(hardware.MI300X, torch.device("cpu"))
     offered = braze.matmul.template_choices(problem(40, 4096, 4096), small, TUNING)

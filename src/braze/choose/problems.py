@@ -39,6 +39,9 @@ def problem_at(product: Product, point: Point) -> Problem:
         out = product.out
         epilogue = _neighbour(product.epilogue.launch.kernel, out, product.is_needed, point)
         epilogue = replace(epilogue, is_strided=product.epilogue.is_strided)
+    addend = None
+    if "bias" in product.windows and product.windows["bias"].shape == product.windows["out"].shape:
+        addend = _operand(product, "bias", point)
     counts = {name: value_at(extent, point) for name, extent in extents.items()}
     return Problem(
         op=product.op,
@@ -52,6 +55,7 @@ def problem_at(product: Product, point: Point) -> Problem:
         epilogue=epilogue,
         dynamic=frozenset(dynamic),
         images=tuple(value_at(n, point) for n in product.images),
+        addend=addend if addend and 0 not in addend.strides else None,
     )
 
 

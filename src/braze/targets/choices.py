@@ -68,6 +68,9 @@ class Problem:
     images: tuple[int, ...] = ()
     """Of a convolution, the shape of the input from which A is gathered."""
 
+    addend: Operand | None = None
+    """A whole matrix that is added to the product. The library first copies it into the result."""
+
     def __str__(self) -> str:
         shape = [self.batch] * (self.batch > 1) + [self.m, self.k, self.n]
         return f"{self.op} {'x'.join(map(str, shape))} {str(self.a.dtype).removeprefix('torch.')}"

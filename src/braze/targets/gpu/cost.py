@@ -47,6 +47,7 @@ LATENCY = 0.22e-6  # of a load
 STREAMING = 0.95
 SHORT_RUN_SLOWDOWN = 1.11  # for rows that are read in runs shorter than LONG_RUN
 VENDOR_STREAMING = 0.89
+TURNING_SLOWDOWN = 4  # of ATen's copy of a transposed matrix, on an H200
 VENDOR_NARROW = 0.82  # with a vector, or a long K
 
 # Shares of the peak FLOP/s. A template's pass 1, since the time of its loads is yet to be added.
@@ -155,6 +156,9 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
         total += VENDOR_START + 2 * min(p.m * p.n, 128 * 128) * device.cores / device.bandwidth
     if vendor.splits > 1:
         total += _stream(4 * vendor.splits * p.m * p.n, device)
+    elif p.addend is not None:
+        is_turned = p.addend.strides[1] != 1
+        total += _stream(2 * counts[2] * (TURNING_SLOWDOWN if is_turned else 1), device)
     if vendor.contiguous_b:
         total += _stream(2 * counts[1], device)
     for x, count, dims in zip((p.a, p.b, p.out), counts, ("mk", "kn", "mn"), strict=True):
@@ -228,6 +232,7 @@ def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
         written, work = partials, 2
     else:
         moved += written
+        written += _bytes(p)[2] * (p.addend is not None)
         written -= _bytes(p)[2] * (t.tma and p.out.is_aligned)  # that one leaves in the background
 
     slowness = 1 if p.out.is_aligned or t.is_vector else UNALIGNED_STORE_SLOWDOWN
