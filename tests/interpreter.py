@@ -1,8 +1,8 @@
 """Runs braze's Triton kernels on CPU tensors, through Triton's interpreter.
 
-The interpreter has no libdevice, rounds and multiplies bfloat16 wrongly, gives comparisons their
-operands' type, and folds with a custom function one element at a time. Stand-ins for those are
-installed here; the kernel's text is unchanged.
+The interpreter has no libdevice, rounds narrow floats and multiplies bfloat16 wrongly, rounds an
+FMA twice, gives comparisons their operands' type, and folds with a custom function one element at
+a time. Stand-ins for those are installed here; the kernel's text is unchanged.
 """
 
 import ctypes
@@ -32,6 +32,7 @@ _KERNEL = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64, ctypes.c_int64
 )
 _UFUNCS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _alive = []
 
 
@@ -116,6 +117,24 @@ def _widen(builder, x, to):
     return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), to.scalar)
 
 
+def _convert_fp8(builder, x, to, rounding):
+    """As the instruction does, it saturates."""
+    if to.scalar.is_fp8():
+        dtype = _FP8[to.scalar.name]
+        largest = torch.finfo(dtype).max
+        data = torch.from_numpy(x.data.copy()).clamp(-largest, largest).to(dtype).view(torch.uint8)
+    else:
+        data = torch.from_numpy(x.data.copy()).view(_FP8[x.dtype.scalar.name]).float()
+    return interpreter.TensorHandle(data.numpy().astype(_numpy_dtype(to.scalar)), to.scalar)
+
+
+def _fma(builder, *operands):
+    a, b, c = (x.data.astype(np.float64) for x in operands)
+    return interpreter.TensorHandle(
+        (a * b + c).astype(operands[2].data.dtype), operands[2].dtype.scalar
+    )
+
+
 def _binary(builder, a, b, op, original=interpreter.InterpreterBuilder.binary_op):
     result = original(builder, a, b, op)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
@@ -133,6 +152,8 @@ def _patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
 interpreter._patch_lang_tensor = _patch_tensor
 interpreter.InterpreterBuilder.create_fp_trunc = _narrow
 interpreter.InterpreterBuilder.create_fp_ext = _widen
+interpreter.InterpreterBuilder.create_fp_to_fp = _convert_fp8
+interpreter.InterpreterBuilder.create_fma = _fma
 
 # For speed: each integer op would check for overflow in vain, and rebuild a table of dtypes.
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)

@@ -117,6 +117,27 @@ def test_int8_weights_are_dequantised_in_the_kernel(gpu, template):
     assert len(run_as(template, gpu, fn, *args).kernels) == 1
 
 
+@pytest.mark.parametrize("template", [TILED, Template(1, 16, 64)], ids=label)
+def test_packed_4_bit_weights_are_dequantised_in_the_kernel(gpu, template):
+    def fn(x, packed, scale):
+        weight = torch.stack((packed & 15, packed >> 4), -1).flatten(2)
+        return F.linear(x, ((weight.to(x.dtype) - 8) * scale).flatten(1))
+
+    args = whole(3, 96), torch.randint(256, (48, 3, 16), dtype=torch.uint8), whole(48, 3, 1)
+    assert len(run_as(template, gpu, fn, *args).kernels) == 1
+
+
+def test_a_conversion_to_8_bit_floats_joins_the_kernels_before_it(gpu):
+    def fn(x, w, weight, one):
+        y = (x @ w).to(torch.float8_e4m3fn)
+        z = (x / x.abs().amax(1, keepdim=True) * 8).to(torch.float8_e4m3fn)
+        return [torch._scaled_mm(each, weight.t(), one, one, out_dtype=BF16) for each in (y, z)]
+
+    x, weight = whole(32, 64).sign(), whole(48, 64, dtype=torch.float8_e4m3fn)
+    report = run_as(TILED, gpu, fn, x, whole(64, 64).sign(), weight, torch.ones(()))
+    assert len(report.kernels) == 4
+
+
 def test_fusion_can_be_left_out(gpu):
     unfused = Template(32, 32, 32, prologue=False, epilogue=False)
     report = run_as(unfused, gpu, lambda a, b: (-a @ b).relu(), whole(32, 32), whole(32, 32))

@@ -144,6 +144,41 @@ def test_float32_functions_are_accurate_over_their_whole_range(native):
     assert_accurate(native, ALL, torch.float32, 1 << 17)
 
 
+def test_a_gpus_own_power_is_within_one_ulp_and_exact_for_integers(gpu):
+    x, y = operands(torch.float32, 1 << 12)
+    bases, exponents = torch.cartesian_prod(torch.arange(-27.0, 28), torch.arange(6.0)).T.clone()
+    found, whole = run(
+        gpu, lambda *args: [args[0] ** args[1], args[2] ** args[3]], x, y, bases, exponents
+    )
+    assert ulps(found, x.double() ** y.double()).max() < 1.1
+    assert torch.equal(whole.long(), bases.long() ** exponents.long())
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_8_bit_floats_convert_exactly(gpu, dtype):
+    def convert(stored, x):
+        narrow = [x.to(dtype), x.bfloat16().to(dtype), x.double().to(dtype), stored.clone()]
+        return *narrow, x.abs().to(dtype).float() * 2, stored.bfloat16()
+
+    stored = torch.arange(256).to(torch.uint8).view(dtype).clone()
+    steps, beyond = stored.float(), torch.tensor([464, 480, 61440, 65536, 1e30, math.inf])
+    x = torch.cat([steps, (steps + steps.roll(1)) / 2, beyond, -beyond])
+    x = torch.cat([x, x.nextafter(x * 0), x.nextafter(x * 2)])
+    results = zip(run(gpu, convert, stored, x), convert(*gpu.copies((stored, x))), strict=True)
+    for got, want in results:
+        assert got.dtype is want.dtype
+        assert_same(got.float(), want.float().cpu())
+
+
+def test_bytes_convert_exactly(gpu):
+    def convert(x):
+        return x.bfloat16() * 2, x.to(torch.uint8).half(), (x >> 4).float(), x.bfloat16().float()
+
+    x = torch.arange(-128, 128).to(torch.int8)
+    for got, want in zip(run(gpu, convert, x), convert(x), strict=True):
+        assert_same(got, want)
+
+
 def test_vector_functions_are_accurate_on_each_instruction_set(level):
     assert_accurate(level, VECTOR[torch.float32] + INSTRUCTIONS, torch.float32, 1 << 15)
     # Eager's float64 square root is not correctly rounded, so it cannot be the reference.

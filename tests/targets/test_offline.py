@@ -16,7 +16,7 @@ BF16 = torch.bfloat16
 def mixture(x, y, ids):
     picked = F.dropout(x[ids], 0.1)
     rows = F.layer_norm(F.gelu(x + y.t()), x.shape[1:]).softmax(-1)
-    exact = (x.double().sqrt() / 3).round().long() // 7
+    exact = (x.double().sqrt() / 3 + x.abs() ** 1.3).round().long() // 7
     return picked, rows.argmax(1), x.cumsum(1), exact, x.index_put((ids,), picked, accumulate=True)
 
 
@@ -120,6 +120,12 @@ def test_a_thread_takes_few_elements_of_a_very_costly_formula():
 
     (ptx,) = build(hardware.H100, "ptx", fn, torch.empty(1 << 20, dtype=torch.float64))
     assert ptx.count(b"st.global") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_8_bit_floats_are_stored_as_vectors(dtype):
+    (ptx,) = build(hardware.H100, "ptx", lambda x: x.to(dtype), torch.empty(1 << 20, dtype=BF16))
+    assert min(widths(ptx)) >= 8
 
 
 def test_contraction_is_off():

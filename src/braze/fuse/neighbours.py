@@ -7,12 +7,14 @@ from dataclasses import replace
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load
-from braze.ir.kernel import Kernel, Launch, step_along
+from braze.ir.kernel import Kernel, Launch, step_along, volume
 from braze.ir.product import Epilogue, Product, Prologue
+from braze.ir.types import FORMATS
 from braze.ir.walk import Rewriter
 from braze.targets.protocol import Traits
 
 MOST_STREAMS = 4  # of a prologue, each waiting in shared memory; a stencil has more
+MOST_PACKED = 8  # elements of a factor that come from one of a stream, as 4-bit weights do
 
 _OTHER_COORDINATES = "the kernel does not visit each element of the matrix once"
 
@@ -40,10 +42,12 @@ def as_prologue(launch: Launch, product: Product, name: str, traits: Traits) -> 
         return reason
     if others:
         return "the kernel stores more than the factor"
+    if store.out.dtype not in FORMATS:
+        return "an 8-bit float is converted once, and not for each tile that reads it"
     if (mapping := sizes.solved(kernel.rows, store.coords[0], product.offset(name))) is None:
         return _OTHER_COORDINATES
     element = ex.rounded(Rewriter(mapping)(store.body), store.out.dtype)
-    streams = sum(node.axes == {*kernel.rows} for node in kernel.loads)
+    streams = sum(volume(node.axes) * MOST_PACKED >= volume(kernel.rows) for node in kernel.loads)
     is_copy = not traits.computes_operands and _is_copy(element, product, name)
     if not (is_copy or 0 < streams <= MOST_STREAMS):
         return "the factor comes from no matrix of its size, or from too many"

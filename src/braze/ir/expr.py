@@ -16,7 +16,7 @@ import torch
 from braze import sizes
 from braze.interning import Interned, derived
 from braze.ir.ops import OPS, SUM, Fault, Monoid, Op
-from braze.ir.types import BOOL, F32, F64, FORMATS, I32, I64, Type, type_of
+from braze.ir.types import BOOL, F32, F64, HALVES, I32, I64, LOADABLE, Type, type_of
 from braze.sizes import Axis, Position, Size, Symbol
 
 Operand: TypeAlias = "Expr | float"
@@ -406,7 +406,7 @@ def _convert(x: Expr, type: Type) -> Expr:
 
 def rounded(x: Expr, dtype: torch.dtype) -> Expr:
     """What storing `x` as `dtype` and loading it again gives."""
-    form = FORMATS[dtype]
+    form = LOADABLE[dtype]
     if x.type.is_float and dtype is torch.uint8:
         x = cast(x, I64)  # as in eager, so that negative numbers wrap
     x = cast(x, form.type)
@@ -415,7 +415,17 @@ def rounded(x: Expr, dtype: torch.dtype) -> Expr:
     if isinstance(x, Const):
         return const(_narrowed(x.number, dtype), form.type)
     op = OPS[f"round_{form.name}"]
-    return x if isinstance(x, Apply) and x.op is op else Apply(op, (x,))
+    is_exact = dtype in HALVES and is_converted_byte(x)
+    return x if is_exact or (isinstance(x, Apply) and x.op is op) else Apply(op, (x,))
+
+
+def is_converted_byte(x: Expr) -> bool:
+    """Whether `x` is an 8-bit integer as a float32, as a quantised weight is."""
+    if not isinstance(x, Apply) or x.op.name != "to_f32":
+        return False
+    if isinstance(whole := x.args[0], Load):
+        return whole.value.dtype in (torch.int8, torch.uint8)
+    return isinstance(whole, Apply) and whole.op.name in ("round_i8", "round_u8")
 
 
 def _narrowed(number: float, dtype: torch.dtype) -> float:

@@ -51,11 +51,15 @@ def _reinterpretation(to: Type, spelled: str) -> Op:
     return Op(f"bits_{to.value}", FREE, triton, f"({to.value}v){{0}}", to)
 
 
-def _through_double(name: str, operands: str) -> Op:
-    return Op(name, TRANSCENDENTAL, f"libdevice.{name}({operands}).to({{0}}.dtype)")
+def _through_double(name: str) -> Op:
+    return Op(name, TRANSCENDENTAL, "libdevice.{name}({0}.to(tl.float64)).to({0}.dtype)")
 
 
 _PROPAGATE = "propagate_nan=tl.PropagateNan.ALL"
+# The instruction saturates, where eager overflows to infinity.
+_ROUND_E5M2 = (
+    "tl.where(tl.abs({0}) >= 61440, {0} * float('inf'), {0}.to(tl.float8e5).to(tl.float32))"
+)
 _LIBRARY = (
     "exp exp2 expm1 log log2 log10 log1p sin cos tan acos atan atan2 sinh cosh tanh "
     "asinh atanh erf erfc lgamma hypot fmod"
@@ -95,10 +99,10 @@ OPS: Mapping[str, Op] = {
         Op("quick_exp", SLOW, "quick_exp({0})", "exp_{t}({0})", None, "libdevice.exp({0})"),
         # Up to 1 ulp off. It flushes subnormals to zero.
         Op("quick_reciprocal", CHEAP, "{name}({0})", "1 / {0}", None, "1 / {0}"),
-        # Without contraction, libdevice's float32 forms of these are 2.2 to 6.4 ulp off.
-        _through_double("asin", "{0}.to(tl.float64)"),
-        _through_double("acosh", "{0}.to(tl.float64)"),
-        _through_double("pow", "{0}.to(tl.float64), {1}.to(tl.float64)"),
+        # Without contraction, libdevice's float32 forms of these are over 2 ulp off.
+        _through_double("asin"),
+        _through_double("acosh"),
+        Op("pow", TRANSCENDENTAL, "power({args})", triton_f64="libdevice.pow({args})"),
         # 32 random bits, from a key and a position in its stream. See `lower/random.py`.
         Op("splitmix", TRANSCENDENTAL, "splitmix({args})", "splitmix({args})", I32),
         _conversion(I32, "int32"),
@@ -110,6 +114,8 @@ OPS: Mapping[str, Op] = {
         _narrowing("i16", "int16", "int32"),
         _narrowing("f16", "float16", "float32"),
         Op("round_bf16", FREE, "{name}({0})", "{name}({0})"),
+        _narrowing("fp8e4nv", "float8e4nv", "float32"),  # of a number that does not overflow
+        Op("round_fp8e5", FREE, _ROUND_E5M2),
         _reinterpretation(I32, "int32"),
         _reinterpretation(I64, "int64"),
         _reinterpretation(F32, "float32"),

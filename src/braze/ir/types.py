@@ -60,7 +60,7 @@ FORMATS: Mapping[torch.dtype, Format] = {
 
 HALVES = (torch.float16, torch.bfloat16)
 
-# No op is lowered for the 8-bit floats, but a matrix product can read them.
+# A matrix product can read the 8-bit floats, and some targets convert them. No other op is lowered.
 LOADABLE: Mapping[torch.dtype, Format] = {
     **FORMATS,
     torch.float8_e4m3fn: Format("fp8e4nv", F32),

@@ -22,7 +22,7 @@ from braze.ir.expr import (
     Test,
 )
 from braze.ir.ops import CHEAP, DOUBLE_SLOWDOWN
-from braze.ir.types import F64, FORMATS
+from braze.ir.types import F64, LOADABLE
 from braze.sizes import Axis, Leaf, Size
 
 
@@ -149,7 +149,7 @@ def _reapply(node: Apply, args: tuple[Expr, ...]) -> Expr:
     return ex.apply(name, *args)
 
 
-_NARROW_DTYPES = {f"round_{form.name}": dtype for dtype, form in FORMATS.items()}
+_NARROW_DTYPES = {f"round_{form.name}": dtype for dtype, form in LOADABLE.items()}
 
 
 def masked(root: Expr, mask: Expr) -> Expr:

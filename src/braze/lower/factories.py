@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import torch
 
 from braze import sizes
+from braze.frontend.tensors import outside_tracing
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
-from braze.ir.types import F64, I64, type_of
+from braze.ir.types import F32, F64, I64, type_of
 from braze.lower.builder import (
     Builder,
     Coords,
@@ -47,9 +50,26 @@ def _copy_of(position: int) -> Rule:
 
     def rule(b: Builder, *args: Any, **kwargs: Any) -> Formula:
         refuse_pinned(kwargs)
-        return lambda i: element(args[position], i, b.like.dtype)
+        x, dtype = args[position], b.like.dtype
+        if dtype is torch.float8_e4m3fn and x.dtype is not dtype:
+            return lambda i: ex.rounded(_within_e4m3(ex.cast(x.at(i), F32)), dtype)
+        return lambda i: element(x, i, dtype)
 
     return rule
+
+
+def _within_e4m3(x: Expr) -> Expr:
+    if _saturates():
+        return ex.apply("min", ex.apply("max", x, -448), 448)
+    return ex.where(ex.apply("abs", x) > 464, math.nan, x)
+
+
+@functools.cache
+def _saturates() -> bool:
+    """Whether eager's float8_e4m3fn overflows to its largest number, and not to NaN as in 2.11."""
+    with outside_tracing():
+        large = torch.tensor(1e3, dtype=torch.float32, device="cpu")
+        return not large.to(torch.float8_e4m3fn).float().isnan()
 
 
 for _names, _rule in (

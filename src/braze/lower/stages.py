@@ -16,7 +16,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Value
 from braze.ir.graph import Stage, Window
 from braze.ir.host import map_leaves
-from braze.ir.types import F64, FORMATS, I32
+from braze.ir.types import F64, FORMATS, I32, LOADABLE
 from braze.lower.builder import Builder, Like, Result, Rule, Unsupported, View
 from braze.lower.calls import read_bits
 from braze.lower.layouts import TracedLayouts
@@ -31,6 +31,7 @@ TAKE_EMPTY = (
     aten.native_batch_norm_backward.default,
     aten.slice_backward.default,
 )
+COPIES = (aten._to_copy.default, aten.clone.default, torch.ops.prims.convert_element_type.default)
 
 
 def is_strided(x: object) -> bool:
@@ -57,7 +58,7 @@ class Stages:
         self._symbols = symbols
 
     def apply(self, rule: Rule, node: Node, args: Any, kwargs: Any) -> Any:
-        require_lowerable(node)
+        require_lowerable(node, LOADABLE if self._may_convert_fp8(node) else FORMATS)
         b, examples = self._b, nodes.leaves(node.meta["val"])
         likes = [self._layouts.like(x) if isinstance(x, Tensor) else None for x in examples]
         if 0 in next(like for like in likes if like is not None).shape:
@@ -79,6 +80,15 @@ class Stages:
         if node.meta.get(nodes.RECOMPUTED):
             self._round_always({window.value for window in windows if window}, first)
         return windows if isinstance(node.meta["val"], list | tuple) else windows[0]
+
+    def _may_convert_fp8(self, node: Node) -> bool:
+        if node.target not in COPIES:
+            return False
+        source, copy = (each.meta["val"] for each in (node.all_input_nodes[0], node))
+        if not (is_strided(source) and is_strided(copy) and source.device == copy.device):
+            return False
+        self._b.device = copy.device
+        return self._b.target.converts_fp8
 
     def _view(self, item: Any, device: torch.device, node: Node) -> Any:
         if not isinstance(item, Window):

@@ -125,6 +125,10 @@ class Target(Protocol):
     def is_hosted(self) -> bool:
         """Whether Python launches its kernels, since the executor cannot."""
 
+    @property
+    def converts_fp8(self) -> bool:
+        """Whether its kernels convert to and from the 8-bit floats, and round as eager does."""
+
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         """Whether torch's settings let a product stand in for a convolution."""
 

@@ -31,6 +31,7 @@ class CpuTarget:
     hardware: Cpu
     specialises = False
     is_hosted = False
+    converts_fp8 = False
     flash = None
     traits = Traits(
         accumulates_in_double=True,

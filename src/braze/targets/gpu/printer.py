@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
+
 from braze.hardware import Gpu
 from braze.ir.expr import (
     UNMASKED,
@@ -21,6 +23,7 @@ from braze.ir.expr import (
     Test,
     Value,
     const,
+    is_converted_byte,
 )
 from braze.ir.kernel import step_along
 from braze.ir.ops import MAX, MIN, SUM
@@ -43,13 +46,14 @@ from braze.ir.tile import (
     Statement,
     TileCode,
 )
-from braze.ir.types import BOOL, FORMATS, LOADABLE
+from braze.ir.types import BOOL, LOADABLE
 from braze.ir.walk import walk
 from braze.targets.gpu import dependent_launch as overlap
 from braze.targets.gpu import instructions
 from braze.targets.gpu.dots import LOAD_SHIFTED, Dots
 from braze.targets.gpu.folds import PER_THREAD, Folds
 from braze.targets.gpu.pairs import PICK_MEMBERS, whole_pairs
+from braze.targets.gpu.power import POWER
 from braze.targets.gpu.schedule import GpuSchedule
 from braze.targets.gpu.tiles import TYPES, Tiles, applied, element, full
 from braze.targets.protocol import Variant
@@ -82,6 +86,9 @@ def find_row(table, rows, width, program):
     return table + row * width
 """
 
+# The last bits of 1.5 * 2**23 count units. Converting a byte takes as long as 8 additions.
+_BYTE_TO_FLOAT = "({} + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0"
+
 _ATOMICS = {SUM: "tl.atomic_add", MAX: "tl.atomic_max", MIN: "tl.atomic_min"}
 
 
@@ -93,6 +100,14 @@ def _widened(node: Load, stored: str) -> str:
     if node.type is BOOL:
         return f"{stored} != 0"
     return stored + f".to({TYPES[node.type]})" * LOADABLE[node.value.dtype].is_narrow
+
+
+def _narrowed(value: str, dtype: torch.dtype) -> str:
+    form, stored = LOADABLE[dtype], element(dtype)
+    if dtype is torch.float8_e5m2:  # it is rounded already, and converting would lose an infinity
+        top = f"({value}.to(tl.float16).to(tl.uint16, bitcast=True) >> 8).to(tl.uint8)"
+        return f"{top}.to({stored}, bitcast=True)"
+    return value + f".to({stored})" * (form.is_narrow or form.type is BOOL)
 
 
 class _Printer:
@@ -128,10 +143,12 @@ class _Printer:
             **instructions.definitions(self._gpu, code.schedule.multiplies),
             "prefetch(": overlap.PREFETCH,
             "find_row(": _FIND_ROW,
+            "power(": POWER,
             "load_shifted(": LOAD_SHIFTED,
             "pick_members(": PICK_MEMBERS,
         }
         body = str(text).replace(f"def {code.name}(", "")
+        body += POWER * ("power(" in body)  # which calls another
         return HEADER + "".join(h for call, h in helpers.items() if call in body) + str(text)
 
     def _programs(self) -> AbstractContextManager[None]:
@@ -236,6 +253,8 @@ class _Printer:
         tiles = self._tiles
         if isinstance(node, Const):
             return full(node)
+        if is_converted_byte(node):
+            return _BYTE_TO_FLOAT.format(self._use(node.operands[0]))
         if isinstance(node, Apply):
             return applied(node.op, node.args[-1].type, list(map(self._use, node.args)))
         if isinstance(node, Load):
@@ -308,9 +327,7 @@ class _Printer:
             # Another thread may still need the old value, for another of the stores.
             line("tl.debug_barrier()")
             self._fenced = True
-        (offset,), form = store.coords, FORMATS[store.out.dtype]
-        value = self._use(store.body)
-        value += f".to({element(store.out.dtype)})" * (form.is_narrow or form.type is BOOL)
+        (offset,), value = store.coords, _narrowed(self._use(store.body), store.out.dtype)
         operands = f"{tiles.address(store.out, offset, store.axes)}, {value}"
         mask = tiles.mask(store.axes, store.mask)
         if (copied := self._dots.store(store.out, offset, value)) is not None:

@@ -63,6 +63,11 @@ class GpuTarget:
     def is_hosted(self) -> bool:
         return self.hardware.is_hosted
 
+    @property
+    def converts_fp8(self) -> bool:
+        """Before sm_90, Triton rounds twice."""
+        return isinstance(self.hardware.arch, int) and self.hardware.arch >= 90
+
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         """By default float32 convolutions use TF32, and products do not."""
         return dtype.is_floating_point and dtype is not torch.float32
