@@ -156,6 +156,19 @@ def test_sorted_updates_of_symbolic_sizes(gpu, always_sorts, dtype):
     assert is_sorted(gpu.matches_eager(add_rows, *call(5, 20, 8), then=later, dynamic=True))
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_the_gradient_of_bags_is_sorted(gpu, always_sorts, mode):
+    def fn(table, ids, offsets, weights):
+        weights = weights if mode == "sum" else None
+        return F.embedding_bag(
+            ids, table, offsets, mode=mode, per_sample_weights=weights, padding_idx=1
+        )
+
+    args = randn(6, 8, grad=True), crowded(40, 6), torch.tensor([0, 1, 1, 9]), randn(40)
+    args[1][0] = 1  # so that one bag is empty, and one has only padding
+    assert is_sorted(gpu.matches_eager(fn, *args, fallbacks=["aten._embedding_bag.default"]))
+
+
 def add_rows(x, y, ids):
     return x.index_put((ids,), y, accumulate=True)
 
@@ -192,7 +205,7 @@ PICKS = {
 }
 
 
-@pytest.mark.parametrize("pick", ["gather"])
+@pytest.mark.parametrize("pick", PICKS)
 def test_the_gradient_of_one_picked_element_is_never_stored(engine, pick):
     def fn(logits, targets):
         return PICKS[pick](logits.log_softmax(-1), targets)

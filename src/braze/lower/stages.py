@@ -26,6 +26,7 @@ aten = torch.ops.aten
 DEVICES = ("cpu", "cuda")
 MAX_RANK = 64  # as in executor.c
 TAKE_EMPTY = (
+    aten._embedding_bag_backward.default,
     aten.cat.default,
     aten.log_sigmoid_backward.default,
     aten.native_batch_norm_backward.default,

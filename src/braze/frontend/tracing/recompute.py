@@ -113,7 +113,8 @@ class _Model:
         network, early = Network(), set(self.early)
         for node in self.early:
             operands = self._operands[node]
-            is_pinned = node in self._pinned and node in self.forward
+            # A range or a constant is made again, so that the backward knows what it holds.
+            is_pinned = node in self._pinned and node in self.forward and bool(operands)
             is_banned = operands is None or is_pinned
             network.connect(SOURCE, (node,), math.inf if is_banned else self._computing(node))
             network.connect((node,), node, self._saving(node))
