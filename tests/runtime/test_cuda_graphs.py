@@ -342,9 +342,10 @@ def test_sizes_too_large_to_record_keep_the_librarys_result_uncopied(gpu, monkey
         y = torch.addmv(x, w, v)
         return y, y + 1
 
-    monkeypatch.setattr(pace, "BYTES_PER_CALL", pace.BYTES_PER_PRODUCT)  # or else 300 MB are needed
+    gpu_time = pace.gpu_time
+    monkeypatch.setattr(pace, "gpu_time", lambda *step: gpu_time(*step) * 1024)
     compiled, v = gpu.compile(fn, dynamic=True), gpu.randn(4)
-    for rows, replays in [(16, 1), (6 << 20, 0), (16, 1)]:
+    for rows, replays in [(16, 1), (1 << 15, 0), (16, 1)]:
         x, w = gpu.randn(1).expand(rows).contiguous(), v.expand(rows, 4).contiguous()
         if replays:
             gpu.settle(functools.partial(compiled, x, w, v))

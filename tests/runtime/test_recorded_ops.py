@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from braze.errors import OptionError
 from braze.frontend import capturable
 from braze.ir.program import Step, steps_of
+from braze.memory import pace
 from braze.options import resolve
 
 aten = torch.ops.aten
@@ -284,6 +285,20 @@ def test_a_declared_op_mutates_inputs_temporaries_and_results_of_libraries(gpu):
     gpu.settle(lambda: compiled(x, ours))
     close(ours, x.cos() * (STEADY + 4))
     close((compiled(x.neg_(), ours.zero_()), ours), (fn(x, eagers), eagers))
+
+
+def test_an_op_mutates_a_librarys_result_at_sizes_too_large_to_record(gpu, monkeypatch):
+    def fn(x):
+        accumulate(result := x.cummax(1).values, x)
+        return result * 2
+
+    def slow_gpu(plan, step):
+        return sum(map(plan.elements, step.writes)) * (1 << 16)
+
+    monkeypatch.setattr(pace, "gpu_time", slow_gpu)
+    compiled = gpu.compile(fn, options=DECLARED, dynamic=True)
+    for rows, replays in [(4, 1), (1 << 10, 0)]:
+        replays_as_eager(gpu, compiled, fn, gpu.randn(rows, 16), replays)
 
 
 @pytest.mark.parametrize(

@@ -84,9 +84,7 @@ class _Assembler:
         self._device: torch.device | None = None
         self._used = plan.interface.returned.union(*(step.reads for step in plan.steps))
         self._recorded: Partition | None = None  # the one whose units are being emitted
-        self._pays: int | None = (
-            None  # the register that says whether to record it, if sizes decide
-        )
+        self._pays: int | None = None  # a register; where it is 0, no result need be copied
         saved = plan.interface.inputs if owns_inputs else ()
         self._unchecked = {p.value: p for p in saved if isinstance(p, Window) and _has_layout(p)}
 
@@ -178,7 +176,10 @@ class _Assembler:
             for unit in partition.units
         ]
         pays = out.combine(Step.LESS, [out.size(0), out.size(partition.lag)])
-        self._recorded, self._pays = partition, None if isinstance(partition.lag, int) else pays
+        # A renamed result was shared before the units, so its tensor cannot be exchanged in them.
+        renames = any(isinstance(s := plan.steps[k], Call) and s.renames for k in partition.steps)
+        always_copies = renames or isinstance(partition.lag, int)
+        self._recorded, self._pays = partition, None if always_copies else pays
         emit_partition(out, pays, units)
         self._recorded = None
         for dead in kept:
