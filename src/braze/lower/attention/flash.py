@@ -130,10 +130,9 @@ class Attention:
         log_total: Callable[[Coords], Expr],
         mean: View,
         chained: Callable[[Expr, Coords, Expr], Expr],
-        dtype: torch.dtype,
         shares: Sequence[Share] = (),
     ) -> list[View]:
-        """For each head, the gradients of the queries and, in `dtype`, of the keys and values.
+        """For each head, the gradients of the queries, keys and values, rounded as eager's are.
         Then the total of each of the `shares`, or if that is one number, each row's part in it.
 
         `mean` is what a row's gradients of the weights count from, and `chained` gives a scaled
@@ -161,9 +160,7 @@ class Attention:
                 left, factor = (slope, self.scale) if is_sloped else (weight, 1)
                 total = Dot((swept,), left, x.at((b, h, swept, d)), self.q.dtype, False) * factor
                 shape = [axis.extent for axis in axes]
-                stores.append(
-                    self._store(shape, axes, total, axes, dtype if rows is n else x.dtype)
-                )
+                stores.append(self._store(shape, axes, total, axes, self.q.dtype))
             for share in shares if rows is m else ():
                 stores.append(self._added(share.shape, at, *share.update(products, at, incoming)))
             tile = self._tile(b.extent * h.extent, rows, swept, products=2 + len(wanted))

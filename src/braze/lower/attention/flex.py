@@ -236,8 +236,7 @@ def backward(
         def slope(product: Expr, i: Coords, incoming: Expr) -> Expr:
             return ex.where(is_seen(i), a.apply(chained, product, i, incoming), 0)
 
-        dtype = a.dtype if likes[1].shape[:2] == a.shape[:2] else torch.float32
-        found = fused.backward(grad, natural_log, mean, slope, dtype, shares)
+        found = fused.backward(grad, natural_log, mean, slope, shares)
         pairs = zip(shares, found[3:], strict=True)
         return results(found[:3], [x if s.shape else _total(b, x) for s, x in pairs])
 

@@ -135,9 +135,8 @@ def backward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
     grad, out, logs = map(layouts.readable, (args[0], named["out"], named["logsumexp"]))
     mean = b.reduce(SUM, out.shape, [3], lambda i: out.at(i) * grad.at(i))
     likes = list(map(layouts.like, examples[:3]))
-    dtype = out.dtype if likes[1].shape[1] == out.shape[1] else torch.float32
     grads = attention.backward(
-        grad, lambda i: logs.at((*i, 0)[: logs.ndim]), mean, lambda x, i, slope: slope, dtype
+        grad, lambda i: logs.at((*i, 0)[: logs.ndim]), mean, lambda x, i, slope: slope
     )
     found = [
         layouts.claimed(summed_heads(b, x, like.shape), like)
