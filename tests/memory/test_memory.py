@@ -254,3 +254,14 @@ def test_rows_that_something_reads_across_are_not_padded(engine):
         return (x @ w).flatten().cumsum(0)[::5], (x @ w.tanh()).view(301, 80) @ x
 
     engine.matches_eager(fn, randn(80, 8) / 8, randn(8, 301), rtol=1e-3, atol=1e-3)
+
+
+def test_a_pack_does_not_start_every_chain_of_steps_at_once(cpu):
+    """The norms could be finished in one launch, if all the large values came before it."""
+
+    def fn(xs, w):
+        wide = ((x[:, None] * x).sin() for x in xs)
+        return [(y / y.norm()) @ w for y in wide]
+
+    plan = planned(cpu, fn, [randn(1024) for _ in range(10)], randn(1024, 4), **LIBRARY_PRODUCTS)
+    assert max(live_bytes(plan, owns_inputs=False)) < 20 << 20

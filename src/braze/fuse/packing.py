@@ -20,6 +20,7 @@ FEWEST_PACKED = 4  # kernels; writing a pack's table takes a launch too
 LARGEST_PACKED = 256 << 20  # bytes of traffic; beside more, a launch costs nothing
 HELD_BYTES = 64 << 20  # of temporaries that a pack may make live at once
 HELD_ACROSS_CALLS = 1 << 20  # and where that spans library calls, as between a model's layers
+HOISTED_BYTES = 12 << 20  # that other steps may allocate if they must pass those calls with it
 OPEN_PACKS = 4  # of one outline, that a kernel tries to join
 
 
@@ -28,6 +29,7 @@ class _Pack:
     members: list[int]
     calls_before: int
     held: int
+    hoisted: int = 0
 
 
 def pack(plan: Plan) -> Plan:
@@ -51,7 +53,8 @@ def pack(plan: Plan) -> Plan:
             continue  # its pack would never fill, yet hold memory and keep lighter kernels out
         if key := _outline(launches[k].kernel):
             own = _Pack([k], calls[k], _held(launches[k], plan, lasting=False))
-            if not any(_joined(other, own, lasting, order) for other in packs[key][-OPEN_PACKS:]):
+            recent = packs[key][-OPEN_PACKS:]
+            if not any(_joined(other, own, lasting, order, plan) for other in recent):
                 packs[key].append(own)
     members = {each.members[0]: each.members for found in packs.values() for each in found}
 
@@ -88,7 +91,7 @@ def _held(launch: Launch, plan: Plan, *, lasting: bool) -> int:
     return sum(traffic(value, at) for value, at in launch.kernel.accesses if value in wanted)
 
 
-def _joined(pack: _Pack, new: _Pack, lasting: int, order: Ordering) -> bool:
+def _joined(pack: _Pack, new: _Pack, lasting: int, order: Ordering, plan: Plan) -> bool:
     near = pack.calls_before == new.calls_before
     held = pack.held + (new.held if near else lasting)
     a, b = pack.members[0], new.members[0]
@@ -96,7 +99,16 @@ def _joined(pack: _Pack, new: _Pack, lasting: int, order: Ordering) -> bool:
         return False
     if order.position[a] > order.position[b] or (obstacles := order.obstacles(a, b)) is None:
         return False
+    following, leading = obstacles
+    overtaking = (plan.steps[k] for k in leading if following and not near)
+    hoisted = pack.hoisted + sum(map(_allocated, overtaking))
+    if hoisted > HOISTED_BYTES:
+        return False
     order.merge(a, b, obstacles, early=True)
     pack.members.append(b)
-    pack.held = held
+    pack.held, pack.hoisted = held, hoisted
     return True
+
+
+def _allocated(step: Launch | Call) -> int:
+    return sum(value.bytes for value in step.writes) - sum(value.bytes for value in step.overwrites)

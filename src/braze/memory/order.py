@@ -23,18 +23,13 @@ LARGE = 1 / 32  # of the largest value; a step that takes less keeps its place
 
 
 def lower_peak(plan: Plan, owns_inputs: bool) -> Plan:
-    """Even a graph that `owns_inputs` frees none that its caller holds too, such as a gradient.
-
-    So the new order must be better with them freed or kept, and worse with neither.
-    """
     advanced = replace(plan, steps=_Ordering(plan, owns_inputs).advanced())
     steps = _Ordering(advanced, owns_inputs).postponed()
     if steps == plan.steps:
         return plan
     new = replace(plan, steps=steps)
-    before, after = place(plan), place(new)
-    gains = [max(live_bytes(before, x)) - max(live_bytes(after, x)) for x in {owns_inputs, False}]
-    return new if min(gains) >= 0 and max(gains) >= SPARE_BYTES else plan
+    before, after = (max(live_bytes(place(each), owns_inputs)) for each in (plan, new))
+    return new if before - after >= SPARE_BYTES else plan
 
 
 class _Ordering:
@@ -42,7 +37,8 @@ class _Ordering:
 
     def __init__(self, plan: Plan, owns_inputs: bool) -> None:
         self._steps = plan.steps
-        self._kept = plan.interface.returned.union(() if owns_inputs else plan.interface.given)
+        interface = plan.interface
+        self._kept = interface.returned | (interface.borrowed if owns_inputs else interface.given)
         largest = max((value.bytes for step in plan.steps for value in step.writes), default=0)
         self._large = max(largest * LARGE, SPARE_BYTES)
         owners = storage_owners(plan.steps)
