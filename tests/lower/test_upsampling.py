@@ -24,6 +24,13 @@ def test_interpolation_and_its_gradient(engine):
     check(engine, PLANES + others, randn(2, 3, 4, 5, grad=True))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_doubled_pixels_need_one_kernel_each_way(native, dynamic):
+    x = channels_last(randn(2, 19, 4, 5)).requires_grad_()
+    report = native.matches_eager(lambda x: F.interpolate(x, scale_factor=2), x, dynamic=dynamic)
+    assert len(report.kernels) == 2
+
+
 def test_cubic_and_trilinear(engine):
     ops = [
         lambda x: F.interpolate(x, (7, 9), mode="bicubic"),

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -60,11 +61,17 @@ def _by_scales(op: Any, key: Any, formula: Callable[..., Any], *args: Any, **kwa
     if (sizes is None) == (scales is None):
         return formula(*args, **kwargs)  # which raises
     differs = _differs(op, x, sizes or (), scales or ())
-    sizes = sizes or [torch.sym_int(n * s) for n, s in zip(x.shape[2:], scales, strict=True)]
+    sizes = sizes or [_scaled(n, s) for n, s in zip(x.shape[2:], scales, strict=True)]
     if differs:
         return _laid_out_like(x, op.default(x, sizes, *corners, *(scales or ())))
     torchs = functools.partial(formula, *args, **kwargs)
     return _resampled(op, torchs, x, sizes, *corners, *(scales or [None] * len(sizes)))
+
+
+def _scaled(n: Any, scale: Any) -> Any:
+    """A symbolic size stays a polynomial under a whole scale."""
+    is_whole = isinstance(scale, int | float) and float(scale).is_integer()
+    return n * int(scale) if is_whole else torch.sym_int(n * scale)
 
 
 def _by_sizes(op: Any, key: Any, formula: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -110,12 +117,36 @@ def _may_ignore_scale(n: Any, size: Any, scale: float, multiple: int) -> bool:
 
 def _resampled(op: Any, torchs: Callable[[], Tensor], x: Tensor, sizes: Any, *rest: Any) -> Tensor:
     if op.__name__ in _NEAREST:
-        result = torchs()
+        result = _repeated(x, counts) if (counts := _repeats(x, sizes, rest)) else torchs()
     elif x.is_cuda and statically_known_true(sym_eq(tuple(sizes), tuple(x.shape[2:]))):
         result = x.clone()
     else:
         result = torchs() if op is aten.upsample_bicubic2d else _linear(x, sizes, *rest)
     return _laid_out_like(x, result)
+
+
+def _repeats(x: Tensor, sizes: Sequence[Any], scales: Sequence[float | None]) -> list[int]:
+    """How often each pixel is repeated along each axis, if always by a power of two.
+
+    Eager's positions are then exact, though it finds them in float32.
+    """
+    found = []
+    for n, size, scale in zip(x.shape[2:], sizes, scales, strict=True):
+        fits = (
+            k for k in (1, 2, 4, 8) if scale in (None, k) and statically_known_true(size == k * n)
+        )
+        is_exact = not statically_known_true(size > 1 << 23)
+        if not is_exact or (count := next(fits, None)) is None:
+            return []
+        found.append(count)
+    return found
+
+
+def _repeated(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """With no table of positions, and with a sum for its gradient in place of a scatter."""
+    shape, pairs = x.shape[:2], list(zip(x.shape[2:], counts, strict=True))
+    spread = x[(..., *(slice(None), None) * len(counts))].expand(*shape, *itertools.chain(*pairs))
+    return spread.clone().reshape(*shape, *(n * count for n, count in pairs))
 
 
 def _laid_out_like(x: Tensor, result: Tensor) -> Tensor:
