@@ -17,7 +17,7 @@ from braze.ir.ops import SUM, TRANSCENDENTAL
 from braze.ir.origin import Origin
 from braze.ir.walk import Rewriter, cost, masked, sizes_in, still_checked, walk
 from braze.sizes import Axis, Binary, Leaf, Size
-from braze.targets.protocol import Target, Targets
+from braze.targets.protocol import Targets
 
 LARGEST_INLINED = 160  # nodes; bounds both the cost of this pass and the size of a stage
 # Chains of copies and of reshapes add no nodes. Each reshape may double the size of an index.
@@ -42,6 +42,7 @@ def simplify(graph: Graph, targets: Targets) -> Graph:
     steps = _live(graph, graph.steps)
     stored, uses = _needed_in_memory(graph, steps), _count_uses(steps)
     expiry = _expiry(steps)
+    totals = {step.store.out for step in steps if isinstance(step, Stage) and step.folded}
     inlined: dict[Value, Stage] = {}
     result: list[AnyStep] = []
     for step in steps:
@@ -50,7 +51,9 @@ def simplify(graph: Graph, targets: Targets) -> Graph:
                 step = _expanded(step, inlined)
             out = step.store.out
             lasts = all(expiry.get(value, len(steps)) > uses[out].last for value in step.reads)
-            if lasts and _is_worth_inlining(step, uses[out], out in stored, targets(out.device)):
+            # What follows a reduction, such as a mean's division, can run in that one's kernel.
+            launch = targets(out.device).traits.launch_cost * totals.isdisjoint(step.reads)
+            if lasts and _is_worth_inlining(step, uses[out], out in stored, launch):
                 inlined[out] = replace(step, rounds=step.rounds or out in stored)
         elif isinstance(step, Launch) and (loads := _free_loads(step)):
             own = {x.value: inlined[x.value] for x in loads if x.value in inlined}
@@ -198,7 +201,7 @@ def _operations(index: Size) -> int:
     return sum(1 + _operations(atom.left) + _operations(atom.right) for atom in compound)
 
 
-def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, target: Target) -> bool:
+def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, launch_cost: int) -> bool:
     if not stage.is_dense or stage.folded or not uses.loads or stage.is_kept or _is_large(stage):
         return False
     may_raise = any(isinstance(node, Check) for node in stage.nodes)
@@ -210,7 +213,7 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, target: Target) 
     repeated = uses.points > volume(axes)
     wasted = work * (uses.points - volume(axes))
     is_costly = work > BROADCAST_COST and wasted > STORED_BYTE_COST * out.bytes
-    if is_costly and work * uses.points > target.traits.launch_cost:
+    if is_costly and work * uses.points > launch_cost:
         return False
     if repeated and not axes and work >= TRANSCENDENTAL:
         return False  # as for an optimizer's corrections, which then share one launch
