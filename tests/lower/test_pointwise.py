@@ -208,3 +208,19 @@ def test_layouts(engine, dynamic):
         lambda last, plain, gaps: last - plain[:1, :, :1].expand_as(last),
     ]
     check(engine, ops, *inputs(5), then=[inputs(18)] if dynamic else [], dynamic=dynamic)
+
+
+@each_dtype(*HALVES)
+def test_a_shared_divisor_gives_eagers_quotients(gpu, dtype):
+    """Every mantissa is divided by every fourth, and the extremes by one another."""
+    limits = torch.finfo(dtype)
+    mantissas = torch.arange(1, 2, limits.eps)
+    extremes = torch.tensor([0, -0.0, limits.tiny / 4, limits.max, -torch.inf, torch.nan])
+    x, y = (torch.cat([each, extremes]).to(dtype) for each in (mantissas, mantissas[1::4]))
+    normal = x.new_tensor(limits.tiny)
+
+    def fn(x, y, normal):
+        quotient = x / y[:, None]
+        return quotient.where(~(quotient.abs() < normal), 0)  # a subnormal one can be a tie
+
+    gpu.matches_eager(fn, x, y, normal, rtol=0, atol=0)

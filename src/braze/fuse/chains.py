@@ -16,7 +16,7 @@ from braze import sizes
 from braze.fuse.fuser import Place, PlanFuser
 from braze.fuse.neighbours import as_epilogue, as_prologue
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Const, Dot, Expr, Load, Reduce, Scores, axes_of
+from braze.ir.expr import Apply, Const, Dot, Expr, Load, Reduce, Scores, axes_of, is_op
 from braze.ir.flow import origins_of
 from braze.ir.kernel import Kernel, Launch
 from braze.ir.ops import SUM
@@ -172,7 +172,7 @@ def _is_softmax(weight: Expr) -> bool:
     if isinstance(weight, Apply) and weight.op.name == "where":
         return all(map(_is_softmax, weight.args[1:]))
     totals = (x for x in walk([weight]) if isinstance(x, Reduce) and x.monoid is SUM)
-    powers = (x for x in totals if isinstance(x.arg, Apply) and x.arg.op.name == "exp")
+    powers = (x for x in totals if is_op(x.arg, "exp", "quick_exp"))
     is_zero = weight is ex.const(0, weight.type)
     return is_zero or any(weight in (x.arg / x, x.arg * (1 / x)) for x in powers)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Dot, Expr, Reduce
+from braze.ir.expr import Dot, Expr, Reduce, is_op
 from braze.ir.ops import MAX, SUM
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis
@@ -37,7 +37,7 @@ def _term(total: Reduce, stored: Callable[[Expr], Expr]) -> Expr:
     sum(exp(x - r) * y)  =  sum(exp(x - top) * y) * exp(top - r)
     """
     power = total.factors[0] if isinstance(total, Dot) else total.arg
-    if not (total.monoid is SUM and _is(power, "quick_exp") and _is(power.operands[0], "sub")):
+    if not (total.monoid is SUM and is_op(power, "quick_exp") and is_op(power.operands[0], "sub")):
         return stored(total)
     x, r = power.operands[0].operands
     if not any(isinstance(node, Reduce) for node in walk([r])):
@@ -45,7 +45,3 @@ def _term(total: Reduce, stored: Callable[[Expr], Expr]) -> Expr:
     top = Reduce(MAX, total.over, x)
     own = Rewriter(known={r: shifted(top)})(total)
     return stored(own) * ex.apply("quick_exp", stored(top) - r)
-
-
-def _is(node: Expr, name: str) -> bool:
-    return isinstance(node, Apply) and node.op.name == name

@@ -17,7 +17,7 @@ from braze.ir.graph import AnyStep, Number, Stage, Window
 from braze.ir.ops import Fault, Monoid
 from braze.ir.origin import Origin
 from braze.ir.store import Store, coordinates, only_axes
-from braze.ir.types import DTYPES, I64, Type, type_of
+from braze.ir.types import DTYPES, HALVES, I64, Type, type_of
 from braze.ir.walk import Rewriter, masked, still_checked, walk
 from braze.options import Options
 from braze.sizes import Axis, Leaf, Size
@@ -207,6 +207,12 @@ class Builder:
     @property
     def traits(self) -> Traits:
         return self.target.traits
+
+    @property
+    def takes_quick_math(self) -> bool:
+        """Whether the result is a 16-bit float, on a device whose memory outruns precise math."""
+        is_half = self.like.dtype in HALVES
+        return is_half and self.traits.has_quick_math and not self.options.exact_rounding
 
     def once(self, make: Callable[..., T], *operands: Hashable) -> T:
         """`make(self, *operands)`, whose steps are added only the first time."""

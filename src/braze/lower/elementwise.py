@@ -14,7 +14,7 @@ from braze.frontend import nodes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number
-from braze.ir.types import BOOL, HALVES, I32, type_of
+from braze.ir.types import BOOL, I32, type_of
 from braze.lower.builder import Builder, Coords, Formula, Rules, Scalar, Unsupported, View, number
 
 F = TypeVar("F", bound=Callable[..., Expr])
@@ -127,9 +127,7 @@ class ElementwiseRules(Rules):
             precise, quick = self[op], elementwise(op, formula)
 
             def rule(b: Builder, *args: Any, **kwargs: Any) -> Any:
-                is_half = b.like.dtype in HALVES
-                pays = is_half and b.traits.has_quick_math and not b.options.exact_rounding
-                return (quick if pays else precise)(b, *args, **kwargs)
+                return (quick if b.takes_quick_math else precise)(b, *args, **kwargs)
 
             self[op] = rule
             return formula

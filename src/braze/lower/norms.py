@@ -36,36 +36,39 @@ aten = torch.ops.aten
 RULES = Rules()
 
 
-def _exponentials(b: Builder, x: View, dim: int) -> tuple[View, View, View]:
-    """Each row's maximum, the row less that, and the sum of that difference's exponentials."""
+def _exponentials(b: Builder, x: View, dim: int, is_quick: bool) -> tuple[View, View, View]:
+    """Each row's maximum, the exponentials of the row less that, and their sum."""
     dims = dims_of(x, dim)
     top = b.reduce(MAX, x.shape, dims, x.at)
-    shifted = lazy(x.shape, lambda i: x.at(i) - top.at(i))
-    return top, shifted, b.reduce(SUM, x.shape, dims, lambda i: apply("exp", shifted.at(i)))
+    exp = "quick_exp" if is_quick else "exp"
+    powers = lazy(x.shape, lambda i: apply(exp, x.at(i) - top.at(i)))
+    return top, powers, b.reduce(SUM, x.shape, dims, powers.at)
 
 
 @RULES.lowers(aten._softmax.default)
 def softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Formula:
-    _, shifted, total = _exponentials(b, x, dim)
-    return lambda i: apply("exp", shifted.at(i)) * (1 / total.at(i))
+    _, powers, total = _exponentials(b, x, dim, b.takes_quick_math)
+    return lambda i: powers.at(i) * (1 / total.at(i))
 
 
 @RULES.lowers(aten._safe_softmax.default)
 def safe_softmax(b: Builder, x: View, dim: int, dtype: torch.dtype | None = None) -> Formula:
     """A row that is masked out entirely gives zeros."""
-    top, shifted, total = _exponentials(
-        b, lazy(x.shape, lambda i: element(x, i, b.like.dtype)), dim
-    )
+    converted = lazy(x.shape, lambda i: element(x, i, b.like.dtype))
+    top, powers, total = _exponentials(b, converted, dim, b.takes_quick_math)
     return lambda i: ex.where(
-        apply("eq", top.at(i), -math.inf), 0, apply("exp", shifted.at(i)) * (1 / total.at(i))
+        apply("eq", top.at(i), -math.inf), 0, powers.at(i) * (1 / total.at(i))
     )
 
 
 @RULES.lowers(aten._log_softmax.default)
 def log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> Formula:
-    _, shifted, total = _exponentials(b, x, dim)
+    """Only the sum is needed, and the quick exponential is least accurate for its least terms."""
+    top, _, total = _exponentials(
+        b, x, dim, b.traits.has_quick_math and not b.options.exact_rounding
+    )
     log_total = b.compute(total.shape, lambda i: apply("log", total.at(i)))
-    return lambda i: shifted.at(i) - log_total.at(i)
+    return lambda i: x.at(i) - top.at(i) - log_total.at(i)
 
 
 @RULES.lowers(aten._softmax_backward_data.default)
@@ -77,7 +80,8 @@ def softmax_backward(b: Builder, grad: View, y: View, dim: int, dtype: torch.dty
 @RULES.lowers(aten._log_softmax_backward_data.default)
 def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, dtype: torch.dtype) -> Formula:
     total = b.reduce(SUM, y.shape, dims_of(y, dim), grad.at)
-    return lambda i: grad.at(i) - apply("exp", y.at(i)) * total.at(i)
+    exp = "quick_exp" if b.takes_quick_math else "exp"
+    return lambda i: grad.at(i) - apply(exp, y.at(i)) * total.at(i)
 
 
 def _inverse_deviation(b: Builder, variance: View, eps: Scalar) -> View:

@@ -13,6 +13,7 @@ from braze.frontend.dynamo import MULTIPLY_ADDS
 from braze.ir import expr as ex
 from braze.ir.expr import Const, Expr, apply, where
 from braze.ir.ops import Fault
+from braze.ir.store import coordinates, only_axes
 from braze.ir.types import BOOL, type_of
 from braze.lower.builder import Builder, Coords, Formula, Scalar, Unsupported, View, static
 from braze.lower.elementwise import ElementwiseRules, element, elementwise
@@ -169,7 +170,20 @@ def div(
         inverse = 1 / ex.const(y, type_of(dtype))
         return lambda i: element(x, i, dtype, exact=False) * inverse
     formula = {None: operator.truediv, "trunc": trunc_divide, "floor": floor_divide}[rounding_mode]
+    is_shared = isinstance(y, View) and len(y.element.axes) < len(
+        only_axes(coordinates(b.like.shape))
+    )
+    if rounding_mode is None and is_shared and b.takes_quick_math:
+        formula = functools.partial(_divide_by_shared, dtype)
     return lambda i: formula(*(element(z, i, dtype, exact=False) for z in (x, y)))
+
+
+def _divide_by_shared(dtype: torch.dtype, a: Expr, b: Expr) -> Expr:
+    """Many elements share one reciprocal. A quotient of 16-bit floats lies further from a tie than
+    the product's error, so the product rounds to it. Scaling keeps a tiny `b`'s reciprocal finite.
+    """
+    scale = where(apply("abs", b) < 2.0**-100, ex.const(2.0**40, b.type), 1)
+    return ex.rounded(a * scale * (1 / (b * scale)), dtype)
 
 
 def trunc_divide(a: Expr, b: Expr) -> Expr:
