@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from braze import dumps
+from braze.backward import Backward
 from braze.debug.repro import saving_repro
 from braze.frontend import hints, overrides, weights
 from braze.frontend.phases import Executable, Phase
@@ -65,6 +66,11 @@ def compile_module(
             )
 
     def compile_phase(graph: GraphModule, phase: Phase) -> Executable:
+        if phase is Phase.BACKWARD:
+            return Backward.of(graph, options, functools.partial(compile_whole, phase=phase))
+        return compile_whole(graph, phase)
+
+    def compile_whole(graph: GraphModule, phase: Phase) -> Executable:
         compiled = compile_aten(graph, phase, waits)
         main = executable(compiled, functools.partial(compile_aten, graph, phase, waits=True))
         if compiled.setup is None:

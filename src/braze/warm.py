@@ -12,7 +12,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,12 +108,17 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         options.freeze and weights.among_arguments(module, inputs),
         dumps.provenance_key(module),
         providers.identity(options),
-        [(_target(device), compilers.identity(device)) for device in keys.devices(module)],
+        machine(keys.devices(module)),
         SOURCE,
         sys.version,
         os.uname().machine,
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def machine(devices: Iterable[torch.device]) -> object:
+    """What kernels for these devices are built for, and with."""
+    return [(_target(device), compilers.identity(device)) for device in devices]
 
 
 def source_digest(package: Path) -> str:

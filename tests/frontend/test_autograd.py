@@ -79,10 +79,9 @@ def test_a_custom_op_may_write_to_an_inference_tensor(cpu):
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
-def test_a_missing_tangent_is_an_error(cpu, shape):
+def test_a_missing_tangent_gives_no_gradient(cpu, shape):
     y = cpu.compile(lambda x: x.sin())(randn(*shape, grad=True))
-    with pytest.raises(TypeError, match="must be a tensor in memory, but is of <class 'NoneType'>"):
-        y.grad_fn.apply(None)
+    assert y.grad_fn.apply(None) == (None,)
 
 
 def test_gradients_and_mutations_cross_graph_breaks(native):

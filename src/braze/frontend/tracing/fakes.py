@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
@@ -20,6 +20,9 @@ from braze.frontend.nodes import is_ragged
 ConstantSource = private.find("torch._dynamo.source.ConstantSource")
 FakeTensorMode = private.find("torch._subclasses.FakeTensorMode")
 enable_python_dispatcher = private.find("torch._dispatch.python.enable_python_dispatcher")
+_without_modes = private.find(
+    "torch.utils._python_dispatch._disable_current_modes", contextlib.nullcontext
+)
 
 DTYPE_NAMES: Mapping[torch.dtype, str] = private.find(  # as in a printed graph
     "torch.utils._dtype_abbrs.dtype_abbrs",
@@ -74,6 +77,15 @@ class Fakes:
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """What Dynamo has in force while it calls a backend."""
         return torch._guards.tracing(TracingContext(self._mode))
+
+
+@contextlib.contextmanager
+def resumed(graph: Graph) -> Iterator[None]:
+    """For a graph that is rewritten and compiled after Dynamo's call has returned."""
+    examples = (node.meta.get("val") for node in graph.nodes)
+    mode = next(x.fake_mode for x in examples if hasattr(x, "fake_mode"))
+    with _without_modes(), torch._guards.tracing(TracingContext(mode)), enable_python_dispatcher():
+        yield
 
 
 def spelled(number: Any) -> str:

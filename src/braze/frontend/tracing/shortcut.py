@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -97,13 +98,13 @@ def _quick_backward(function: Any) -> Callable[..., Any]:
         tangents: Any = arguments[0] if is_boxed else arguments
         if (
             any([check() for check in unusual])  # noqa: C419  # a generator is slower
-            or [k for k in positions if type(tangents[k]) is not Tensor]
+            or [k for k in positions if type(tangents[k]) not in (Tensor, NoneType)]
             or ctx._tensors_no_vc_check
             or ctx.opaque_objects
         ):
             return torchs(ctx, *arguments)
         inputs = [*ctx.symints, *ctx.saved_tensors]
-        inputs += [tangents[k].contiguous(memory_format=format) for k, format in wanted]
+        inputs += [_in_format(tangents[k], format) for k, format in wanted]
         if is_boxed:
             tangents.clear()
         ctx.maybe_clear_saved_tensors()
@@ -112,6 +113,10 @@ def _quick_backward(function: Any) -> Callable[..., Any]:
         return tuple(context.copy().run(run, inputs) if context else run(inputs))
 
     return torch.compiler.disable(backward)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _in_format(tangent: Tensor | None, format: torch.memory_format) -> Tensor | None:
+    return None if tangent is None else tangent.contiguous(memory_format=format)
 
 
 def _is_plain(entry: Any) -> bool:

@@ -19,7 +19,7 @@ from torch.fx import GraphModule
 
 from braze.errors import Unstorable
 from braze.frontend import private
-from braze.frontend.corrections import second_derivatives
+from braze.frontend.corrections import second_derivatives, unused_results
 from braze.frontend.corrections.aliases import Histories
 from braze.frontend.corrections.dispatch import refuse_tangents
 from braze.frontend.corrections.inference_tensors import refusing_inference_tensors
@@ -95,6 +95,8 @@ class Wrapped:
             if compiled is None:
                 rebuilt, functions = _rebuilt(self.entry)
                 compiled = bound(rebuilt, module)
+            for function in functions:
+                unused_results.pass_none(function)
             direct = shortcut.for_training(self.entry, functions)
             return bound(direct, module) if direct else compiled
 

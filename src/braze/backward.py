@@ -1,0 +1,144 @@
+"""A backward graph, which is compiled again for each set of results that a loss leaves unused.
+
+A warm start imports this, so the compiler is imported only when one more set is met.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import pickle
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from braze import warm
+from braze.build import cache
+from braze.errors import Unstorable
+from braze.frontend.corrections import fake_kernels, unused_results
+from braze.frontend.phases import Executable, Phase
+from braze.options import Options
+
+log = logging.getLogger("braze")
+
+Missing = tuple[int, ...]
+"""The positions of the tangents that are None."""
+
+_Compiler = Callable[[GraphModule], Executable]
+
+
+class Backward:
+    def __init__(
+        self, whole: Executable, tangents: Missing, results: int, source: _Traced | _Stored | None
+    ) -> None:
+        """With a single tangent there is nothing more to compile, and so no `source`."""
+        self._whole, self._tangents, self._results, self._source = whole, tangents, results, source
+        self._others: dict[Missing, Executable] = {}
+        self._compiling = threading.Lock()
+
+    @staticmethod
+    def of(module: GraphModule, options: Options, compiler: _Compiler) -> Backward:
+        tangents = unused_results.tangents_of(module.graph)
+        source = _Traced(module, options, compiler) if len(tangents) > 1 else None
+        results: Any = module.graph.output_node().args[0]
+        return Backward(compiler(module), tangents, len(results), source)
+
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        missing = tuple([k for k in self._tangents if inputs[k] is None])
+        if not missing:
+            return self._whole.run(inputs)
+        if missing == self._tangents or self._source is None:
+            return [None] * self._results
+        for k in reversed(missing):
+            del inputs[k]
+        if missing not in self._others:
+            with self._compiling:
+                self._others[missing] = self._others.get(missing) or self._fetch(missing, inputs)
+        return self._others[missing].run(inputs)
+
+    def _fetch(self, missing: Missing, inputs: Sequence[Any]) -> Executable:
+        assert self._source is not None
+        devices = dict.fromkeys(x.device for x in inputs if isinstance(x, Tensor))
+        key = self._source.name, missing, warm.machine(devices)
+        if self._source.name and (content := cache.current().read(key, warm.SUFFIX)) is not None:
+            return pickle.loads(content)  # type: ignore[no-any-return]
+        log.info("compiling a backward graph without %d of its tangents", len(missing))
+        executable = self._source.compiled(missing)
+        if self._source.name:
+            with contextlib.suppress(Unstorable):
+                cache.current().write(key, warm.SUFFIX, pickle.dumps(executable))
+        return executable
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self._source and self._source.stored()
+        return Backward, (self._whole, self._tangents, self._results, source)
+
+
+class _Traced:
+    """The graph as tracing gave it. It gets a `name` in the cache once it is stored."""
+
+    def __init__(self, module: GraphModule, options: Options, compiler: _Compiler) -> None:
+        self._module, self._options, self._compiler = module, options, compiler
+        self._graph = copy.deepcopy(module.graph)  # since compiling rewrites it
+        unused_results.mark_reached(self._graph)
+        self.name = ""
+
+    def compiled(self, missing: Missing) -> Executable:
+        return _pruned(self._module, self._graph, missing, self._compiler)
+
+    def stored(self) -> _Stored:
+        from braze.debug import repro
+
+        module = GraphModule(self._module, self._graph)
+        text = repro.script(module, Phase.BACKWARD, self._options, {}, preamble=["import torch"])
+        notes = {
+            node.name: {
+                k: x for k, x in node.meta.items() if k.startswith("braze") and isinstance(x, int)
+            }
+            for node in self._graph.nodes
+        }
+        self.name = self.name or uuid.uuid4().hex
+        return _Stored(self.name, text, repro.constants(module), notes)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """The graph as the text of a repro, with what braze had noted of each node."""
+
+    name: str
+    text: str
+    constants: Mapping[str, Tensor]
+    notes: Mapping[str, Mapping[str, int]]
+
+    def compiled(self, missing: Missing) -> Executable:
+        from braze.debug.case import Case
+        from braze.debug.repro import Repro
+        from braze.pipeline import compile_graph, native_target
+
+        with fake_kernels.corrected():
+            case = Case(Repro(self.text, self.constants))
+        for node in case.module.graph.nodes:
+            node.meta.update(self.notes.get(node.name, {}))
+
+        def compiler(module: GraphModule) -> Executable:
+            return warm.Loaded(
+                compile_graph(module, case.phase, case.options, native_target).program
+            )
+
+        return _pruned(case.module, case.module.graph, missing, compiler)
+
+    def stored(self) -> _Stored:
+        return self
+
+
+def _pruned(module: GraphModule, graph: Graph, missing: Missing, compiler: _Compiler) -> Executable:
+    from braze.frontend.tracing.fakes import resumed
+
+    with resumed(graph):
+        return compiler(unused_results.without_tangents(module, graph, missing))
