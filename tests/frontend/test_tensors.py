@@ -180,3 +180,11 @@ def test_tensors_past_2_to_the_31_elements(name):
     assert (flipped[1, -1], flipped.amin(), flipped[2:].amax()) == (10, 2, 2)
     assert (where.item(), total.item()) == (x.numel() - 1025, x.numel() + 8)
     torch.testing.assert_close(others, [x.amax(0), x.t()[-3:] * 2, x[rows]])
+
+
+def test_an_op_on_a_conjugate_view_waits_for_the_kernel_that_fusion_has_delayed(native):
+    def fn(x, y):
+        z = torch.view_as_complex(x.sin()).conj()
+        return z * z, x * y.cummax(0).values
+
+    native.matches_eager(fn, randn(8, 2), randn(8, 2), fallbacks=None)

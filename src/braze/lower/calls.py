@@ -79,6 +79,9 @@ def new_call(
     constants = {k: x for k, x in enumerate(results) if isinstance(x, int | float)}
     checks = not any(ports) and given is None
     trusted = not constraints.is_custom(target) or constraints.needs_contiguous(target)
+    # Passes follow only values from step to step, so the order must stand in for an object.
+    has_objects = any(isinstance(port, Opaque) for port in (*operands, *ports))
+    has_effect = nodes.is_random(target) or (given is None and not nodes.is_pure(target))
     return Call(
         run=Invoke(
             target,
@@ -97,7 +100,7 @@ def new_call(
         given=() if given is None else (given,),
         overwrites=tuple(port.value for port in mutated if isinstance(port, Window)),
         aliases=given is None and nodes.may_alias(target),
-        ordered=nodes.is_random(target) or (given is None and not nodes.is_pure(target)),
+        ordered=has_effect or has_objects,
         barrier=bool(learned) or checks,
         trusted=trusted,
     )
