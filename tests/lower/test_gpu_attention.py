@@ -162,6 +162,27 @@ def test_a_long_mask_skips_tiles_in_both_passes(gpu, op, hidden):
     assert len(fused(report)) == 3
 
 
+@pytest.mark.parametrize("leading", [(), (1,)])
+def test_a_mask_of_fewer_dimensions_skips_tiles_too(gpu, leading):
+    def fn(attend, q, k, v, mask):
+        if attend is library:
+            return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, mask, True)[0]
+        return attend("cudnn", q, k, v, mask)
+
+    qkv = [heads(2, 1, n, 16, grad=True) for n in (270, 270, 270)]
+    mask = additive(banded(270, 270))[0, 0].view(*leading, 270, 270)
+    assert len(fused(check(gpu, fn, [*qkv, mask]))) == 3
+
+
+@pytest.mark.gpu
+def test_a_boolean_mask_of_two_dimensions_needs_no_library():
+    args = [*(heads(2, 4, 512, 64, grad=True) for _ in "qkv"), banded(512, 512)[0, 0]]
+    report = Engine("cuda").matches_eager(
+        lambda *x: F.scaled_dot_product_attention(*x), *args, rtol=2**-6, atol=2**-6
+    )
+    assert len(fused(report)) == 3
+
+
 @pytest.mark.parametrize("is_stacked", [False, True])
 def test_gradients_are_written_straight_into_their_places(gpu, is_stacked):
     def fn(attend, x, bias):

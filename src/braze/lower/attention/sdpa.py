@@ -39,6 +39,9 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
     b.device = windows[0].value.device
     q, k, v = map(lowering.layouts.readable, windows)
     bias = None if named.get("attn_bias") is None else lowering.layouts.readable(named["attn_bias"])
+    is_cudnn = "cudnn" in nodes.op_name(node.target)
+    if is_cudnn and bias is not None and bias.shape[:-2] in ((), (1,)) and bias.ndim > 1:
+        bias = bias.reshaped((1, 1, *bias.shape[-2:]))  # the other ops are given all four
     if named["dropout_p"] != 0 or named.get("return_debug_mask"):
         raise Unsupported("it has dropout")
     flash = b.target.flash
@@ -62,7 +65,7 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
     (q, k, v), sparsity = map(b.uncopied, (q, k, v)), None
     if bias is not None and skips:
         is_boolean = has_boolean_mask(node)
-        if is_boolean and "cudnn" in nodes.op_name(node.target):  # which gets -65504 for False
+        if is_boolean and is_cudnn:  # which gets -65504 for False
             bias = b.once(made_infinite, _unexpanded(bias))
         shared = lazy((_unexpanded(bias).shape[0], 1, queries, keys), bias.at)
         if is_boolean:
