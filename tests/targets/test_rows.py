@@ -122,6 +122,13 @@ def test_a_long_row_is_swept_twice_on_a_gpu(engine):
             assert [kernel.source.count("_step in ") for kernel in report.kernels] == [2]
 
 
+def test_attention_that_is_written_out_sweeps_its_keys_once(gpu):
+    q, k, v = (randn(1, 2, n, 32, dtype=torch.float16) for n in (256, 512, 512))
+    compiled = gpu.compile(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, graphs := [])
+    compiled(*gpu.copies((q, k, v)))
+    assert [kernel.source.count("_step in ") for kernel in Report.of(graphs).kernels] == [1]
+
+
 def test_odd_rows_of_any_size_and_alignment(engine):
     def fn(x, w):
         return F.layer_norm(x, w.shape, w), x * w

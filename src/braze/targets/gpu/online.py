@@ -37,7 +37,7 @@ def _online(kernel: Kernel, exact: Container[Expr], total: Expr) -> Expr:
         return total
     if (pair := deviation(total)) is not None:
         monoid, (x, r) = SUM, pair
-    elif kernel.across_rows:
+    elif kernel.across_rows and not kernel.scores:
         return total  # each tile's maximum would have to cross all warps
     elif is_op(total.arg, "exp", "quick_exp") and is_op(total.arg.operands[0], "sub"):
         monoid, (x, r) = MAX, total.arg.operands[0].operands
