@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness import LIBRARY_PRODUCTS, randn
 
 from braze.explain.report import Report
+from braze.fuse import packing
 
 SHAPES = [(3,), (5, 7), (64,), (33, 40), (2, 3, 4), (1100,), (9,), (16, 16)]
 
@@ -143,3 +144,10 @@ def test_a_thousand_tensors_are_clipped_and_stepped_in_a_handful_of_launches(nat
     second.step()
     torch.testing.assert_close(ours, theirs)
     assert 3 <= len(Report.of(graphs).kernels) <= 8
+
+
+def test_large_kernels_are_packed_only_with_those_of_a_like_width(cpu, monkeypatch):
+    monkeypatch.setattr(packing, "ANY_WIDTH_BYTES", 1000)
+    pairs = [(randn(50, width), randn(width)) for width in (20, 24, 28, 32, 700)]
+    report = cpu.matches_eager(lambda pairs: [x * w for x, w in pairs], pairs)
+    assert len(report.kernels) == 2

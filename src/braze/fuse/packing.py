@@ -7,17 +7,20 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
+from braze import sizes
 from braze.fuse.ordering import Ordering
 from braze.ir.expr import Apply
 from braze.ir.flow import origins_of, storage_owners
 from braze.ir.graph import Call, Join
-from braze.ir.kernel import Kernel, Launch, traffic
+from braze.ir.kernel import Kernel, Launch, traffic, volume
 from braze.ir.plan import Plan
 from braze.tile.anonymise import anonymise, member_homes
 from braze.tile.outline import outline
 
 FEWEST_PACKED = 4  # kernels; writing a pack's table takes a launch too
 LARGEST_PACKED = 256 << 20  # bytes of traffic; beside more, a launch costs nothing
+ANY_WIDTH_BYTES = 4 << 20  # and up to which idle threads cost less than a launch
+WIDEST_TILE = 2048
 HELD_BYTES = 64 << 20  # of temporaries that a pack may make live at once
 HELD_ACROSS_CALLS = 1 << 20  # and where that spans library calls, as between a model's layers
 HOISTED_BYTES = 12 << 20  # that other steps may allocate if they must pass those calls with it
@@ -40,7 +43,7 @@ def pack(plan: Plan) -> Plan:
     if max(counts.values(), default=0) < FEWEST_PACKED:
         return plan
     order = Ordering(plan.steps, storage_owners(plan.steps))
-    packs: dict[Kernel, list[_Pack]] = defaultdict(list)
+    packs: dict[Hashable, list[_Pack]] = defaultdict(list)
     divides = (isinstance(step, Call) and not isinstance(step, Join) for step in plan.steps)
     calls = list(itertools.accumulate(map(int, divides)))
     nearby = Counter((calls[k], likeness) for k, likeness in likenesses.items())
@@ -75,11 +78,15 @@ def _likeness(launch: Launch) -> Hashable:
     return ops, len(launch.stores), len(launch.kernel.rows), len(launch.kernel.folded)
 
 
-def _outline(kernel: Kernel) -> Kernel | None:
-    if kernel.template or sum(traffic(*access) for access in kernel.accesses) > LARGEST_PACKED:
+def _outline(kernel: Kernel) -> Hashable | None:
+    """A pack has one tile, which suits its widest rows. Much narrower ones would leave it idle."""
+    moved = sum(traffic(*access) for access in kernel.accesses)
+    if kernel.template or moved > LARGEST_PACKED:
         return None
     found = outline(anonymise(kernel, member_homes(kernel)).kernel)
-    return None if found is None else found[0]
+    is_tiled = len(kernel.axes) > 1 and moved > ANY_WIDTH_BYTES
+    width = sizes.power_of_two(min(volume(kernel.axes[-1:]), WIDEST_TILE)) if is_tiled else None
+    return None if found is None else (found[0], width)
 
 
 def _held(launch: Launch, plan: Plan, *, lasting: bool) -> int:
