@@ -29,6 +29,31 @@ def test_layer_norm_backward_is_one_pass_and_a_finish(engine, shape):
     assert len(backward(engine.matches_eager(layer_norm, *operands(*shape), **SUMS))) <= 2
 
 
+@pytest.mark.parametrize(
+    ("shape", "kernels"), [((2, 131, 77), 2), ((25, 50, 48), 1), ((2, 3, 70, 64), 2)]
+)
+def test_each_member_of_a_batch_may_have_its_own_totals(gpu, shape, kernels):
+    def modulated(x, scale, shift):
+        return F.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
+
+    own = [randn(*shape[:-2], 1, shape[-1], grad=True) for _ in range(2)]
+    report = gpu.matches_eager(modulated, randn(*shape, grad=True), *own, **SUMS)
+    assert len(backward(report)) <= (kernels if gpu.name == "interpreter" else 2)
+
+
+def test_a_batch_with_totals_may_be_dynamic_and_lie_inside_time(gpu):
+    def fn(x):
+        return x.softmax(-1), x.sum(0)
+
+    graphs = []
+    compiled = gpu.compile(fn, graphs)
+    for time, batch in ((60, 3), (5, 40), (200, 2)):
+        (x,) = gpu.copies([randn(time, batch, 64)])
+        torch._dynamo.mark_dynamic(x, (0, 1))
+        torch.testing.assert_close(compiled(x), fn(x), **SUMS)
+    assert [step.kernel.mix_order != [] for step in graphs[0].plan.steps] == [True, False]
+
+
 def test_few_rows_need_no_finish(engine):
     assert len(backward(engine.matches_eager(layer_norm, *operands(9, 40), **SUMS))) == 1
 

@@ -3,6 +3,7 @@
 With axes unified, a consumer must read the position that its producer wrote, and every reduction
 must run along the same axes, so that it completes within one program. A reduction along all the
 other axes may join as a mix-order one, if nothing in the frame waits for it but its own epilogue.
+It may leave out the axes of a batch, and then has totals for each of its members.
 """
 
 from __future__ import annotations
@@ -83,6 +84,12 @@ class Frame:
     @property
     def mixes_orders(self) -> bool:
         return any(member.mix_order for member in self.members)
+
+    @derived
+    def batch(self) -> frozenset[Axis]:
+        """The rows that its mix-order reductions do not run along."""
+        kept = (member.axes for member in self.members if member.mix_order)
+        return next(kept, frozenset()).difference(self.folded)
 
     def as_mix_order(self) -> Frame | None:
         """Ready to join a frame whose rows are its folded axes, if it needs only one sweep."""
@@ -293,7 +300,8 @@ def _misfit(frame: Frame) -> str | None:
         if waits and (member.folded or not member.mix_order):
             return "one needs a total over all rows of the other"
         if member.mix_order:
-            if member.axes != set(frame.folded) or set(member.folded) not in (set(), rows):
+            is_kept = bool(frame.folded) and member.axes == frame.batch.union(frame.folded)
+            if not is_kept or set(member.folded) not in (set(), rows - frame.batch):
                 return DIFFERENT_AXES
             continue
         if member.folded and set(member.folded) != set(frame.folded):

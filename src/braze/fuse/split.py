@@ -40,9 +40,11 @@ def _in_rounds(kernel: Kernel, target: Target) -> Iterator[Kernel]:
     if kernel.mix_order or target.traits.tiles_have_planes:
         kernel = kernel.flattened(kernel.folded)
     if kernel.mix_order:
-        kernel = kernel.flattened(kernel.rows)
+        swept = [axis for axis in kernel.rows if axis in kernel.mix_order[0].over]
+        batch = [axis for axis in kernel.rows if axis not in swept]
+        kernel = replace(kernel, rows=(*batch, *swept)).flattened(swept)
         share = target.reductions.rows_per_program(kernel)
-        chunk = None if sizes.proves_le(kernel.rows[0].extent, share) else share
+        chunk = None if sizes.proves_le(kernel.rows[-1].extent, share) else share
     elif _only_scans(kernel, target) and (chunk := target.reductions.chunk(kernel)) is not None:
         yield from _scanned_in_parts(kernel, chunk)
         return
@@ -120,8 +122,9 @@ def _partition(
 
 def divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
     """A kernel whose programs each reduce one `chunk`, and the kernel that finishes them."""
-    is_mixed = bool(kernel.mix_order)
-    axis, kept = (kernel.rows[0], kernel.folded) if is_mixed else (kernel.folded[0], kernel.rows)
+    axis, kept = kernel.folded[0], kernel.rows
+    if kernel.mix_order:
+        axis, kept = kernel.rows[-1], (*kernel.rows[:-1], *kernel.folded)
     split, offset, length = _partition(kernel, axis, kept, chunk)
     part = split.part
     late = [s for s in kernel.stores if axis not in s.axes]

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from braze import sizes
 from braze.fuse.frames import DIFFERENT_AXES, Frame, frame_of, unified
 from braze.fuse.fuser import Fuser, Place
 from braze.fuse.ordering import VISIT_BUDGET
@@ -23,6 +24,7 @@ LARGEST_KERNEL = 600  # nodes; compilers slow down, and registers run out, beyon
 MOST_BUFFERS = 48
 NEAR = 64  # steps; siblings further apart would keep their results alive for too long
 SIBLINGS = 6  # later readers of a value that each reader is paired with
+SMALLEST_MEMBER = 48  # rows and columns, of a batch whose members each have mix-order totals
 PROMPT_RETRIES = 8  # of a refused pair; after that many, it waits for all other pairs
 
 _TOO_LARGE = "the kernel would be too large"
@@ -143,6 +145,8 @@ class _Queue:
                 return "the rows are too long to keep a total for each column"
             if not target.traits.tiles_have_planes and _runs_across(frame):
                 return "the rows are strided, so each would be gathered"
+            if frame.batch and not (target.traits.tiles_have_planes and _has_large_members(frame)):
+                return DIFFERENT_AXES
         elif frame.revisits and not (
             target.traits.splits_variances and frame.revisits_for_variances
         ):
@@ -181,6 +185,14 @@ def _prolongs_ragged_loop(frame: Frame) -> bool:
 def _runs_across(frame: Frame) -> bool:
     accesses = [(value, at) for value, at in frame.reads if at is not None]
     return runs_across_rows(frame.rows, frame.folded, accesses)
+
+
+def _has_large_members(frame: Frame) -> bool:
+    """Whether each member of the batch has enough contiguous rows to keep a program busy."""
+    rows = [axis for axis in frame.rows if axis not in frame.batch]
+    exists = all(sizes.proves_le(1, axis.extent) for axis in frame.batch)
+    is_large = min(volume(rows), volume(frame.folded)) >= SMALLEST_MEMBER
+    return exists and is_large and not _runs_across(frame)
 
 
 def _mixed(first: Frame, second: Frame) -> tuple[Frame, Frame]:

@@ -69,7 +69,7 @@ class Kernel:
     """Independent `rows`, and the `folded` axes that every reduction or scan in it runs along.
 
     The exception is a mix-order reduction, which runs along the rows instead, and which only stores
-    without those axes may read.
+    without those axes may read. It may leave out some rows, which are then a batch.
 
     Both are ordered outermost first. Once addressed, loads and stores have a single coordinate:
     the offset in elements.

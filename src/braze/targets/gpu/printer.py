@@ -65,14 +65,6 @@ import triton.language as tl
 from triton.language.extra import libdevice
 """
 
-_PHILOX = """
-@triton.jit
-def philox(key, low, high):
-    low, high = tl.broadcast(low.to(tl.uint32), high.to(tl.uint32))
-    word, _, _, _ = tl.philox(key, low, high, low * 0, low * 0)
-    return word.to(tl.int32, bitcast=True)
-"""
-
 # A search with 32 probes a round, since each round waits for memory.
 _FIND_ROW = """
 @triton.jit
@@ -139,7 +131,6 @@ class _Printer:
                 self._tiles.find_blocks()
                 self._statements(code.body)
         helpers = {
-            "philox(": _PHILOX,
             **instructions.definitions(self._gpu, code.schedule.multiplies),
             "prefetch(": overlap.PREFETCH,
             "find_row(": _FIND_ROW,

@@ -42,8 +42,10 @@ class GpuReductions:
         width = sizes.power_of_two(volume(kernel.folded))
         # Whole tiles fill a chunk, since this is a multiple of the height that they will get.
         step = max(16 if kernel.across_rows else 4, 4096 // width if width <= 128 else 1)
-        programs = self.gpu.cores * _resident_programs(width)
-        return sizes.maximum(sizes.ceildiv(kernel.rows[0].extent, programs * step), 1) * step
+        *batch, rows = (axis.extent for axis in kernel.rows)
+        resident = self.gpu.cores * _resident_programs(width)
+        programs = sizes.maximum(sizes.floordiv(resident, sizes.product(batch)), 1)
+        return sizes.maximum(sizes.ceildiv(rows, programs * step), 1) * step
 
 
 def _resident_programs(width: int) -> int:

@@ -62,8 +62,8 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
     if not kernel.folded:
         return for_points(along_pairs(kernel), gpu, multiples)
     across = kernel.across_rows
-    kernel = kernel.flattened(kernel.rows)
-    plane = Plane(kernel, next(iter(kernel.rows), None), kernel.folded[0], multiples)
+    kernel = kernel if kernel.mix_order else kernel.flattened(kernel.rows)
+    plane = Plane(kernel, next(reversed(kernel.rows), None), kernel.folded[0], multiples)
     if any(isinstance(node, Scan) and plane.outer not in node.axes for node in kernel.nodes):
         # Triton scans wrongly when a tile's rows are copies of one row.
         plane, across = replace(plane, outer=None), False
@@ -87,7 +87,8 @@ def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
         else:
             tile = tiling.height if axis is plane.outer else 1
             rows = axis.extent if kernel.split is None else kernel.split.chunk
-            spans.append(Span(axis, tile, rows if kernel.mix_order else tile))
+            sweeps = any(axis in fold.over for fold in kernel.mix_order)
+            spans.append(Span(axis, tile, rows if sweeps else tile))
     if kernel.folded and spans[-1].loops:
         kernel = with_fewer_sweeps(kernel)
     # The code for a peeled row's ends must not take the registers of a second program.

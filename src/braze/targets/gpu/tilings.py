@@ -144,7 +144,7 @@ def for_mix_order(plane: Plane, gpu: Gpu) -> Tiling:
         height = max(1, min(16, 4 * LOOP_TILE // width))
     else:
         height = max(1, _shared_tile(width) // width)
-    height = _fitted(height, planned(kernel.rows, kernel.folded, False)[0])
+    height = _fitted(height, planned(kernel.rows[-1:], kernel.folded, False)[0])
     share = _within_registers(plane, _per_thread(width))
     height = max(1, height * share // _per_thread(width))
     stages = _stages(plane, height * width, gpu.shared_bytes * 3 // 5)
