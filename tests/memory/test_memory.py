@@ -265,3 +265,11 @@ def test_a_pack_does_not_start_every_chain_of_steps_at_once(cpu):
 
     plan = planned(cpu, fn, [randn(1024) for _ in range(10)], randn(1024, 4), **LIBRARY_PRODUCTS)
     assert max(live_bytes(plan, owns_inputs=False)) < 20 << 20
+
+
+def test_a_pack_does_not_fill_the_targets_of_many_scatters_at_once(cpu):
+    def fn(xs, ids):
+        return [x.new_zeros(1 << 21).index_add(0, ids, x)[::4096].cumsum(0) for x in xs]
+
+    plan = planned(cpu, fn, [randn(64) for _ in range(8)], torch.arange(64))
+    assert max(live_bytes(plan, owns_inputs=False)) < 20 << 20

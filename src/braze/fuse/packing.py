@@ -23,7 +23,7 @@ ANY_WIDTH_BYTES = 4 << 20  # and up to which idle threads cost less than a launc
 WIDEST_TILE = 2048
 HELD_BYTES = 64 << 20  # of temporaries that a pack may make live at once
 HELD_ACROSS_CALLS = 1 << 20  # and where that spans library calls, as between a model's layers
-HOISTED_BYTES = 12 << 20  # that other steps may allocate if they must pass those calls with it
+HOISTED_BYTES = 12 << 20  # that fills may allocate early, and steps that pass those calls with it
 OPEN_PACKS = 4  # of one outline, that a kernel tries to join
 
 
@@ -107,8 +107,10 @@ def _joined(pack: _Pack, new: _Pack, lasting: int, order: Ordering, plan: Plan) 
     if order.position[a] > order.position[b] or (obstacles := order.obstacles(a, b)) is None:
         return False
     following, leading = obstacles
-    overtaking = (plan.steps[k] for k in leading if following and not near)
-    hoisted = pack.hoisted + sum(map(_allocated, overtaking))
+    # A fill, such as a scatter starts from, frees nothing by running early.
+    fills = {k for k in (*leading, b) if not plan.steps[k].reads}
+    overtaking = fills.union(leading if following and not near else ())
+    hoisted = pack.hoisted + sum(_allocated(plan.steps[k]) for k in overtaking)
     if hoisted > HOISTED_BYTES:
         return False
     order.merge(a, b, obstacles, early=True)
