@@ -268,8 +268,8 @@ def test_a_pack_does_not_start_every_chain_of_steps_at_once(cpu):
 
 
 def test_a_pack_does_not_fill_the_targets_of_many_scatters_at_once(cpu):
-    def fn(xs, ids):
-        return [x.new_zeros(1 << 21).index_add(0, ids, x)[::4096].cumsum(0) for x in xs]
+    def fn(pairs):
+        return [x.new_zeros(1 << 22).index_add(0, own, x)[::4096].cumsum(0) for x, own in pairs]
 
-    plan = planned(cpu, fn, [randn(64) for _ in range(8)], torch.arange(64))
+    plan = planned(cpu, fn, [(randn(64), torch.arange(64)) for _ in range(8)])
     assert max(live_bytes(plan, owns_inputs=False)) < 20 << 20
