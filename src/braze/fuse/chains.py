@@ -48,7 +48,8 @@ def take_chain(fuser: PlanFuser, k: int, target: Target, options: Options) -> No
     middle = fuser.writers.get(second.windows["a"].value, k)
     if type(rows := fuser[middle]) is not Launch or not _runs_along_rows(rows.kernel):
         return
-    for position in (fuser.writers[x] for x in rows.reads if fuser.is_read_once(x)):
+    single = (x for x in rows.reads if x in fuser.writers and len(fuser.readers[x]) == 1)
+    for position in map(fuser.writers.__getitem__, single):
         if isinstance(first := fuser[position], Product) and not first.images:
             _Chain(fuser, target, [position, middle, k]).join(first, rows.kernel, second, options)
             return
@@ -85,7 +86,8 @@ class _Chain:
 
     def _kernel(self, first: Product, rows: Kernel, second: Product, form: _Form) -> Kernel | str:
         weights, roles = second.windows["a"].value, second.roles
-        between = _over_the_scores(rows, first, second, form.products) or []
+        is_saved = not self._fuser.is_read_once(first.out)
+        between = _over_the_scores(rows, first, second, form.products, is_saved) or []
         own = next((store for store in between if store.out is weights), None)
         if own is None or own.coords != (second.offset("a"),) or roles.k not in own.axes:
             return "the kernel between the products does not run along the rows of the scores"
@@ -193,9 +195,12 @@ def _are_thin(first: Product, second: Product) -> bool:
 
 
 def _over_the_scores(
-    kernel: Kernel, first: Product, second: Product, products: Expr
+    kernel: Kernel, first: Product, second: Product, products: Expr, is_saved: bool
 ) -> list[Store] | None:
-    """The stores of `kernel` over the axes of `second`, with the first product for its load."""
+    """The stores of `kernel` over the axes of `second`, with the first product for its load.
+
+    If that product `is_saved` for the backward pass, it is stored too.
+    """
     scores, (batch, m, _, n) = first.windows["out"], second.roles
     loads = [node for node in kernel.loads if node.value is scores.value]
     points = sizes.product(axis.extent for axis in kernel.axes)
@@ -213,7 +218,8 @@ def _over_the_scores(
         return None
     score = ex.rounded(Rewriter(renamed)(first.result(products)), scores.value.dtype)
     rewrite, outer = Rewriter(mapping, known={loads[0]: score}), (*batch, m)
-    return [
+    stores = [
         replace(store.rewritten(rewrite), axes=(*outer, n) if kernel.is_wide(store) else outer)
         for store in kernel.stores
     ]
+    return [Store(scores.value, (*outer, n), (written,), score)] * is_saved + stores
