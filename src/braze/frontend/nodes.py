@@ -93,6 +93,10 @@ def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
+def is_pointwise(target: Any) -> bool:
+    return torch.Tag.pointwise in getattr(target, "tags", ())
+
+
 def is_pure(target: Any) -> bool:
     """Whether calling `target` does nothing but compute results from its arguments."""
     if not is_builtin(target):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from braze.frontend import private
 
 _DEVICE_TYPES = ("cpu", "cuda")
+_internals: Any = torch._C
 
 
 @contextlib.contextmanager
@@ -58,8 +60,8 @@ def holds_its_handle_first() -> bool:
 def owns_storage(x: torch.Tensor) -> bool:
     """Whether nothing but `x` can see its memory. That of NumPy, or of a file, is not resizable."""
     with private.optional("writing over saved tensors"):
-        is_alone = torch._C._storage_Use_Count(torch._C._storage_address(x)) == 1
-        return is_alone and x.storage_offset() == 0 and x.untyped_storage().resizable()
+        is_alone = _internals._storage_Use_Count(_internals._storage_address(x)) == 1
+        return bool(is_alone and x.storage_offset() == 0 and x.untyped_storage().resizable())
     return False
 
 

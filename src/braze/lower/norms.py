@@ -234,7 +234,7 @@ def _reshaped(x: View | None, shape: Shape) -> View | None:
     return None if x is None else x.reshaped(shape)
 
 
-def _grouped(batch: Size, channels: Size, area: Size, groups: int) -> Coords:
+def _grouped(batch: Size, channels: Size, area: Size, groups: Size) -> Coords:
     return batch, groups, floordiv(channels, groups), area
 
 
@@ -388,7 +388,7 @@ def normalised(
     if kind == "batch":
         mean, rstd, weight, bias = _by_channel(x, mean, rstd, weight, bias)
     elif kind == "group":
-        shape = _grouped(*x.shape[:2], sizes.product(x.shape[2:]), mean.shape[1])
+        shape = _grouped(x.shape[0], x.shape[1], sizes.product(x.shape[2:]), mean.shape[1])
         by_channel, x = _has_channels_last(b, x), x.reshaped(shape)
         mean, rstd = (each.reshaped((*shape[:2], 1, 1)) for each in (mean, rstd))
         mean, rstd = (

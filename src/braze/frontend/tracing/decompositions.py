@@ -1,8 +1,8 @@
 """The few ops that are taken apart while a training graph is traced.
 
-The partitioner treats a softmax as one op and saves its whole output. Written as row statistics
-and a pointwise rest, it can save the statistics and recompute the rest: cross-entropy then keeps
-only its input. Every other op is lowered whole, because decomposing makes tracing slower.
+Written as row statistics and a pointwise rest, a log-softmax lets the partitioner save the
+statistics and recompute the rest: cross-entropy then keeps only its input. Every other op is
+lowered whole, because decomposing makes tracing slower.
 """
 
 from __future__ import annotations

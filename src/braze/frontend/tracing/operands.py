@@ -50,7 +50,7 @@ def _shape_of(user: Node, x: Node) -> Node:
 
 def _signs_of(user: Node, x: Node) -> Node:
     """One byte for each result of a ReLU, unless a product's gradient needs them whole."""
-    if not nodes.is_constant(user.args[2], 0) or _feeds_product(x):
+    if user.args[2] != 0 or _feeds_product(x):
         return x
     is_off = _beside(x, _insert(user, aten.le.Scalar, (x, 0), _like(x, torch.bool)))
     is_on = _insert(user, aten.logical_not.default, (is_off,), _like(x, torch.bool))

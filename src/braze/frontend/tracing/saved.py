@@ -90,8 +90,7 @@ def _is_read_by_kernels(node: Node) -> bool:
     def is_kernel(user: Node) -> bool:
         if storage.viewed(user) is node:
             return user.target is not aten.as_strided.default and _is_read_by_kernels(user)
-        is_pointwise = torch.Tag.pointwise in getattr(user.target, "tags", ())
-        return user.op == "output" or is_pointwise or user.target in _ALONG_ROWS
+        return user.op == "output" or nodes.is_pointwise(user.target) or user.target in _ALONG_ROWS
 
     return all(map(is_kernel, node.users))
 
