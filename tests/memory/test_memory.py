@@ -273,3 +273,12 @@ def test_a_pack_does_not_fill_the_targets_of_many_scatters_at_once(cpu):
 
     plan = planned(cpu, fn, [(randn(64), torch.arange(64)) for _ in range(8)])
     assert max(live_bytes(plan, owns_inputs=False)) < 20 << 20
+
+
+def test_scatters_that_share_only_their_indices_do_not_fill_their_targets_together(cpu):
+    def fn(keys, w):
+        counts = (w.new_zeros(1 << 20).index_add(0, row, w[0, :1].expand(64)) for row in keys)
+        return [count.view(1024, 1024) @ w for count in counts]
+
+    plan = planned(cpu, fn, torch.randint(1 << 20, (6, 64)), randn(1024, 4), **LIBRARY_PRODUCTS)
+    assert max(live_bytes(plan, owns_inputs=False)) < 17 << 20

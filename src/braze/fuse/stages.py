@@ -212,10 +212,17 @@ def _takes_no_storage(frame: Frame) -> bool:
     return not any(member.stage.is_dense for member in frame.members)
 
 
+def _size(frame: Frame) -> int:
+    """Its points, or the elements that it adds into. Fused, all such targets are alive at once."""
+    stores = (member.stage.store for member in frame.members)
+    totals = (s.out.bytes // s.out.dtype.itemsize for s in stores if s.combine is not None)
+    return max([volume(frame.axes), *totals])
+
+
 def _share_much(first: Frame, second: Frame) -> bool:
     others = Counter(value for value, at in second.reads if at is not None)
     shared = (traffic(v, at) * others[v] for v, at in first.reads if at is not None and v in others)
-    points = min(volume(first.axes), volume(second.axes))
+    points = min(_size(first), _size(second))
     same_device = first.writes[0][0].device == second.writes[0][0].device
     return same_device and any(
         total * 2 >= points for total in itertools.accumulate(shared, initial=0)
