@@ -183,7 +183,9 @@ def slice_scatter(
     def updated(i: Coords) -> Expr:
         moved = i[dim] - first
         inside = ex.within(moved, x.shape[dim] * step) & ex.same(sizes.mod(moved, step), 0)
-        own = x.at(replaced(i, dim, sizes.floordiv(moved, step)), inside)
+        # Where it is inside, this is `moved // step`. Elsewhere it is more often within `x`.
+        position = sizes.floordiv(i[dim], step) - sizes.floordiv(first, step)
+        own = x.at(replaced(i, dim, position), inside)
         return ex.where(inside, own, base.at(i))
 
     own = coordinates(x.shape)

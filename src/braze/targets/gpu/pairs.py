@@ -1,10 +1,13 @@
 """Interleaved pairs, as in a rotary embedding or a complex product, are read as whole vectors.
 
-A load that repeats or swaps the members of each pair would go by elements. It takes the pairs as
-they lie instead, and each thread then picks among its own registers.
+A load that repeats, swaps or skips members of pairs would go by elements. It takes a contiguous run
+instead, and each thread then picks among its own registers.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from braze import sizes
 from braze.ir.expr import Load, axes_of, lookups_in
@@ -12,6 +15,8 @@ from braze.ir.kernel import Kernel, step_along
 from braze.ir.tile import Span
 from braze.ir.walk import Rewriter
 from braze.sizes import Axis, Size
+from braze.targets.gpu.folds import PER_THREAD
+from braze.targets.gpu.tiles import Tiles
 
 PICK_MEMBERS = """
 @triton.jit
@@ -27,30 +32,63 @@ def along_pairs(kernel: Kernel) -> Kernel:
     return kernel.flattened(kernel.rows[-2:]) if is_paired else kernel
 
 
-def whole_pairs(load: Load, span: Span, kernel: Kernel) -> tuple[Load, int, int] | None:
-    """The contiguous load of the pairs along `span`, and which members `load` takes of each.
+class Run(NamedTuple):
+    """Contiguous elements from `start`, `scale` of them for each position along an axis."""
 
-    The kernel must read both members somewhere, since otherwise the last may not exist.
-    """
+    start: Size
+    scale: float
+    members: tuple[int, ...] = ()  # that are taken of each pair in the run
+
+
+def run_behind(load: Load, span: Span, kernel: Kernel) -> Run | None:
+    """The run that `load` can be picked from, along the innermost tiled `span`."""
     axis, (offset,) = span.axis, load.coords
-    is_even = span.group == 1 and span.steps_evenly(2)
-    if kernel.dots or not is_even or step_along(offset, axis) in (0, 1):
+    step = step_along(offset, axis)
+    is_looked_up = any(axis in leaf.value.axes for leaf in lookups_in(offset))
+    if kernel.dots or span.group > 1 or step in (0, 1) or is_looked_up:
         return None
-    if any(axis in leaf.value.axes for leaf in lookups_in(offset)):
+    is_evenly_masked = load.mask is None or load.mask.axes <= axes_of(offset) - {axis}
+    member = _member(load, kernel)
+    if step == 2 and is_evenly_masked and member is not None:
+        return Run(offset - 2 * axis - member, 2, (member,))
+    if not span.steps_evenly(2):
         return None
+    if axis not in axes_of(start := offset - sizes.floordiv(axis, 2)) and is_evenly_masked:
+        return Run(start, 0.5)
     pair = Axis(-1, sizes.floordiv(axis.extent, 2))
     even, odd = (Rewriter({axis: 2 * pair + k}) for k in (0, 1))
-    start = even.size(offset) - 2 * pair
+    start, gap = even.size(offset) - 2 * pair, odd.size(offset) - even.size(offset)
     if pair in axes_of(start) or even.optional(load.mask) is not odd.optional(load.mask):
         return None
+    if gap == -1:
+        return Run(start - 1, 1, (1, 0))
+    return Run(start - member, 1, (member, member)) if gap == 0 and member is not None else None
 
-    def at(offset: Size) -> Load:
-        return Load(load.value, (offset,), load.mask)
 
-    if (gap := odd.size(offset) - even.size(offset)) == -1:
-        return at(start - 1 + axis), 1, 0
-    for member in (0, 1) if gap == 0 else ():
-        whole, other = at(start - member + axis), at(offset + 1 - 2 * member)
-        if whole in kernel.loads or other in kernel.loads:
-            return whole, member, member
-    return None
+def _member(load: Load, kernel: Kernel) -> int | None:
+    """Which of its pair `load` reads. The kernel must read the other too, or that may not exist."""
+    others = (Load(load.value, (load.coords[0] + gap,), load.mask) for gap in (1, -1))
+    return next((member for member, other in enumerate(others) if other in kernel.loads), None)
+
+
+def picked(load: Load, tiles: Tiles, plain: Callable[[Load], str]) -> str | None:
+    """The tile of `load`, if it has a run. `plain` spells a load that is contiguous."""
+    if not tiles.tiled or not (run := run_behind(load, tiles.tiled[-1], tiles.schedule.kernel)):
+        return None
+    span, axis = tiles.tiled[-1], tiles.tiled[-1].axis
+    if run.scale == 1:
+        whole = plain(Load(load.value, (run.start + axis,), load.mask))
+        return f"pick_members({whole}, {run.members[0]}, {run.members[1]})"
+    scaled = "<< 1" if run.scale == 2 else ">> 1"
+    steps = f"(({axis}_at {scaled}) + tl.arange(0, {int(span.tile * run.scale)}){tiles.widening})"
+    if run.scale < 1:  # so that a thread gets just what it needs, and no other layout arises
+        share = min(tiles.schedule.vector, PER_THREAD, span.tile) // 2
+        steps = f"tl.max_contiguous({steps}, {max(share, 1)})"
+    steps += f"[{'None, ' * (len(tiles.tiled) - 1)}:]"
+    live = f"({steps} < ({axis}_end {scaled}))" if span.is_ragged else None
+    mask = tiles.mask(load.axes - {axis}, load.mask, live)
+    masking = "" if mask is None else f", {mask}, other=0"
+    whole = f"tl.load({load.value} + ({tiles.size(run.start)} + {steps}){masking})"
+    if run.scale == 2:
+        return f"tl.split(tl.reshape({whole}, {[*tiles.shape(load.axes), 2]}))[{run.members[0]}]"
+    return f"tl.interleave({whole}, {whole})"

@@ -52,7 +52,7 @@ from braze.targets.gpu import dependent_launch as overlap
 from braze.targets.gpu import instructions
 from braze.targets.gpu.dots import LOAD_SHIFTED, Dots
 from braze.targets.gpu.folds import PER_THREAD, Folds
-from braze.targets.gpu.pairs import PICK_MEMBERS, whole_pairs
+from braze.targets.gpu.pairs import PICK_MEMBERS, picked
 from braze.targets.gpu.power import POWER
 from braze.targets.gpu.schedule import GpuSchedule
 from braze.targets.gpu.tiles import TYPES, Tiles, applied, element, full
@@ -271,11 +271,7 @@ class _Printer:
         return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
 
     def _load(self, node: Load, stop: str | None = None) -> str:
-        kernel, tiled = self._code.schedule.kernel, self._tiles.tiled
-        if tiled and (pairs := whole_pairs(node, tiled[-1], kernel)) is not None:
-            whole, first, second = pairs
-            return f"pick_members({self._load(whole)}, {first}, {second})"
-        return _widened(node, self._stored(node, stop))
+        return _widened(node, picked(node, self._tiles, self._stored) or self._stored(node, stop))
 
     def _stored(self, node: Load, stop: str | None = None) -> str:
         """The tile of `node` in the dtype of its buffer, with 0 where an axis has ended."""

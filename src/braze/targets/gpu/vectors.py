@@ -19,7 +19,7 @@ from braze.ir.kernel import Kernel, has_runs, traffic, volume
 from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Span
 from braze.sizes import Atom, Axis, Binary, Div, Mod, Size
-from braze.targets.gpu.pairs import whole_pairs
+from braze.targets.gpu.pairs import run_behind
 from braze.targets.gpu.plane import Plane
 
 LINE = 128  # bytes, which the L1 cache serves in a cycle
@@ -52,8 +52,11 @@ def vector_length(plane: Plane, spans: Sequence[Span], warp: int) -> int:
 
 def _accesses(kernel: Kernel, tiled: Sequence[Span]) -> list[tuple[Value, Size, bool]]:
     """The buffer and the offset of each, and whether it is a store."""
-    loads = ((whole_pairs(load, tiled[-1], kernel) or (load,))[0] for load in kernel.loads)
-    found = [(load.value, load.coords[0], False) for load in dict.fromkeys(loads)]
+    runs = ((load, run_behind(load, tiled[-1], kernel)) for load in kernel.loads)
+    loads = (
+        (x.value, run.start + tiled[-1].axis if run else x.coords[0], False) for x, run in runs
+    )
+    found = list(dict.fromkeys(loads))
     return found + [(store.out, store.coords[0], True) for store in kernel.stores]
 
 
