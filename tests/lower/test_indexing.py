@@ -50,3 +50,19 @@ def test_indices_out_of_range_raise(cpu, bad):
     for op in (READS[0], *READS[3:5]):
         raises_like_eager(cpu, op, x, ids)
     raises_like_eager(cpu, lambda x, ids: x[0].index_select(0, ids[0]), x, ids)
+
+
+def combined(x, ids, weights):
+    return (x[ids] * weights).view(-1, 4, x.shape[1]).sum(1)
+
+
+def test_a_gather_that_a_short_sum_reads_is_not_stored(engine):
+    report = engine.matches_eager(combined, randn(9, 20), torch.randint(9, (12,)), randn(12, 1))
+    assert len(report.kernels) == 1
+
+
+@pytest.mark.parametrize(
+    "fn", [combined, lambda *args: args[0][args[1]].view(3, 4, 20)[:, :3].sum(1)]
+)
+def test_a_short_sum_of_a_gather_raises_for_any_bad_index(cpu, fn):
+    raises_like_eager(cpu, fn, randn(11, 20), torch.arange(12), randn(12, 1))

@@ -120,11 +120,17 @@ def _count_uses(steps: Sequence[AnyStep]) -> dict[Value, _Uses]:
     return uses
 
 
-def _visits_all(load: Load) -> bool:
-    shape = load.value.shape
-    offset = sizes.recombine(sizes.flatten(load.coords, shape))
-    anywhere = Axis(-1, sizes.product(shape))
-    return not load.operands and sizes.solved(list(load.axes), offset, anywhere) is not None
+def _visit_all(*loads: Load) -> bool:
+    """Whether they read each element between them. Several must be evenly spaced."""
+    shape, axes = loads[0].value.shape, list(loads[0].axes)
+    offset, *others = (sizes.recombine(sizes.flatten(x.coords, shape)) for x in loads)
+    if others:
+        gap, turn = others[0] - offset, Axis(-2, len(loads))
+        if sizes.varies(gap) or others != [offset + k * gap for k in range(1, len(loads))]:
+            return False
+        offset, axes = offset + turn * gap, [*axes, turn]
+    is_plain = not any(load.operands for load in loads)
+    return is_plain and sizes.solved(axes, offset, Axis(-1, sizes.product(shape))) is not None
 
 
 def _expiry(steps: Sequence[AnyStep]) -> dict[Value, int]:
@@ -205,7 +211,10 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, launch_cost: int
     if not stage.is_dense or stage.folded or not uses.loads or stage.is_kept or _is_large(stage):
         return False
     may_raise = any(isinstance(node, Check) for node in stage.nodes)
-    if may_raise and not (stored or any(map(_visits_all, uses.loads))):
+    # The terms of an unrolled sum share out a gather, as when experts' results are combined.
+    is_small = len(stage.nodes) * len(uses.loads) <= LARGEST_INLINED
+    is_shared_out = may_raise and is_small and _visit_all(*uses.loads)
+    if may_raise and not (stored or is_shared_out or any(map(_visit_all, uses.loads))):
         return False  # eager raises for the elements that nothing reads, too
     out, axes = stage.store.out, frozenset(stage.store.axes)
     work = cost(node for node in stage.nodes if node.axes == axes)
@@ -219,4 +228,5 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, launch_cost: int
         return False  # as for an optimizer's corrections, which then share one launch
     if stored:
         return work <= RECOMPUTED_COST and read * 4 <= out.bytes * 3
-    return len(uses.loads) == 1 or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)
+    is_read_once = len(uses.loads) == 1 or is_shared_out
+    return is_read_once or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)
