@@ -45,6 +45,7 @@ from braze.ir.tile import (
     SparseLoop,
     Statement,
     TileCode,
+    bodies_of,
 )
 from braze.ir.types import BOOL, LOADABLE
 from braze.ir.walk import walk
@@ -177,7 +178,10 @@ class _Printer:
             self._text.line(f"{self._use(load)} = {self._load(load, f'{self._use(load)}_stop')}")
         for load in tailed:
             self._load_tail(load)
+        checks: list[Check] = []
         for statement in body:
+            if isinstance(statement, Store) or bodies_of(statement):
+                self._assert(checks)
             match statement:
                 case Loop():
                     header, start = self._tiles.loop_header(statement)
@@ -207,6 +211,7 @@ class _Printer:
                     self._fenced = False
                 case Let(node) if node not in tailed:
                     self._text.line(f"{self._use(node)} = {self._value(node)}")
+                    checks += [node] if isinstance(node, Check) else []
                 case Store():
                     self._store(statement)
                 case Begin(Dot() as dot):
@@ -223,6 +228,16 @@ class _Printer:
                     self._folds.finish(fold)
                 case Advance(fold):
                     self._folds.advance(fold)
+        self._assert(checks)
+
+    def _assert(self, checks: list[Check]) -> None:
+        """Empties `checks`. A checked value is harmless even if it is bad, so its assertion can
+        wait until the loads are under way, none of which could start before it had passed."""
+        for node in checks:
+            if node.fault.on_gpu and node.fault in self._code.faults:
+                bad = self._tiles.mask(node.bad.axes, node.bad)
+                self._text.line(f"tl.device_assert(~({bad}), {node.fault.message!r})")
+        checks.clear()
 
     def _sparse_loop(self, loop: SparseLoop) -> None:
         line, span, visit = self._text.line, loop.span, loop.visit
@@ -263,9 +278,6 @@ class _Printer:
         if isinstance(node, Scalar):
             return f"{node.symbol}.to(tl.int64)"
         assert isinstance(node, Check)
-        if node.fault.on_gpu and node.fault in self._code.faults:
-            bad = tiles.mask(node.bad.axes, node.bad)
-            self._text.line(f"tl.device_assert(~({bad}), {node.fault.message!r})")
         shape = tiles.shape(node.axes)
         grows = shape != tiles.shape(node.arg.axes)
         return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
