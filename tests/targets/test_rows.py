@@ -129,6 +129,23 @@ def test_attention_that_is_written_out_sweeps_its_keys_once(gpu):
     assert [kernel.source.count("_step in ") for kernel in Report.of(graphs).kernels] == [1]
 
 
+@pytest.mark.parametrize("lengths", [(50, 64, 65, 3, 300), (301, 505, 509, 512, 1100)])
+def test_a_dynamic_row_is_loaded_once_while_it_fits_the_first_ones_tile(gpu, lengths):
+    def fn(x):
+        return x.softmax(1) + x.var(1, keepdim=True)
+
+    first, *others = (randn(5, n) for n in lengths)
+    report = gpu.matches_eager(fn, first, then=[(x,) for x in others], dynamic=True)
+    assert ["_step in " in kernel.source for kernel in report.kernels] == [False]
+
+
+def test_plenty_of_columns_need_no_exchange_between_threads(gpu):
+    width = 600_000 if gpu.name == "cuda" else 9000
+    calls = [(randn(count, width),) for count in (3, 2, 9)]
+    report = gpu.matches_eager(lambda x: x.sum(0), *calls[0], then=calls[1:], dynamic=True)
+    assert [kernel.schedule for kernel in report.kernels] == ["tile 512x4, warps 2"]
+
+
 def test_odd_rows_of_any_size_and_alignment(engine):
     def fn(x, w):
         return F.layer_norm(x, w.shape, w), x * w

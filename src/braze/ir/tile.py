@@ -30,7 +30,8 @@ class Span:
     With a `share`, a program covers only so many positions, and a CPU's thread joins its adjacent
     programs into blocks. That suits any number of threads.
 
-    If it `overshoots`, a whole tile may lie beyond the axis.
+    If it `overshoots`, a whole tile may lie beyond the axis. If it `is_held`, each call checks
+    that one block covers the axis.
     """
 
     axis: Axis
@@ -40,6 +41,7 @@ class Span:
     origin: Size = 0
     share: int = 0
     overshoots: bool = False
+    is_held: bool = False
 
     @property
     def skew(self) -> Size:
@@ -53,7 +55,7 @@ class Span:
     @property
     def is_whole(self) -> bool:
         """Whether one block covers the axis."""
-        return sizes.proves_le(self.reach, self.share or self.block)
+        return self.is_held or sizes.proves_le(self.reach, self.share or self.block)
 
     @property
     def count(self) -> Size:
@@ -105,6 +107,11 @@ class Schedule:
     def multiplies_first(self) -> bool:
         """Whether a block's product is found before the loops over its points."""
         return False
+
+    @property
+    def excess(self) -> Size | None:
+        """If it has a variant for rows that fit one tile, how far a row reaches beyond that."""
+        return None
 
     @property
     def scratch_bytes(self) -> Size:

@@ -17,7 +17,7 @@ from braze.ir.tile import Schedule, TileCode
 from braze.options import Options
 from braze.runtime.variants import Conditions, conditions
 from braze.targets.gpu import table
-from braze.targets.protocol import MISALIGNED, VARIANTS, Target, Targets, Variant
+from braze.targets.protocol import MISALIGNED, Target, Targets, Variant
 from braze.tile.anonymise import Binding
 from braze.tile.binding import bind_launches
 from braze.tile.tiler import tile
@@ -72,7 +72,7 @@ class Catalogue:
             checks = conditions(code) if target.specialises else None
             self._listings[key] = Listing(code, target, len(self.slots), checks)
             possible, likely = (checks.possible, checks.likely) if checks else ([0], 0)
-            for number in range(VARIANTS if checks else 1):
+            for number in range(max(possible) + 1):
                 variant = Variant.numbered(number)
                 request = target.request(code, variant) if number in possible else None
                 ahead = request is not None and (number == likely or self._options.build_ahead)

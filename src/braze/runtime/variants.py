@@ -11,7 +11,7 @@ from braze.ir.program import ALIGNMENT, Step
 from braze.ir.tile import Schedule, TileCode
 from braze.runtime.emitter import Emitter
 from braze.sizes import Atom, Binary, Div, Leaf, Mod, Position, Size, Symbol
-from braze.targets.protocol import INDIVISIBLE, MISALIGNED, VARIANTS, WIDE
+from braze.targets.protocol import INDIVISIBLE, LONG, MISALIGNED, VARIANTS, WIDE
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Conditions:
     always_wide: bool
     magnitudes: tuple[Size, ...]  # narrow if each is below 2**31
     multiples: tuple[Symbol, ...]
+    excess: Size | None  # short unless this is positive
 
     @property
     def likely(self) -> int:
@@ -30,6 +31,7 @@ class Conditions:
     @property
     def possible(self) -> list[int]:
         free = MISALIGNED | WIDE * bool(self.magnitudes) | INDIVISIBLE * bool(self.multiples)
+        free |= LONG * (self.excess is not None)
         return [n | WIDE * self.always_wide for n in range(VARIANTS) if n & free == n]
 
     def select(
@@ -58,6 +60,9 @@ class Conditions:
             bits.append(bit(WIDE, out.combine(Step.LESS, [out.size(INT32_LIMIT - 1), largest])))
         if self.multiples:
             bits.append(bit(INDIVISIBLE, any_remainder(values(self.multiples))))
+        if self.excess is not None:
+            largest = out.combine(Step.MAX, values([self.excess]))
+            bits.append(bit(LONG, out.combine(Step.LESS, [out.size(0), largest])))
         return out.combine(Step.OR, bits or [out.size(0)])
 
 
@@ -68,7 +73,7 @@ def conditions(code: TileCode[Schedule]) -> Conditions:
     magnitudes = dict.fromkeys(size for index in indices for size in _magnitudes(index))
     always = any(sizes.bounds(size)[0] >= INT32_LIMIT for size in magnitudes)
     unsure = [size for size in magnitudes if sizes.bounds(size)[1] >= INT32_LIMIT]
-    return Conditions(always, () if always else tuple(unsure), schedule.multiples)
+    return Conditions(always, () if always else tuple(unsure), schedule.multiples, schedule.excess)
 
 
 def _magnitudes(index: Size) -> Iterator[Size]:

@@ -17,8 +17,8 @@ from braze.options import Options
 from braze.sizes import Axis, Size
 from braze.tile.anonymise import Binding
 
-MISALIGNED, WIDE, INDIVISIBLE = 1, 2, 4  # bits of a variant's number
-VARIANTS = 8
+MISALIGNED, WIDE, INDIVISIBLE, LONG = 1, 2, 4, 8  # bits of a variant's number
+VARIANTS = 16
 FEWEST_KEYS = 16  # that make a chain of two products worth its kernel
 WIDEST_HEAD = 256  # of attention; with wider ones, each product does better alone
 NO_GRANULE = 1 << 30  # which every tile divides
@@ -32,10 +32,11 @@ class Variant:
     aligned: bool = True  # every pointer is a multiple of ALIGNMENT
     narrow: bool = True  # every index fits 32 bits
     divisible: bool = True  # the schedule's `multiples` are multiples of ALIGNMENT
+    short: bool = True  # the schedule's `excess` is not positive
 
     @staticmethod
     def numbered(failures: int) -> Variant:
-        return Variant(*(not failures & bit for bit in (MISALIGNED, WIDE, INDIVISIBLE)))
+        return Variant(*(not failures & bit for bit in (MISALIGNED, WIDE, INDIVISIBLE, LONG)))
 
 
 @dataclass(frozen=True, kw_only=True)

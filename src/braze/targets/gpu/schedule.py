@@ -40,6 +40,11 @@ class GpuSchedule(Schedule):
     resident: Size = 0  # if not 0, at most so many programs are launched, and they are persistent
     descriptors: tuple[Matrix, ...] = ()  # the accesses that TMA makes
     shifted: tuple[Matrix, ...] = ()  # unaligned loads, put together from aligned vectors
+    held: GpuSchedule | None = None  # the same programs with no loop, for rows that fit one tile
+
+    @property
+    def excess(self) -> Size | None:
+        return None if self.held is None else self.spans[-1].reach - self.spans[-1].tile
 
     @property
     def multiplies(self) -> bool:

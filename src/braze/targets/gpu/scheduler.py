@@ -89,16 +89,21 @@ def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
             rows = axis.extent if kernel.split is None else kernel.split.chunk
             sweeps = any(axis in fold.over for fold in kernel.mix_order)
             spans.append(Span(axis, tile, rows if sweeps else tile))
-    if kernel.folded and spans[-1].loops:
-        kernel = with_fewer_sweeps(kernel)
-    # The code for a peeled row's ends must not take the registers of a second program.
-    limit = 64 if plane.is_skewed and spans[-1].loops and tiling.warps == 16 else None
-    return GpuSchedule(
+    schedule = GpuSchedule(
         kernel,
         tuple(spans),
         warps=tiling.warps,
         stages=tiling.stages,
         vector=vector_length(plane, spans, gpu.warp),
-        registers=limit,
         multiples=plane.multiples,
     )
+    if not spans or not (row := spans[-1]).loops:
+        return schedule
+    # The code for a peeled row's ends must not take the registers of a second program.
+    looping = replace(schedule, registers=64 if plane.is_skewed and tiling.warps == 16 else None)
+    if not kernel.folded:
+        return looping
+    if kernel.revisits and not kernel.split and sizes.hint(row.reach) <= row.tile:
+        held = replace(row, block=row.tile, is_held=True)
+        looping = replace(looping, held=replace(schedule, spans=(*spans[:-1], held), stages=1))
+    return replace(looping, kernel=with_fewer_sweeps(kernel))

@@ -88,9 +88,10 @@ class GpuTarget:
         return schedules(binding, self.hardware)
 
     def source(self, code: TileCode[GpuSchedule], variant: Variant) -> str:
-        return print_triton(code, variant, self.hardware)
+        return print_triton(_suited(code, variant), variant, self.hardware)
 
     def request(self, code: TileCode[GpuSchedule], variant: Variant) -> TritonSource:
+        code = _suited(code, variant)
         request, second = self._request(code, variant), fallback(code.schedule, self.hardware)
         if second is None:
             return request
@@ -121,6 +122,11 @@ class GpuTarget:
             gpu.shared_bytes,
             is_dependent(code, gpu),
         )
+
+
+def _suited(code: TileCode[GpuSchedule], variant: Variant) -> TileCode[GpuSchedule]:
+    held = code.schedule.held
+    return code if held is None or not variant.short else retiled(code, held)
 
 
 def _signature(code: TileCode[GpuSchedule], variant: Variant) -> list[tuple[str, str, int]]:

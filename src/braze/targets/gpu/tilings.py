@@ -29,6 +29,7 @@ HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across pas
 THREAD_BYTES = 256  # of operands, that a thread holds at once
 TRANSPOSE_TILE = 64
 COLUMN_TILE = 64  # columns; twice as many where the terms are stored too
+OWN_COLUMNS = 512  # of a tile whose threads share no column, and so exchange nothing
 NARROWEST_COLUMNS = 32  # that a tile shrinks to, so as to fit the columns
 MOST_THREADS = 1024
 STAGES = 3
@@ -69,7 +70,9 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         kernel = kernel.flattened(kernel.rows)
         plane = peeled(Plane(kernel, None, next(iter(kernel.rows), None), multiples))
         height, width = 1, _fitted(size, points)
-    warps = max(_warps(height * width, 2 * PER_THREAD, gpu), min(4, _warps(height * width, 2, gpu)))
+    fewest = PER_THREAD if plane.is_skewed and points >= 64 * width * gpu.cores else 2
+    tile = height * width
+    warps = max(_warps(tile, 2 * PER_THREAD, gpu), min(4, _warps(tile, fewest, gpu)))
     steps = _fitted(PEELED_STEPS, points // (64 * width * gpu.cores)) if plane.is_skewed else 1
     return plane, Tiling(height, width, warps, steps=steps)
 
@@ -90,6 +93,8 @@ def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
     height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE * (1 + stores), rows)
     while height > NARROWEST_COLUMNS and -rows % height > rows // 6:
         height //= 2  # the last tile's idle threads would still take their share of instructions
+    if not plane.kernel.revisits and rows >= OWN_COLUMNS * 8 * gpu.cores:
+        return Tiling(OWN_COLUMNS, 4, OWN_COLUMNS // (PER_THREAD * gpu.warp))
     lowest = 8 if min(plane.streams, default=1) >= 4 else 16  # floats fill a sector of 32 bytes
     while height > lowest and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
@@ -105,7 +110,9 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
     rows, longest = planned(kernel.rows, kernel.folded, False)[0], sizes.bounds(plane.length)[1]
     if is_held(plane, gpu):
         width = sizes.power_of_two(int(longest))
-    elif (length := _likely_length(plane)) > LOOP_TILE and _needs_cache(plane):
+    elif _fits_registers(plane, length := _likely_length(plane), gpu):
+        width = sizes.power_of_two(length)  # and a variant with a loop serves longer rows
+    elif length > LOOP_TILE and _needs_cache(plane):
         return _revisited(plane, length, gpu)
     else:
         width = _fitted(LOOP_TILE, length)
@@ -212,8 +219,13 @@ def _stages(plane: Plane, elements: int, room: int) -> int:
 
 
 def is_held(plane: Plane, gpu: Gpu) -> bool:
-    """Whether a row stays in registers. A second sweep is cheap while it is served from L2."""
-    longest, each = sizes.bounds(plane.length)[1], sum(plane.streams)
+    """Whether every row stays in registers."""
+    return _fits_registers(plane, sizes.bounds(plane.length)[1], gpu)
+
+
+def _fits_registers(plane: Plane, longest: float, gpu: Gpu) -> bool:
+    """Whether rows of that length should. A second sweep is cheap while it is served from L2."""
+    each = sum(plane.streams)
     if not plane.kernel.revisits or plane.kernel.split or longest > 8 * LOOP_TILE:
         return longest <= ROW_TILE
     width = sizes.power_of_two(int(longest))
