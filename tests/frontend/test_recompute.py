@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from harness import randn
 
 from braze.frontend.tracing.mincut import SOURCE, Network
+from braze.frontend.tracing.operands import MAX_POOL_BACKWARDS
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 HALF = {"rtol": 2e-2, "atol": 5e-2}
@@ -127,10 +128,20 @@ def test_what_a_gradient_needs_only_the_shape_of_is_not_saved(native, dynamic):
     assert not saved_by(native, fn, randn(2, 3, 8, 6, grad=True), randn(6, 6), dynamic=dynamic)
 
 
-@pytest.mark.parametrize(("side", "width"), [(14, 1), (18, 2)])
-def test_a_pool_saves_its_indices_as_narrow_as_they_can_be(native, side, width):
-    x, w = randn(2, 3, side, side, grad=True), randn(side, side)
-    assert saved_by(native, lambda x, w: F.max_pool2d(x @ w, 2), x, w) == [x.numel() // 4 * width]
+@pytest.mark.parametrize(("columns", "width"), [(126, 1), (128, 2)])
+def test_a_pool_saves_only_the_bits_that_tell_the_pixels_of_a_window_apart(engine, columns, width):
+    x, w = randn(2, 10, columns, grad=True), randn(columns, columns) / 8
+    saved = saved_by(engine, lambda x, w: F.max_pool2d(x @ w, 3, 2, 1), x, w)
+    assert saved == [x.numel() // 4 * width]
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_aten_gives_the_same_gradient_from_those_bits(rank):
+    x, settings = randn(2, 2, *(41, 8, 7)[:rank], grad=True), ([2], [3], [1], [2], False)
+    pool = getattr(torch.ops.aten, f"max_pool{rank}d_with_indices")
+    y, indices = pool(x, *settings)
+    got = MAX_POOL_BACKWARDS[rank](y, x, *settings, indices.to(torch.uint8))
+    assert indices.max() > 255 and torch.equal(got, *torch.autograd.grad(y, x, y))
 
 
 def test_a_relu_saves_its_signs_unless_a_product_needs_its_result(native):

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from braze import sizes
+from braze.frontend.tracing.operands import MAX_POOL_BACKWARDS
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import MAX, MIN, SUM, Monoid
+from braze.ir.types import I64
 from braze.lower.builder import Builder, Coords, Formula, Result, Rule, Rules, Shape, View, lazy
 from braze.lower.elementwise import overload
 from braze.lower.pointwise import is_nan, trunc_divide
@@ -134,6 +136,8 @@ def _maximum(b: Builder, x: View, windows: Sequence[Windows]) -> Sequence[Result
 def _maximum_backward(b: Builder, grad: View, chosen: View, windows: Sequence[Windows]) -> View:
     def share(i: Coords, window: Coords, exists: Expr) -> Expr:
         own = _position(i, b.like.shape, len(windows))
+        if chosen.type is not I64:  # only the low bits were saved
+            own = ex.rounded(own, chosen.dtype)
         won = apply("eq", ex.cast(chosen.at(window, exists), own.type), own)
         return ex.where(won, grad.at(window, exists), 0)
 
@@ -249,3 +253,5 @@ for _name, (_forward, _backward) in _BY_NAME.items():
     for _rank in (2, 3):
         RULES[overload(_name.format(_rank))] = functools.partial(_forward, _rank)
         RULES[overload(_name.format(_rank) + "_backward")] = functools.partial(_backward, _rank)
+for _rank, _op in MAX_POOL_BACKWARDS.items():
+    RULES[_op] = functools.partial(max_pool_backward, _rank)

@@ -1,17 +1,19 @@
 """Gives the ops of the backward pass no more of the forward's tensors than they need.
 
-Autograd passes a whole tensor where its shape, its signs or narrower integers would do. Each such
+Autograd passes a whole tensor where its shape, its signs or its low bits would do. Each such
 operand is rebuilt from the smaller thing, which the partitioner then saves instead.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
 
 from braze.frontend import nodes, storage
 
@@ -62,15 +64,55 @@ def _feeds_product(x: Node) -> bool:
     return any(user.target in _PRODUCTS for user in x.users) or any(map(_feeds_product, views))
 
 
-def _narrowed_indices(user: Node, indices: Node) -> Node:
-    """A pooling's indices are positions within one plane of its input."""
-    rank = 3 if "3d" in nodes.op_name(user.target) else 2
+def _low_bits_of(user: Node, indices: Node) -> Node:
+    """Those that tell apart the pixels of one window. `user` becomes an op that takes them."""
+    settings = map_arg(user.args[2:6], lambda node: node.meta["val"])
+    rank = 3 if user.target is aten.max_pool3d_with_indices_backward.default else 2
     plane = user.meta["val"].shape[-rank:]
-    if indices.op == "placeholder" or not all(isinstance(n, int) for n in plane):
+    kernel, _, _, dilation = _for_each_dim(rank, *settings)
+    if not all(isinstance(n, int) for n in (*plane[1:], *kernel, *dilation)):
         return indices
-    kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)
-    dtype = next(kind for kind in kinds if math.prod(plane) <= torch.iinfo(kind).max)
-    return _converted(user, _beside(indices, _converted(user, indices, dtype)), torch.int64)
+    reach = sum((kernel[d] - 1) * dilation[d] * math.prod(plane[d + 1 :]) for d in range(rank))
+    kinds = (kind for kind in (torch.uint8, torch.int16) if reach < 256**kind.itemsize)
+    if (dtype := next(kinds, None)) is None:
+        return indices
+    low = _beside(indices, _converted(user, indices, dtype))
+    user.meta[nodes.STANDS_FOR], user.target = user.target, MAX_POOL_BACKWARDS[rank]
+    return low
+
+
+def max_pool2d_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """The ATen op, from only the low bits of its indices."""
+    return _from_low_bits(aten.max_pool2d_with_indices_backward, 2, grad, x, *rest)
+
+
+def max_pool3d_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    return _from_low_bits(aten.max_pool3d_with_indices_backward, 3, grad, x, *rest)
+
+
+MAX_POOL_BACKWARDS: Mapping[int, Any] = {2: max_pool2d_backward, 3: max_pool3d_backward}
+
+
+def _from_low_bits(op: Any, rank: int, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """Each window's index is that of its pixel with those bits."""
+    (kernel, stride, padding, dilation), low = _for_each_dim(rank, *rest[:4]), rest[-1]
+    indices = torch.full_like(low, -1, dtype=torch.int64)
+    for tap in itertools.product(*map(range, kernel)):
+        pixel, exists = indices.new_zeros(()), low.new_ones((), dtype=torch.bool)
+        for dim in range(-rank, 0):
+            starts = torch.arange(low.shape[dim], device=low.device) * stride[dim] - padding[dim]
+            at = starts + tap[dim] * dilation[dim]
+            pixel = pixel[..., None] * x.shape[dim] + at
+            exists = exists[..., None] & (at >= 0) & (at < x.shape[dim])
+        indices = torch.where(exists & (pixel.to(low.dtype) == low), pixel, indices)
+    return op(grad.masked_fill(indices < 0, 0), x, *rest[:-1], indices.clamp(min=0))
+
+
+def _for_each_dim(rank: int, kernel: Any, stride: Any, *others: Any) -> list[list[Any]]:
+    """A pooling may give one number for all, and no stride if that equals the kernel."""
+    settings = (kernel, stride or kernel, *others)
+    listed = (list(x) if isinstance(x, Sequence) else [x] for x in settings)
+    return [x * (rank // len(x)) for x in listed]
 
 
 def _unless_training(user: Node, running: Node) -> Node | None:
@@ -114,8 +156,8 @@ _REPLACEMENTS: Mapping[Any, Mapping[int, Callable[[Node, Node], Node | None]]] =
         for name, ranks, others in (
             ("avg_pool{}d", (2, 3), {}),
             ("_adaptive_avg_pool{}d", (2, 3), {}),
-            ("max_pool{}d_with_indices", (2, 3), {7: _narrowed_indices}),
-            ("adaptive_max_pool{}d", (2, 3), {2: _narrowed_indices}),
+            ("max_pool{}d_with_indices", (2, 3), {7: _low_bits_of}),
+            ("adaptive_max_pool{}d", (2, 3), {}),
             ("reflection_pad{}d", (1, 2, 3), {}),
             ("replication_pad{}d", (1, 2, 3), {}),
         )
