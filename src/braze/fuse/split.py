@@ -17,10 +17,11 @@ from braze.ir.graph import Call
 from braze.ir.kernel import Kernel, Launch, Split, planned
 from braze.ir.moments import deviation, moved, undivided
 from braze.ir.ops import PRODUCT, SUM
+from braze.ir.partials import from_partials
 from braze.ir.plan import Plan
 from braze.ir.store import Store
 from braze.ir.types import DTYPES
-from braze.ir.walk import Rewriter, walk
+from braze.ir.walk import walk
 from braze.sizes import Axis, Size
 from braze.targets.protocol import MOST_PARTS, Target, Targets
 
@@ -140,22 +141,17 @@ def divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
         partials.append(Store(value, kept, (offset,), node))
         return ex.load(value, (offset,))
 
-    def from_partials(node: Expr) -> Expr:
-        if not isinstance(node, Reduce) or axis not in node.over:
-            return node
-        n = ex.index(count, node.type)
-        if (pair := deviation(node)) is not None and pair[0] in centred:
+    def term(total: Reduce) -> Expr:
+        n = ex.index(count, total.type)
+        if (pair := deviation(total)) is not None and pair[0] in centred:
             x, r = pair
-            mean = Reduce(SUM, node.over, x) / n
-            squares = Reduce(SUM, node.over, (x - mean) * (x - mean))
-            term = moved(stored(squares), n, stored(mean), r)
-        elif node.monoid is SUM and node.arg in centred and node not in exact:
-            term = stored(node / n) * n
-        else:
-            term = stored(node)
-        return Reduce(node.monoid, (part,), term)
+            mean = Reduce(SUM, total.over, x) / n
+            squares = Reduce(SUM, total.over, (x - mean) * (x - mean))
+            return moved(stored(squares), n, stored(mean), r)
+        is_mean = total.monoid is SUM and total.arg in centred and total not in exact
+        return stored(total / n) * n if is_mean else stored(total)
 
-    rewrite = Rewriter(visit=from_partials)
+    rewrite = from_partials(axis, part, term)
     finals = tuple(store.rewritten(rewrite) for store in late)
     early = (store for store in kernel.stores if axis in store.axes)
     first = replace(kernel, stores=(*early, *partials), split=split)

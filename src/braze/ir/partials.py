@@ -12,16 +12,16 @@ from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis
 
 
-def from_partials(axis: Axis, part: Axis, stored: Callable[[Expr], Expr]) -> Rewriter:
+def from_partials(axis: Axis, part: Axis, term: Callable[[Reduce], Expr]) -> Rewriter:
     """Turns each reduction along `axis` into one along `part`, of what the programs found.
 
-    `stored` takes what a program computes from its own terms, and gives the load of that.
+    `term` gives one program's share of a reduction. Mostly that is the load of its own total.
     """
 
     def finished(node: Expr) -> Expr:
         if not isinstance(node, Reduce) or axis not in node.over:
             return node
-        return Reduce(node.monoid, (part,), _term(node, stored))
+        return Reduce(node.monoid, (part,), term(node))
 
     return Rewriter(visit=finished)
 
@@ -31,8 +31,10 @@ def shifted(top: Expr) -> Expr:
     return ex.where(ex.apply("eq", top, -math.inf), 0, top)
 
 
-def _term(total: Reduce, stored: Callable[[Expr], Expr]) -> Expr:
-    """A softmax's terms need the row's maximum, so each program counts from its own `top`:
+def rescaled(stored: Callable[[Expr], Expr], total: Reduce) -> Expr:
+    """A program's share, where `stored` gives the load of what it computes from its own terms.
+
+    A softmax's terms need the row's maximum, so each program counts from its own `top`:
 
     sum(exp(x - r) * y)  =  sum(exp(x - top) * y) * exp(top - r)
     """

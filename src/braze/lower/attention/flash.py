@@ -5,10 +5,10 @@ Each is written as its plain formula. The target makes the forward pass a single
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Reduce, Scores, apply, where
 from braze.ir.kernel import Kernel, Launch, Visit
 from braze.ir.ops import MAX, SUM
-from braze.ir.partials import from_partials, shifted
+from braze.ir.partials import from_partials, rescaled, shifted
 from braze.ir.store import Store
 from braze.ir.template import Template
 from braze.ir.types import F32, I32
@@ -113,7 +113,7 @@ class Attention:
             return View.of(partials[node].out).at((*i[:3], part, i[-1]))
 
         def finished(whole: Expr) -> Formula:
-            return lambda i: from_partials(n, part, functools.partial(stored, i))(whole)
+            return lambda i: from_partials(n, part, partial(rescaled, partial(stored, i)))(whole)
 
         found = [lazy((*rows, width), finished(result))]
         found += (lazy(rows, finished(x / unit)) for x in (logs, top))
