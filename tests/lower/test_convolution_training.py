@@ -158,10 +158,10 @@ def test_a_group_norm_after_a_convolution_sweeps_whole_pixels(engine, groups, af
         assert {axis.extent for k in sweeps for axis in k.axes}.isdisjoint({3, 4})
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_the_gradient_of_an_upsampling_is_scattered_channels_last(engine, mode):
+@pytest.mark.parametrize(("mode", "scale"), [("nearest", 3), ("bilinear", 2)])
+def test_the_gradient_of_an_upsampling_is_scattered_channels_last(engine, mode, scale):
     def fn(x, w):
-        return F.conv2d(F.interpolate(F.conv2d(x, w), scale_factor=2, mode=mode), w)
+        return F.conv2d(F.interpolate(F.conv2d(x, w), scale_factor=scale, mode=mode), w)
 
     graphs = []
     same_gradients(engine, fn, (exact(2, 4, 7, 6), exact(4, 4, 2, 2)), graphs=graphs)

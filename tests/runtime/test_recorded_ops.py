@@ -36,7 +36,8 @@ def grouped(x):
 
 
 def scaled(x):
-    a, one = x.to(torch.float8_e4m3fn), x.new_ones(())
+    """Small integers, since the library adds 8-bit floats up with less than float32's precision."""
+    a, one = (x * 4).round().to(torch.float8_e4m3fn), x.new_ones(())
     return torch._scaled_mm(a, a.t(), one, one, out_dtype=torch.float32)
 
 
@@ -381,8 +382,12 @@ def test_a_users_triton_kernel_is_replayed(gpu, kernel, settings):
         return out
 
     compiled = gpu.compile(fn := around(launch), dynamic=True)
+    compiled(gpu.randn(16, 16))
+    assert all("peak" in split.reason for split in gpu.report().splits)
     for side in (16, 24):
-        replays_as_eager(gpu, compiled, fn, gpu.randn(side, side))
+        replays_as_eager(
+            gpu, compiled, fn, gpu.randn(side, side), len(gpu.graphs[0].plan.partitions)
+        )
 
 
 def test_declarations_are_names(monkeypatch):

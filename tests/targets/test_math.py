@@ -18,7 +18,8 @@ from braze.targets.cpu import compiler
 INSTRUCTIONS = ["abs", "floor", "ceil", "trunc", "round", "sqrt", "copysign", "maximum", "minimum"]
 EXACT = [*INSTRUCTIONS, "fmod"]
 BINARY = ["atan2", "pow", "hypot", "fmod", "copysign", "maximum", "minimum"]
-LIBRARY = [op.name for op in OPS.values() if op.cost == TRANSCENDENTAL and op.name != "quot"]
+COSTLY = [op.name for op in OPS.values() if op.cost == TRANSCENDENTAL]
+LIBRARY = [name for name in COSTLY if name not in ("quot", "splitmix")]  # those are of integers
 ALL = list(dict.fromkeys([*LIBRARY, "rsqrt", *EXACT]))
 # These have vector forms on a CPU, so eager's error is no excuse there.
 VECTOR = {

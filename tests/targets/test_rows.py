@@ -30,12 +30,13 @@ def test_a_long_softmax_keeps_special_values(engine):
     engine.matches_eager(lambda x: (x.softmax(-1), x.log_softmax(-1), x.logsumexp(-1)), x)
 
 
-def test_a_long_row_may_clamp_its_infinite_maximum_or_mean(engine):
+@pytest.mark.parametrize("rows", [2, 6])
+def test_a_long_row_may_clamp_its_infinite_maximum_or_mean(engine, rows):
     def fn(x):
         top, mean = (r.clamp(-1e4, 1e4) for r in (x.amax(1, True), x.mean(1, True)))
         return (x - top).exp().sum(1), (x - mean).square().sum(1)
 
-    x = randn(6, LONG)
+    x = randn(rows, LONG)
     x[0], x[1, 5] = -math.inf, math.inf
     engine.matches_eager(fn, x, rtol=1e-5, atol=0)
 
@@ -69,8 +70,10 @@ def test_threads_share_a_fold_but_not_the_scatter_beside_it(cpu, whole):
     assert split and all(schedule.programs > schedule.grain for schedule in split)
 
 
-def test_a_long_variance_is_accurate_far_from_zero(engine):
-    (x,) = engine.copies((randn(6, LONG) + torch.linspace(1000, 1003, LONG),))
+@pytest.mark.parametrize(("rows", "is_transposed"), [(2, False), (6, False), (6, True)])
+def test_a_long_variance_is_accurate_far_from_zero(engine, rows, is_transposed):
+    x = randn(rows, LONG) + torch.linspace(1000, 1003, LONG)
+    (x,) = engine.copies([x.t().contiguous().t() if is_transposed else x])
     want = x.double().var(-1).float()
     torch.testing.assert_close(engine.compile(lambda x: x.var(-1))(x), want, rtol=1e-5, atol=0)
 

@@ -99,7 +99,7 @@ def has_placeholders(call: Call) -> bool:
     """
     native = invoked(call)
     name = _name(native.op) if native and nodes.is_builtin(native.op) else ""
-    return name.startswith(("_scaled_dot_product_", "_embedding_bag"))
+    return "_attention" in name or name.startswith("_embedding_bag")
 
 
 def _name(op: Any) -> str:

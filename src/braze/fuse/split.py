@@ -147,7 +147,8 @@ def divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
             x, r = pair
             mean = Reduce(SUM, total.over, x) / n
             squares = Reduce(SUM, total.over, (x - mean) * (x - mean))
-            return moved(stored(squares), n, stored(mean), r)
+            drift = Reduce(SUM, total.over, x - mean)
+            return moved(stored(squares), n, stored(mean), r, stored(drift))
         is_mean = total.monoid is SUM and total.arg in centred and total not in exact
         return stored(total / n) * n if is_mean else stored(total)
 

@@ -1,13 +1,18 @@
 """Sums of squared distances, which can be found before the point that they count from is known.
 
-For any `r` that is constant along a row of `n` terms with the mean `mean`:
+For any `r` and `m` that are constant along a row of `n` terms:
 
-    sum((x - r)^2)  =  sum((x - mean)^2) + n * (mean - r)^2
+    sum((x - r)^2)  =  sum((x - m)^2) + (m - r) * (2 * sum(x - m) + n * (m - r))
+
+If `m` is the row's mean, `sum(x - m)` is only what rounding leaves, the *drift*. It counts where
+`r` is not `m`, and both are far from zero.
 """
 
 from __future__ import annotations
 
-from braze.ir.expr import Const, Expr, Reduce, is_op
+import math
+
+from braze.ir.expr import Const, Expr, Reduce, apply, is_op, where
 from braze.ir.kernel import Kernel
 from braze.ir.ops import SUM
 
@@ -25,9 +30,11 @@ def deviation(total: Expr) -> tuple[Expr, Expr] | None:
     return (x, r) if r.axes.isdisjoint(total.over) else None
 
 
-def moved(squares: Expr, count: Expr, mean: Expr, r: Expr) -> Expr:
+def moved(squares: Expr, count: Expr, mean: Expr, r: Expr, drift: Expr | None = None) -> Expr:
     """The squared distances from `r`, given those from the mean."""
-    return squares + count * (mean - r) * (mean - r)
+    gap, is_finite = mean - r, apply("abs", mean) < math.inf  # else one term decides the sum
+    spread = count * gap if drift is None else count * gap + where(is_finite, drift, 0) * 2
+    return where(is_finite, squares, 0) + gap * spread
 
 
 def undivided(kernel: Kernel) -> set[Expr]:

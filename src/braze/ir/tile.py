@@ -13,7 +13,7 @@ from typing import Generic, TypeAlias, TypeVar
 from braze import sizes
 from braze.ir.expr import Dot, Expr, Fold, Reduce, Scan, Value
 from braze.ir.kernel import Kernel, Visit
-from braze.ir.ops import MAX, Fault
+from braze.ir.ops import MAX, SUM, Fault
 from braze.ir.store import Store
 from braze.sizes import Axis, Size, Symbol
 
@@ -180,12 +180,22 @@ class OnlineSum(Reduce):
     """A sum that needs `leader`, yet is found in the same sweep, by correcting it as that moves.
 
     Beside a maximum it is the sum of `exp(arg - leader)`, with 0 for an infinite leader. Beside a
-    sum it is the sum of squared distances from the mean. Its statements stand for both.
+    sum it is the sum of squared distances from the mean.
     """
 
     @property
     def leader(self) -> Reduce:
         return Reduce(self.monoid, self.over, self.arg)
+
+    @property
+    def results(self) -> tuple[Reduce, ...]:
+        """All that its statements find."""
+        drift = [Drift(SUM, self.over, self.arg)] * (self.monoid is SUM)
+        return (self, self.leader, *drift)
+
+
+class Drift(Reduce):
+    """The sum of distances from the mean once that is rounded. An `OnlineSum` finds it."""
 
 
 class OnlineDot(Dot):

@@ -99,7 +99,7 @@ def _statements(body: Sequence[Statement], outer: set[Expr], closed: frozenset[A
                 read([fold.factors[0] if isinstance(fold, Dot) else fold.arg])
                 scope.update([fold] * isinstance(each, tile.Advance))
             case tile.Finish(node) | tile.Recall(node):
-                scope.update([node, node.leader] if isinstance(node, tile.OnlineSum) else [node])
+                scope.update(node.results if isinstance(node, tile.OnlineSum) else [node])
             case tile.Keep(node):
                 read([node])
             case tile.Multiply(dot, factors):

@@ -34,7 +34,8 @@ class Nest:
         The folds that are found `apart` get no sweep.
         """
         kernel = self._kernel
-        others = {*apart, *(n.leader for n in kernel.nodes if isinstance(n, OnlineSum))}
+        online = (node for node in kernel.nodes if isinstance(node, OnlineSum))
+        others = {*apart, *(x for node in online for x in node.results if x is not node)}
         folds = [node for node in kernel.nodes if isinstance(node, Reduce) and node not in others]
         waits = [kernel.passes[root] + 1 for store in wide for root in store.roots]
         count = max([*waits, *(kernel.passes[node] for node in folds)], default=0)

@@ -148,7 +148,7 @@ class _Tiler(Nest):
     ) -> None:
         outside = len(self._bodies) - 1
         own = [fold for fold in folds if fold not in self._kernel.mix_order]
-        done = [*own, *(fold.leader for fold in own if isinstance(fold, OnlineSum))]
+        done = [*own, *(x for fold in own if isinstance(fold, OnlineSum) for x in fold.results)]
         again = frozenset(
             n.value for n in walk(later, {*done, *self._depth}) if isinstance(n, Load)
         )

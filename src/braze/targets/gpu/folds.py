@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from braze.ir.expr import Const, Dot, Expr, Fold, Reduce, Scan, const
 from braze.ir.ops import MAX, OPS, SUM, Monoid
-from braze.ir.tile import OnlineDot, OnlineSum, Span
+from braze.ir.tile import Drift, OnlineDot, OnlineSum, Span
 from braze.targets.gpu.tiles import TYPES, Tiles, applied, full
 from braze.tile.text import Text
 
@@ -61,6 +61,9 @@ class Folds:
         if isinstance(fold, OnlineSum):
             if not self._folds_each_tile(fold):
                 self._finish_squares(fold)
+            drift = fold.results[-1]
+            if isinstance(drift, Drift) and drift in self._tiles.schedule.kernel.nodes:
+                self._find_drift(fold, drift)
             return
         name, loops = self._text.name(fold), self._span(fold).loops
         total = f"{name}_acc"
@@ -139,6 +142,13 @@ class Folds:
             f"{name} = tl.where({name}_all < float('inf'), tl.maximum({name}_rest, 0), {name}_all)"
         )
         line(f"{self._text.name(fold.leader)} = {name}_sum + {name}_pivot * {seen}")
+
+    def _find_drift(self, fold: OnlineSum, drift: Drift) -> None:
+        name, real = self._text.name, TYPES[fold.type]
+        seen = f"{name(fold)}_seen.to({real})"
+        total = f"{name(fold)}_{'total' if self._folds_each_tile(fold) else 'sum'}"
+        mean = applied(OPS["div"], fold.type, [name(fold.leader), seen])
+        self._text.line(f"{name(drift)} = {total} + ({name(fold)}_pivot - {mean}) * {seen}")
 
     def _span(self, fold: Fold) -> Span:
         (span,) = (span for span in self._tiles.schedule.spans if span.axis in fold.over)

@@ -4,9 +4,10 @@ For any `r` that is constant along the row, with `top` the maximum of `x` and `m
 
     sum(exp(x - r))      =  sum(exp(x - top)) * exp(top - r)
     sum((x - r)^2)       =  sum((x - mean)^2) + n * (mean - r)^2
+    sum(x - r)           =  sum(x - mean) + n * (mean - r)
     sum(exp(x - r) * y)  =  sum(exp(x - top) * y) * exp(top - r)
 
-The sums on the right are `OnlineSum`s and an `OnlineDot`, which need no earlier sweep.
+The sums on the right are `OnlineSum`s, a `Drift` and an `OnlineDot`, which need no earlier sweep.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from braze.ir.expr import Apply, Dot, Expr, Reduce, Scores, is_op
 from braze.ir.kernel import Kernel
 from braze.ir.moments import deviation, moved, undivided
 from braze.ir.ops import MAX, SUM
-from braze.ir.tile import OnlineDot, OnlineSum
+from braze.ir.tile import Drift, OnlineDot, OnlineSum
 from braze.ir.walk import walk
 
 
@@ -36,26 +37,42 @@ def _online(kernel: Kernel, exact: Container[Expr], total: Expr) -> Expr:
     if not (isinstance(total, Reduce) and total.monoid is SUM and total.type.is_float):
         return total
     if (pair := deviation(total)) is not None:
-        monoid, (x, r) = SUM, pair
-    elif kernel.across_rows and not kernel.scores:
+        return _about_the_mean(kernel, exact, total, *pair)
+    if is_op(term := total.arg, "sub") and _has_variance(kernel, total, *term.operands):
+        return _about_the_mean(kernel, exact, total, *term.operands)
+    if kernel.across_rows and not kernel.scores:
         return total  # each tile's maximum would have to cross all warps
-    elif is_op(total.arg, "exp", "quick_exp") and is_op(total.arg.operands[0], "sub"):
-        monoid, (x, r) = MAX, total.arg.operands[0].operands
-    else:
+    if not (is_op(term, "exp", "quick_exp") and is_op(term.operands[0], "sub")):
         return total
-    online = OnlineSum(monoid, total.over, x)
+    x, r = term.operands[0].operands
+    online = OnlineSum(MAX, total.over, x)
     if not r.axes.isdisjoint(total.over) or online.leader not in walk([r]):
         return total
-    finite = ex.apply("abs", online.leader) < math.inf  # else one term decides the sum
-    if monoid is MAX:
-        return ex.where(finite, online, 1) * ex.apply("exp", online.leader - r)
+    is_finite = ex.apply("abs", online.leader) < math.inf  # else one term decides the sum
+    return ex.where(is_finite, online, 1) * ex.apply("exp", online.leader - r)
+
+
+def _has_variance(kernel: Kernel, total: Reduce, x: Expr, r: Expr) -> bool:
+    squares = Reduce(SUM, total.over, (x - r) * (x - r))
+    return squares in kernel.nodes and deviation(squares) is not None
+
+
+def _about_the_mean(
+    kernel: Kernel, exact: Container[Expr], total: Reduce, x: Expr, r: Expr
+) -> Expr:
+    """`total`, which is the sum of the distances `x - r` or of their squares."""
+    online = OnlineSum(SUM, total.over, x)
+    if online.leader not in walk([r]):
+        return total
     if online.leader in exact:
         # Welford's sum suits a mean, but is not exact for whole numbers. So it is another node.
         online = OnlineSum(SUM, total.over, x + 0.0)
     count = ex.index(kernel.terms, total.type)
-    return ex.where(
-        count > 0, moved(ex.where(finite, online, 0), count, online.leader / count, r), 0
-    )
+    mean = online.leader / count
+    if deviation(total) is not None:
+        return ex.where(count > 0, moved(online, count, mean, r), 0)
+    drift = ex.where(ex.apply("abs", mean) < math.inf, Drift(SUM, total.over, online.arg), 0)
+    return ex.where(count > 0, drift + count * (mean - r), 0)
 
 
 def _blended(dot: Dot, weight: Expr) -> Expr | None:
