@@ -1,5 +1,5 @@
 # Every target first sets up what it needs, in .venv. To use an environment that already has the
-# `dev` (or `bench`) dependencies, name it: `make test VENV=/path`. Nothing is installed there.
+# dependencies, name it: `make test VENV=/path`. Nothing is installed there.
 # ARGS goes to the target's program: `make bench ARGS="softmax --device cpu"`.
 
 PYTHON ?= python3
@@ -16,7 +16,7 @@ export PYTHONPATH := $(CURDIR)/src
 test: build
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-slow: build
+test-slow: build $(ENVIRONMENT:ready=ready-with-frameworks)
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --slow -m slow $(ARGS)
 
 opinfo fuzz: build
@@ -34,10 +34,10 @@ fuzz-asan: $(ENVIRONMENT)
 demo: build
 	$(BIN)/python examples/demo.py $(ARGS)
 
-bench: build $(ENVIRONMENT:ready=ready-to-bench)
+bench: build $(ENVIRONMENT:ready=ready-with-bench)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-plans: build $(ENVIRONMENT:ready=ready-to-bench)
+plans: build $(ENVIRONMENT:ready=ready-with-bench)
 	$(BIN)/python -m benchmarks.plans $(ARGS)
 
 cliffs: build
@@ -69,6 +69,6 @@ clean:
 	PYTHONPATH= .venv/bin/python -m pip install --quiet $(TORCH) --editable '.[dev]'
 	touch $@
 
-.venv/ready-to-bench: .venv/ready
-	PYTHONPATH= .venv/bin/python -m pip install --quiet $(TORCH) --editable '.[bench]'
+.venv/ready-with-%: .venv/ready
+	PYTHONPATH= .venv/bin/python -m pip install --quiet $(TORCH) --editable '.[$*]'
 	touch $@

@@ -1,5 +1,8 @@
 """braze: a `torch.compile` backend. Use it as `torch.compile(model, backend="braze")`."""
 
+import pkgutil
+from typing import TYPE_CHECKING
+
 from braze import matmul
 from braze.errors import BrazeError
 from braze.explain import explain
@@ -15,9 +18,21 @@ __all__ = [
     "Options",
     "Report",
     "device_info",
+    "enable",
     "explain",
     "load",
     "matmul",
     "package",
     "size_hints",
 ]
+
+_ON_DEMAND = {"enable": "braze.switch"}  # these import Dynamo, which takes seconds
+
+if TYPE_CHECKING:
+    from braze.switch import enable
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'braze' has no attribute {name!r}")
+        return pkgutil.resolve_name(f"{_ON_DEMAND[name]}:{name}")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 
-from braze.commands import cache, doctor, inspect, minify
+from braze.commands import cache, doctor, inspect, minify, run
 from braze.errors import BrazeError
 
 # Each has a docstring, `add_arguments(parser)`, and `run(settings)`, which gives the exit status.
@@ -15,6 +16,7 @@ COMMANDS = {
     "doctor": doctor,
     "inspect": inspect,
     "minify": minify,
+    "run": run,
 }
 
 
@@ -29,5 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(COMMANDS[settings.command].run(settings))
     except (BrazeError, OSError) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_globals.get("__name__") == "__main__" for frame, _ in frames):
+            raise  # it comes from a script of the user's, who needs the traceback
         print(f"braze {settings.command}: {error}", file=sys.stderr)
         return 1

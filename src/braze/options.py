@@ -111,17 +111,26 @@ def _from_environment() -> dict[str, object]:
     return found
 
 
+def parse(assignment: str) -> tuple[str, object]:
+    """From `name=value` on a command line."""
+    name, _, text = assignment.partition("=")
+    defaults = vars(Options())
+    if name not in defaults:
+        raise _unknown("option", name, defaults)
+    return name, _parsed(name, text, defaults[name])
+
+
 def switch(variable: str) -> bool | None:
     """None if it is not set."""
-    text = os.environ.get(variable, "")
-    if text and text.lower() not in _SWITCH:
-        raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
-    return _SWITCH.get(text.lower())
+    text = os.environ.get(variable)
+    return bool(_parsed(variable, text, False)) if text else None
 
 
 def _parsed(variable: str, text: str, default: object) -> object:
     if isinstance(default, bool):
-        return switch(variable)
+        if text.lower() not in _SWITCH:
+            raise OptionError(f"{variable} is {text!r}; set it to 1 or 0")
+        return _SWITCH[text.lower()]
     if isinstance(default, int):
         if not text.isdecimal():
             raise OptionError(f"{variable} is {text!r}; set it to a whole number")
