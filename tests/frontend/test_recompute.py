@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import Engine, randn
 
 from braze.frontend.tracing.mincut import SOURCE, Network
 from braze.frontend.tracing.operands import MAX_POOL_BACKWARDS
@@ -182,7 +182,7 @@ def test_a_mutated_input_is_not_copied_whole_to_recompute_from_a_part(cpu):
 
 
 @pytest.mark.gpu
-def test_attention_saves_shared_keys_once_and_no_mask(gpu):
+def test_attention_saves_shared_keys_once_and_no_mask():
     def fn(q, k, v, lengths):
         k, v = (x[:, :, None].expand(2, 2, 4, 512, 64).reshape(q.shape) for x in (k, v))
         at = torch.arange(512, device=q.device)
@@ -191,6 +191,6 @@ def test_attention_saves_shared_keys_once_and_no_mask(gpu):
 
     q, k, v = (randn(2, heads, 512, 64, dtype=torch.bfloat16, grad=True) for heads in (8, 2, 2))
     limits = {"rtol": 5e-2, "atol": 2e-1}
-    saved = saved_by(gpu, fn, q, k, v, torch.tensor([512, 300]), limits=limits)
+    saved = saved_by(Engine("cuda"), fn, q, k, v, torch.tensor([512, 300]), limits=limits)
     assert saved[-1] == q.nbytes  # the result
     assert sum(saved[:-1]) < k.nbytes
