@@ -118,6 +118,20 @@ def test_only_the_steps_that_touch_new_addresses_run_directly(gpu):
     close(kept, [(x, fn(x, w)) for x in inputs])
 
 
+@on_mock
+def test_one_odd_call_records_nothing_but_a_lasting_change_does(gpu):
+    x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
+    others = [x.clone(), x.clone()]
+    for _ in range(2):
+        gpu.settle(lambda: compiled(x, w))
+    with gpu.counting() as counts:
+        compiled(others[0], w)
+    assert counts.recorded == 0
+    with gpu.counting() as counts:
+        compiled(others[1], w)
+    assert counts.recorded >= 1
+
+
 def test_a_replaced_weight_is_seen(gpu):
     x, w, compiled = gpu.randn(8, 16), gpu.randn(16, 16), gpu.compile(chain)
     gpu.settle(lambda: compiled(x, w))

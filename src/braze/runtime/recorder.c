@@ -14,6 +14,7 @@ enum {
   RECORDINGS = 32,  // that a partition keeps
   SIGHTINGS = 16,   // the keys that a unit remembers having run with
   PATIENCE = 3,     // how often a key must have run before it is recorded
+  RECENT = 8,       // calls; within them a unit must have run, for a recorded key to be recorded again
   PRICE = 32,       // the calls that earn a recording of a whole partition,
   SAVINGS = 16,     // how many such recordings can be saved up,
   PENALTY = 4096,   // and the calls that a failure to record costs, at the least
@@ -24,7 +25,8 @@ enum {
 static void *const PER_THREAD_STREAM = (void *)2;  // one handle for many streams
 
 typedef struct {
-  uint32_t hash, times;
+  uint32_t hash;
+  uint16_t times, is_recorded;
 } sighting;
 
 typedef struct {
@@ -35,6 +37,7 @@ typedef struct {
   int traits;
   uint64_t ops;      // a hash of the ops that it calls; 0 if there are none
   int64_t resumes;   // after a failure, the call from which it may be recorded again
+  int64_t last_run;  // the latest call in which no replay stood in for it
   sighting seen[SIGHTINGS];
   unsigned oldest;
 } unit;
@@ -178,12 +181,16 @@ static sighting *sighting_of(unit *u, uint32_t hash) {
 static void remember(const visit *v, unit *u) {
   const uint32_t hash = hash_of(v, u);
   sighting *seen = sighting_of(u, hash);
-  if (!seen) u->seen[u->oldest++ % SIGHTINGS] = (sighting){hash, 1};
+  if (!seen) u->seen[u->oldest++ % SIGHTINGS] = (sighting){.hash = hash, .times = 1};
   else if (seen->times < PATIENCE) seen->times++;
+  u->last_run = v->partition->calls;
 }
 
 // Finds the `end` of the units from `first` on that have run with their present keys and have no
 // recording. Returns whether to record them, and if so pays for that.
+//
+// One odd call, as after torch's cache is emptied, changes a few keys of a recording. The stretches
+// between those are worth a capture, and a workspace of cuBLAS's, only if that keeps happening.
 static int propose(const visit *v, int64_t first, int64_t *end) {
   partition *p = v->partition;
   int64_t cost = 0;
@@ -193,7 +200,7 @@ static int propose(const visit *v, int64_t first, int64_t *end) {
     const sighting *seen = sighting_of(u, hash_of(v, u));
     if (!seen || p->calls < u->resumes) break;
     cost += u->cost;
-    is_steady |= seen->times == PATIENCE;
+    is_steady |= seen->times == PATIENCE && (!seen->is_recorded || p->calls - u->last_run <= RECENT);
   }
   if (!is_steady || cost < FEWEST_LAUNCHES || p->credit < cost * PRICE) return 0;
   p->credit -= cost * PRICE;
@@ -201,7 +208,12 @@ static int propose(const visit *v, int64_t first, int64_t *end) {
 }
 
 // Keeps `fresh` in place of the recording that has gone unused the longest.
-static void keep(partition *p, recording *fresh) {
+static void keep(const visit *v, recording *fresh) {
+  partition *p = v->partition;
+  for (unit *u = p->units + fresh->first; u < p->units + fresh->end; u++) {
+    sighting *seen = sighting_of(u, hash_of(v, u));
+    if (seen) seen->is_recorded = 1;  // another thread may have pushed it out
+  }
   recording **place = p->recordings;
   for (recording **other = place; *place && other < p->recordings + RECORDINGS; other++)
     if (!*other || (*other)->last_call < (*place)->last_call) place = other;
@@ -245,7 +257,7 @@ static enum braze_status record(braze_run *run, const visit *v, int64_t first, i
   const enum braze_status status = braze_capture(run, from, to, traits, &fresh->graph);
   for (int64_t slot = p->first_slot; slot < p->end_slot; slot++) braze_clear(run, slot);  // left by a failure
   pthread_mutex_lock(&p->lock);
-  if (fresh->graph) keep(p, fresh);
+  if (fresh->graph) keep(v, fresh);
   else free(fresh), penalise(p, culprit_of(run, p, first, end), first, end);
   pthread_mutex_unlock(&p->lock);
   return status;
