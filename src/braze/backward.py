@@ -94,7 +94,10 @@ class _Traced:
 
     def stored(self) -> _Stored:
         from braze.debug import repro
+        from braze.frontend.tracing.fakes import has_sizes_from_data
 
+        if has_sizes_from_data(self._graph):  # the text lacks what tracing knows of them
+            raise Unstorable("its backward pass has several tangents, and sizes from data")
         module = GraphModule(self._module, self._graph)
         text = repro.script(module, Phase.BACKWARD, self._options, {}, preamble=["import torch"])
         notes = {

@@ -89,6 +89,17 @@ def test_a_cached_graph_is_pruned_too(dynamic, log, monkeypatch):
     start([0], [1], [0, 2])
 
 
+def test_a_later_start_prunes_a_graph_with_sizes_from_data():
+    def masked(x, y, keep):
+        return x[keep].sin(), y[keep].cos() * x[keep]
+
+    for used in ([0, 1], [0]):
+        torch._dynamo.reset()
+        compiled = torch.compile(masked, backend="braze", fullgraph=True)
+        for count in (3, 1, 0):
+            assert_same(compiled, masked, [randn(6, 4), randn(6, 4), torch.arange(6) < count], used)
+
+
 def test_compiled_autograd_still_gets_every_tangent():
     args = [randn(8, 16).requires_grad_(), randn(16, 50), torch.arange(8)]
     loss, _ = torch.compile(with_logits, backend="braze")(*args)

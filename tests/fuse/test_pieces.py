@@ -39,3 +39,10 @@ def test_a_sum_of_slices_gradients_has_no_negative_zero(cpu):
     x = randn(9, 80, grad=True)
     y = cpu.compile(lambda x: x[:, :40].sigmoid() * x[:, 40:])(x)
     assert not torch.autograd.grad(y, x, -torch.zeros_like(y))[0].signbit().any()
+
+
+def test_the_patches_of_a_larger_value_do_not_make_up_a_slice_of_it(cpu):
+    def fn(u, v, w):
+        return torch.cat([u, v], 1)[:, :40].sin() * torch.cat([u, w], 1)[:, 80:]
+
+    cpu.matches_eager(fn, *(randn(9, width, grad=True) for width in (80, 40, 40)))

@@ -41,6 +41,12 @@ def test_a_long_row_may_clamp_its_infinite_maximum_or_mean(engine, rows):
     engine.matches_eager(fn, x, rtol=1e-5, atol=0)
 
 
+def test_distances_from_another_mean_keep_an_infinity(engine):
+    x = randn(LONG)
+    x[5] = math.inf
+    engine.matches_eager(lambda x, y: (x - y.mean()).square().sum(), x, randn(LONG))
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_several_sweeps_may_need_one_scan(engine, dim):
     engine.matches_eager(lambda x: x.cumsum(dim).softmax(dim), randn(20, 2100) / 50)

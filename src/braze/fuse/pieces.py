@@ -88,10 +88,11 @@ def _patches_on_zeros(stage: Stage, known: Mapping[Value, tuple[Store, ...]]) ->
     if not (stage.is_dense and is_op(store.body, "add")):
         return ()
     loads = (x for x in store.body.operands if isinstance(x, Load) and x.mask is None)
-    plain = (
-        x.value for x in loads if x.coords == store.coords and x.value.dtype is store.out.dtype
-    )
-    terms = [known[value] for value in plain if value in known]
+    kind = store.out.shape, store.out.dtype  # a slice of a larger value has the same coordinates
+    plain = (x.value for x in loads if x.coords == store.coords)
+    terms = [
+        known[value] for value in plain if value in known and (value.shape, value.dtype) == kind
+    ]
     if len(terms) < 2 or sum(map(len, terms)) > SELECTED_PIECES:
         return ()
     return tuple(replace(patch, body=patch.body + 0) for term in terms for patch in term)

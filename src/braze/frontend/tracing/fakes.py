@@ -11,11 +11,16 @@ from typing import Any
 import torch
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    free_symbols,
+    free_unbacked_symbols,
+)
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from braze.frontend import hints, private
-from braze.frontend.nodes import is_ragged
+from braze.frontend.nodes import is_ragged, leaves
 
 ConstantSource = private.find("torch._dynamo.source.ConstantSource")
 FakeTensorMode = private.find("torch._subclasses.FakeTensorMode")
@@ -86,6 +91,12 @@ def resumed(graph: Graph) -> Iterator[None]:
     mode = next(x.fake_mode for x in examples if hasattr(x, "fake_mode"))
     with _without_modes(), torch._guards.tracing(TracingContext(mode)), enable_python_dispatcher():
         yield
+
+
+def has_sizes_from_data(graph: Graph) -> bool:
+    examples = leaves([node.meta.get("val") for node in graph.nodes])
+    symbolic = (x for x in examples if isinstance(x, (torch.Tensor, *torch.types.py_sym_types)))
+    return any(map(free_unbacked_symbols, symbolic))
 
 
 def spelled(number: Any) -> str:
