@@ -21,7 +21,7 @@ import braze
 from benchmarks import chart
 from braze import lower
 from braze.build import cache
-from braze.options import MODES
+from braze.options import FROM_INDUCTOR, MODES
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -87,10 +87,18 @@ def the_calls_have_the_stated_order(names, cpu):
     assert [op.removesuffix("_tensor") for op in ops[: len(stated)]] == stated
 
 
+def the_passes_take_effect(names, cpu):
+    x, weight = names["x"], names["weight"]
+    torch.testing.assert_close(names["y"], torch.nn.functional.gelu(x, approximate="tanh"))
+    report = braze.explain(names["block"], x, weight, options={"joint_passes": [names["fuse"]]})
+    assert "mylib.rms_norm" in str(report)
+
+
 AFTERWARDS = {
     "debugging.md": the_page_is_saved,
     "distributed.md": the_calls_have_the_stated_order,
     "extending.md": the_new_rules_give_eagers_answers,
+    "graph-passes.md": the_passes_take_effect,
     "matmul.md": the_providers_product_runs,
 }
 
@@ -164,3 +172,10 @@ def test_the_chart_has_the_current_figures():
     with Image.open(chart.IMAGE) as image:
         drawn = json.loads(image.text["Description"])
     assert drawn and drawn == chart.figures(), "run: python -m benchmarks.chart"
+
+
+def test_the_counterparts_of_inductors_options_are_listed():
+    text = PAGES["from-inductor.md"].read_text().partition("## Options\n")[2]
+    rows = re.findall(r"(?m)^\| (`.*`) \| `(\w+)`", text.partition("If both names")[0])
+    listed = {theirs: ours for names, ours in rows for theirs in re.findall("`(.*?)`", names)}
+    assert listed == FROM_INDUCTOR

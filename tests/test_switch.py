@@ -52,6 +52,7 @@ def test_what_would_go_to_inductor_goes_to_braze_once(compiles, way):
     assert compiles == [braze.Options(exact_rounding=True)]
 
 
+@pytest.mark.slow  # torch imports all of Inductor for it
 def test_a_function_that_was_wrapped_earlier_goes_to_braze(compiles):
     compiled = torch.compile(wave)
     with braze.enable():

@@ -23,12 +23,15 @@ __all__ = [
     "load",
     "matmul",
     "package",
+    "replace_pattern",
     "size_hints",
 ]
 
-_ON_DEMAND = {"enable": "braze.switch"}  # these import Dynamo, which takes seconds
+# These import Dynamo and the tracers, which a package and a warm start do without.
+_ON_DEMAND = {"enable": "braze.switch", "replace_pattern": "braze.frontend.tracing.patterns"}
 
 if TYPE_CHECKING:
+    from braze.frontend.tracing.patterns import replace_pattern
     from braze.switch import enable
 else:
 

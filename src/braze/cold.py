@@ -18,8 +18,9 @@ from braze.frontend import hints, overrides, weights
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.tracing import autograd, recording
 from braze.frontend.tracing.traced import Traced
+from braze.frontend.tracing.user_passes import UserPasses
 from braze.lower import RULES
-from braze.options import Options
+from braze.options import Options, graph_passes
 from braze.pipeline import Compiled, collector_paused, compile_graph, native_target
 from braze.progress import waiting
 from braze.runtime.frozen import Frozen
@@ -91,10 +92,18 @@ def compile_module(
             return Checked(compiled, options)
         return Loaded(compiled.program, provenance, diagnose)
 
+    passes = UserPasses(*graph_passes(options))
+    passes.before_tracing(module, is_inference=not autograd.trains(inputs))
     try:
-        return recording.trace(module, inputs, compile_phase)
+        return recording.trace(module, inputs, compile_phase, passes)
     except recording.NotPlain as reason:
         log.debug("AOTAutograd traces this graph, since %s", reason)
     return autograd.trace(
-        module, inputs, compile_phase, RULES, eager_random=options.eager_random, storable=storable
+        module,
+        inputs,
+        compile_phase,
+        RULES,
+        eager_random=options.eager_random,
+        storable=storable,
+        passes=passes,
     )

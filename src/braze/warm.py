@@ -13,6 +13,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from braze.frontend.caching.ahead import Restore
 from braze.frontend.inputs import held
 from braze.frontend.tracing.traced import Traced
 from braze.ir.program import Program
-from braze.options import Options
+from braze.options import PASSES, Options, graph_passes
 from braze.runtime import codec, compilers
 from braze.runtime.loader import load
 from braze.runtime.preconditions import checked
@@ -104,16 +105,29 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     parts = (
         keys.describe(module, inputs),
         [hints.marks(x) for x in inputs],
-        options,
+        _described(options),
         options.freeze and weights.among_arguments(module, inputs),
         dumps.provenance_key(module),
-        providers.identity(options),
         machine(keys.devices(module)),
         SOURCE,
         sys.version,
         os.uname().machine,
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _described(options: Options) -> object:
+    """What a function does can change under its name, so none is described by its `repr`."""
+    passes = [list(map(_identity, stage)) for stage in graph_passes(options)]
+    without: dict[str, Any] = dict.fromkeys(PASSES, ())
+    return replace(options, **without), passes, providers.identity(options)
+
+
+def _identity(graph_pass: Any) -> object:
+    kind = getattr(graph_pass, "__qualname__", type(graph_pass).__qualname__)
+    if (uuid := getattr(graph_pass, "uuid", lambda: None)()) is None:
+        raise Unstorable(f"the graph pass {kind} has no uuid")
+    return kind, _pickled(uuid, f"the uuid of the graph pass {kind}")
 
 
 def machine(devices: Iterable[torch.device]) -> object:
@@ -168,7 +182,7 @@ def _restore(
 def stamp(options: Options) -> str:
     """What Dynamo's precompile cache leaves out of its key, though results depend on it."""
     keys.check_extensions()
-    return repr((SOURCE, options, providers.identity(options), keys.torch_itself()))
+    return repr((SOURCE, _described(options), keys.torch_itself()))
 
 
 def _target(device: torch.device) -> hardware.Hardware:
@@ -182,8 +196,8 @@ def _instructions(device: torch.device) -> set[str]:
     return {f"{target.backend} {target.arch}"}
 
 
-def _pickled(item: object) -> bytes:
+def _pickled(item: object, what: str = "AOTAutograd's part of it") -> bytes:
     try:
         return pickle.dumps(item)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise Unstorable(f"AOTAutograd's part of it does not pickle ({error})") from error
+        raise Unstorable(f"{what} does not pickle ({error})") from error

@@ -23,7 +23,7 @@ from braze.frontend import nodes, weights
 from braze.frontend.phases import Phase
 from braze.frontend.tensors import outside_tracing
 from braze.frontend.tracing import fakes
-from braze.options import Options, changed
+from braze.options import PASSES, Options, changed
 
 MOST_SAVED_BYTES = 1 << 30  # larger inputs are left out, and rebuilt from their annotations
 NOTE_LINES = 8
@@ -119,6 +119,8 @@ def script(
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     sizes = {name: dataclasses.asdict(x) for name, x in fakes.extents(examples, values).items()}
     frozen = [node.name for node in weights.marked(module).values()]
+    # The graph passes have run already.
+    plain = {k: x for k, x in changed(options).items() if not callable(x) and k not in PASSES}
     lines = [
         "# Running this file compiles the graph with braze, and checks its results.",
         "# `python -m braze minify` shrinks it, if it fails.",
@@ -127,7 +129,7 @@ def script(
         *(_preamble(module, options) if preamble is None else preamble),
         "",
         f"PHASE = {phase.value!r}",
-        f"OPTIONS = { {k: x for k, x in changed(options).items() if not callable(x)}!r}",
+        f"OPTIONS = {plain!r}",
         f"SIZES = {sizes!r}",
         *([f"WEIGHTS = {frozen!r}"] if frozen else []),
         "\n",

@@ -1,15 +1,19 @@
 """The settings of torch's that decide what a library call runs, and whether torch accepts it.
 
 CUDA graphs, the cache of graphs, tuned choices and the process that times them all read this table.
+Inductor's settings are read here too, for the options that stand for them.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from braze.frontend import private
 
 _C: Any = torch._C
 
@@ -88,3 +92,24 @@ def adopt(values: Sequence[object]) -> None:
     for setting, value in zip(_ALL, values, strict=True):
         if setting.get() != value:
             setting.set(*(value if isinstance(value, tuple) else [value]))
+
+
+def inductor_names() -> Collection[str]:
+    """Of all its settings. This imports its configuration, which Dynamo does in any case."""
+    with private.optional("knowing Inductor's options"):
+        return list(private.find("torch._inductor.config._config").keys())
+    return ()
+
+
+def of_inductor(name: str, unless_assigned: object = None) -> object:
+    """The value of one of its settings, or None. It imports nothing.
+
+    `unless_assigned`, if not None, counts instead unless the program has assigned the setting.
+    """
+    config = sys.modules.get("torch._inductor.config")
+    if config is not None and hasattr(config, name):
+        with private.optional("telling whether a setting of Inductor's was assigned"):
+            if unless_assigned is not None and config._is_default(name):
+                return unless_assigned
+        return getattr(config, name)
+    return unless_assigned

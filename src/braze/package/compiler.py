@@ -13,11 +13,12 @@ from braze.errors import InputError, Unstorable
 from braze.frontend import nodes
 from braze.frontend.phases import Phase
 from braze.frontend.tracing.export import retraced
+from braze.frontend.tracing.user_passes import UserPasses
 from braze.hardware import Cpu, Gpu
 from braze.ir.graph import Call
 from braze.ir.host import Verify
 from braze.ir.program import KernelSlot, Program
-from braze.options import Options
+from braze.options import Options, graph_passes
 from braze.package import archs
 from braze.package.contents import Contents
 from braze.pipeline import Compiled, compile_graph
@@ -38,7 +39,7 @@ def compile_program(
     chosen = archs.checked(wanted, device, many=standalone)
     if device.type == "cuda":
         warm_up()
-    with retraced(program) as traced:
+    with retraced(program, UserPasses(*graph_passes(options))) as traced:
         for arch in chosen:
             compiled = _compile(traced.module, arch, device, options)
             for call in _calls(compiled) if standalone else ():

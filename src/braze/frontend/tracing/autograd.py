@@ -34,6 +34,7 @@ from braze.frontend.corrections.strides import WITH_EAGERS_STRIDES
 from braze.frontend.inputs import held
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting
+from braze.frontend.tracing import user_passes
 from braze.frontend.tracing.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.tracing.decompositions import FOR_TRAINING
 from braze.frontend.tracing.partition import partition
@@ -58,6 +59,7 @@ def trace(
     *,
     eager_random: bool = False,
     storable: bool = False,
+    passes: user_passes.UserPasses = user_passes.NONE,
 ) -> Wrapped:
     """`lowered` holds the ops that the compiler fuses, and so can recompute at no cost.
 
@@ -68,8 +70,11 @@ def trace(
     def compile_graph(phase: Phase, graph: GraphModule, example_inputs: Any) -> Any:
         if phase is Phase.INFERENCE:
             run_passes(graph)
-        elif donated := getattr(_metadata(), "bw_donated_idxs", None):
-            donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
+            passes.on_inference(graph)
+        else:
+            passes.on_forward_or_backward(graph)
+            if donated := getattr(_metadata(), "bw_donated_idxs", None):
+                donated.clear()  # no saved tensor is overwritten, so `retain_graph` is allowed
         if phase is Phase.FORWARD:
             save_old_inputs(graph.graph, _metadata())
             written_later.update(written_in_backward(graph.graph, _metadata()))
@@ -84,18 +89,22 @@ def trace(
             return torch.compiler.disable(boxed)  # type: ignore[no-untyped-call]
         return boxed
 
-    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    def cut(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        passes.on_joint(joint)
+        return partition(joint, *args, lowered=lowered, eager_random=eager_random, **kwargs)
+
+    for_training = FOR_TRAINING if trains(inputs) else {}
     run_autograd: Callable[..., Any] = functools.partial(
         aot_module_simplified,
         fw_compiler=functools.partial(compile_graph, Phase.FORWARD),
         bw_compiler=functools.partial(compile_graph, Phase.BACKWARD),
         inference_compiler=functools.partial(compile_graph, Phase.INFERENCE),
-        partition_fn=functools.partial(partition, lowered=lowered, eager_random=eager_random),
+        partition_fn=cut,
         decompositions={
             **WITH_EAGERS_STRIDES,
             **fake_kernels.WITH_EAGERS_DTYPES,
             **WITH_CONTIGUOUS_OPERANDS,
-            **{op: x for op, x in FOR_TRAINING.items() if trains and not _is_overridden(op)},
+            **{op: x for op, x in for_training.items() if not _is_overridden(op)},
         },
         keep_inference_input_mutations=True,
     )
@@ -127,6 +136,10 @@ def trace(
         compiled,
         tuple(functions),
     )
+
+
+def trains(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
 def _is_overridden(op: Any) -> bool:

@@ -25,6 +25,7 @@ from braze.frontend import hints, storage
 from braze.frontend.tracing import recording, trees
 from braze.frontend.tracing.autograd import trace
 from braze.frontend.tracing.ranges import Ranges
+from braze.frontend.tracing.user_passes import UserPasses
 from braze.frontend.wrappers import unwrap
 from braze.ir.signature import Operand, Signature, Tree
 
@@ -48,7 +49,7 @@ class Traced:
 
 
 @contextlib.contextmanager
-def retraced(program: ExportedProgram) -> Iterator[Traced]:
+def retraced(program: ExportedProgram, passes: UserPasses) -> Iterator[Traced]:
     """The graph can be lowered within this. `program`'s own is left as it is."""
     flat = _Flattened(program)
     traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
@@ -63,7 +64,7 @@ def retraced(program: ExportedProgram) -> Iterator[Traced]:
     with tracing(TracingContext(mode)):
         with mode:
             fakes = [_packed(x) if isinstance(x, Tensor) else x for x in examples]
-        module, mutated = _functionalize(flat.module(mode.shape_env), fakes)
+        module, mutated = _functionalize(flat.module(mode.shape_env), fakes, passes)
         operands = list(map(_operand, names, examples, ranges.describe(names, fakes)))
         operands = [replace(x, mutated=k in mutated) for k, x in enumerate(operands)]
         results = module.graph.output_node().args[0]
@@ -222,32 +223,40 @@ def _operand(name: str, example: Any, shape: tuple[Any, ...]) -> Operand:
     return Operand(name, None, _CPU, shape)
 
 
-def _functionalize(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[int]]:
+def _functionalize(
+    module: GraphModule, fakes: Sequence[Any], passes: UserPasses
+) -> tuple[GraphModule, set[int]]:
     """The ATen graph, and the positions of the inputs that it mutates."""
+    passes.before_tracing(module, is_inference=True)
     # Where a faster path exists for some sizes, this takes the one that suits all of them.
     general = shapes_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with torch.no_grad(), general:
         if not any(node.meta.get("unbacked_bindings") for node in module.graph.nodes):
             with contextlib.suppress(recording.NotPlain):
-                return _record(module, fakes)
-        return _trace(module, fakes)
+                return _record(module, fakes, passes)
+        return _trace(module, fakes, passes)
 
 
-def _record(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[int]]:
+def _record(
+    module: GraphModule, fakes: Sequence[Any], passes: UserPasses
+) -> tuple[GraphModule, set[int]]:
     recorded = recording.record_on(module, fakes)
+    passes.on_inference(recorded)
     written = storage.mutated_inputs(recorded.graph)
     placeholders = recorded.graph.find_nodes(op="placeholder")
     return recorded, {k for k, node in enumerate(placeholders) if node in written}
 
 
-def _trace(module: GraphModule, fakes: Sequence[Any]) -> tuple[GraphModule, set[int]]:
+def _trace(
+    module: GraphModule, fakes: Sequence[Any], passes: UserPasses
+) -> tuple[GraphModule, set[int]]:
     graphs: list[GraphModule] = []
 
     def keep(graph: GraphModule, phase: Any) -> Any:
         graphs.append(graph)
         return types.SimpleNamespace(run=graph)  # which is never called
 
-    trace(module, fakes, keep, ())
+    trace(module, fakes, keep, (), passes=passes)
     (graph,), facts = graphs, TracingContext.get().fw_metadata
     assert facts is not None
     if facts.num_mutated_inp_runtime_indices:

@@ -26,6 +26,7 @@ from braze.frontend.corrections.strides import WITH_EAGERS_STRIDES
 from braze.frontend.inputs import held, real_and_fake
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting, storage_address
+from braze.frontend.tracing import user_passes
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.traced import Recorded
 
@@ -77,8 +78,14 @@ def record_on(module: GraphModule, fakes: Sequence[Any]) -> GraphModule:
     return recorder.finish(outputs)
 
 
-def trace(module: GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Recorded:
+def trace(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    compiler: Compiler,
+    passes: user_passes.UserPasses = user_passes.NONE,
+) -> Recorded:
     graph = record(module, inputs)
+    passes.on_inference(graph)
     written = storage.mutated_inputs(graph.graph)
     mutated = [k for k, x in enumerate(graph.graph.find_nodes(op="placeholder")) if x in written]
     return Recorded(
