@@ -217,7 +217,8 @@ def test_tuning_times_fused_against_unfused(gpu, log):
     options = {"autotune": True, "matmul_provider": lambda *_: offered}
     args = (whole(*shape, dtype=torch.float32) for shape in ((32, 64), (64, 32)))
     gpu.matches_eager(lambda a, b: (a @ b).relu(), *args, options=options)
-    assert sum(line.endswith(" us") for line in log) == 3
+    timed = [line for line in log if line.endswith(" us")]
+    assert sum(not line.startswith("braze_") for line in timed) == 3  # the others are of kernels
 
 
 def test_tuning_survives_a_kernel_that_does_not_build(cpu, log, monkeypatch):

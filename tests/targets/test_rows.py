@@ -84,6 +84,24 @@ def test_a_long_variance_is_accurate_far_from_zero(engine, rows, is_transposed):
     torch.testing.assert_close(engine.compile(lambda x: x.var(-1))(x), want, rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("is_second_sweep", [False, True])
+def test_the_first_rows_need_not_be_typical_of_their_columns(gpu, is_second_sweep):
+    def fn(x):
+        x = x - x.amin(0) if is_second_sweep else x
+        return x.var(0), (x - x.mean(0)) / x.std(0)
+
+    x = randn(10_003, 256) * 0.01
+    x[:32] += 50
+    (x,) = gpu.copies([x])
+    torch.testing.assert_close(gpu.compile(fn)(x)[0].double(), fn(x.double())[0], rtol=1e-5, atol=0)
+
+
+def test_a_variance_down_columns_of_16_bit_floats(gpu):
+    x = randn(10_003, 64) * 4 + 100
+    x[5, 3], x[:, 4] = math.inf, 3
+    gpu.matches_eager(lambda x: x.var(0), x.bfloat16())
+
+
 def test_a_count_beside_a_long_variance_is_exact(engine):
     (x,) = engine.copies(
         [torch.randint(-3, 4, (300 if engine.name == "cuda" else 5, LONG)).float()]

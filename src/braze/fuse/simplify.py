@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Check, Expr, Load, Reduce, Test, Value
+from braze.ir.expr import Apply, Check, Expr, Load, Reduce, Test, Value
 from braze.ir.flow import storage_owners
 from braze.ir.graph import AnyStep, Call, Graph, Stage
 from braze.ir.kernel import Launch, step_along, volume
@@ -25,9 +25,8 @@ MOST_ORIGINS = 2 * LARGEST_INLINED
 LARGEST_INDEX = 48  # divisions, remainders and extrema, counted as they would be spelled out
 RECOMPUTED_COST = 10  # instructions per element that each of several readers may repeat
 BROADCAST_COST = 2  # and that may be repeated for every element of a larger reader
-STORED_BYTE_COST = (
-    6  # under half of the instructions that an H100 runs while it writes and rereads one
-)
+# Under half of the instructions that an H100 runs while it writes a byte and reads it again.
+STORED_BYTE_COST = 6
 
 
 @dataclass
@@ -222,9 +221,10 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, launch_cost: int
     repeated = uses.points > volume(axes)
     wasted = work * (uses.points - volume(axes))
     is_costly = work > BROADCAST_COST and wasted > STORED_BYTE_COST * out.bytes
-    if is_costly and work * uses.points > launch_cost:
+    if axes and is_costly and work * uses.points > launch_cost:  # a scalar is hoisted
         return False
-    if repeated and not axes and work >= TRANSCENDENTAL:
+    ops = (node.op for node in stage.nodes if isinstance(node, Apply))
+    if repeated and not axes and sum(op.cost for op in ops) >= TRANSCENDENTAL:
         return False  # as for an optimizer's corrections, which then share one launch
     if stored:
         return work <= RECOMPUTED_COST and read * 4 <= out.bytes * 3

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from braze.ir.expr import Const, Dot, Expr, Fold, Reduce, Scan, const
+from braze.ir.expr import Const, Dot, Expr, Fold, Load, Reduce, Scan, const
 from braze.ir.ops import MAX, OPS, SUM, Monoid
 from braze.ir.tile import Drift, OnlineDot, OnlineSum, Span
+from braze.ir.types import HALVES
+from braze.ir.walk import walk
 from braze.targets.gpu.tiles import TYPES, Tiles, applied, full
 from braze.tile.text import Text
 
@@ -100,7 +102,8 @@ class Folds:
         """Welford's update in the form that joins two sets: all so far, and one tile.
 
         Means count from that of the first tile, since far from zero they would lose digits.
-        Across rows, each thread just adds up its distances from that, and their squares.
+        Across rows, each place in a tile has a set of its own, so that threads exchange nothing.
+        For 16-bit terms that would outlast their loads, so a place just adds up its squares.
         """
         line, name, span = self._text.line, self._text.name(fold), self._span(fold)
         axis, real = span.axis, f".to({TYPES[fold.type]})"
@@ -116,7 +119,14 @@ class Folds:
             line(f"{pivot} = tl.where(tl.abs({pivot}) < float('inf'), {pivot}, 0.0)")
         if not self._folds_each_tile(fold):
             line(f"{name}_off = {self._term(fold, f' - {pivot}')}")
-            line(f"{name} = tl.fma({name}_off, {name}_off, {name})")
+            if _is_of_halves(fold):
+                line(f"{name} = tl.fma({name}_off, {name}_off, {name})")
+            else:
+                line(f"{name}_n = {self._count_by_place(fold)}")
+                mean = f"{total} * (1 / tl.maximum({name}_n, 1))"
+                line(f"{name}_gap = {self._term(fold, f' - {pivot} - {mean}')}")
+                line(f"{name}_weight = {name}_n / ({name}_n + 1)")
+                line(f"{name} = tl.fma({name}_gap * {name}_weight, {name}_gap, {name})")
             line(f"{total} += {name}_off")
             line(f"{seen} += {count}")
             return
@@ -132,16 +142,26 @@ class Folds:
         line(f"{self._text.name(fold.leader)} = {total} + {pivot} * {seen}{real}")
 
     def _finish_squares(self, fold: OnlineSum) -> None:
-        """The subtraction cancels at most a factor of the number of tiles, whatever the data."""
+        """Joins all places. Plain squares cancel by at most a factor of the number of tiles."""
         line, name = self._text.line, self._text.name(fold)
         seen = f"{name}_seen.to({TYPES[fold.type]})"
         line(f"{name}_sum = {self._reduced(fold, f'{name}_total')}")
-        line(f"{name}_all = {self._reduced(fold, name)}")
-        line(f"{name}_rest = {name}_all - {name}_sum * ({name}_sum / {seen})")
-        line(
-            f"{name} = tl.where({name}_all < float('inf'), tl.maximum({name}_rest, 0), {name}_all)"
-        )
+        if _is_of_halves(fold):
+            line(f"{name}_all = {self._reduced(fold, name)}")
+            rest = f"tl.maximum({name}_all - {name}_sum * ({name}_sum / {seen}), 0)"
+            line(f"{name} = tl.where({name}_all < float('inf'), {rest}, {name}_all)")
+        else:
+            line(f"{name}_each = {self._count_by_place(fold)}")
+            line(f"{name}_far = {name}_total / tl.maximum({name}_each, 1) - {name}_sum / {seen}")
+            line(f"{name}_far *= {name}_each * {name}_far")
+            line(f"{name} = {self._reduced(fold, f'{name} + {name}_far')}")
         line(f"{self._text.name(fold.leader)} = {name}_sum + {name}_pivot * {seen}")
+
+    def _count_by_place(self, fold: OnlineSum) -> str:
+        """The terms so far. A ragged tile fills the first places, whether it is first or last."""
+        tile, seen = self._span(fold).tile, f"{self._text.name(fold)}_seen"
+        places = f"tl.arange(0, {tile})[{'None, ' * (len(self._tiles.tiled) - 1)}:]"
+        return f"(({seen} + {tile - 1} - {places}) // {tile}).to({TYPES[fold.type]})"
 
     def _find_drift(self, fold: OnlineSum, drift: Drift) -> None:
         name, real = self._text.name, TYPES[fold.type]
@@ -188,6 +208,12 @@ class Folds:
         if is_of_product or self._tiles.shape(fold.arg.axes - set(fold.over)):
             return f"tl.reduce({tile}, {tiled.index(span)}, {combine}, keep_dims=True)"
         return f"tl.reduce({tile}, {0 if len(tiled) == 1 else None}, {combine})"
+
+
+def _is_of_halves(fold: Fold) -> bool:
+    loads = (node for node in walk([fold.arg]) if isinstance(node, Load))
+    dtypes = {x.value.dtype for x in loads if x.axes == fold.arg.axes}
+    return bool(dtypes) and dtypes.issubset(HALVES)
 
 
 def _identity(fold: Fold) -> Const:
