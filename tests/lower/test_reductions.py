@@ -117,3 +117,25 @@ def test_a_column_of_equal_terms_sums_without_drift(cpu):
     x = (torch.rand(48) + 1).expand(256, 48).contiguous()
     total = cpu.compile(lambda x: x.sum(0))(x)
     torch.testing.assert_close(total, x[0] * 256, rtol=10 * torch.finfo().eps, atol=0)
+
+
+MAXIMA = {
+    "scaled": lambda x: (x * 1.3).amin(1),
+    "norm": lambda x: torch.layer_norm(x, (40,)).amax(-1),
+    "transposed": lambda x: (x * 1.3).mT.max(),
+}
+
+
+@pytest.mark.parametrize("name", MAXIMA)
+def test_the_gradient_of_a_16_bit_maximum_finds_its_place(engine, name):
+    x = randn(3, 12, 40, dtype=torch.bfloat16, grad=True)
+    engine.matches_eager(MAXIMA[name], x, rtol=2e-2, atol=2e-2)
+
+
+def test_a_comparison_sees_16_bit_operands_rounded(engine):
+    def fn(x):
+        y = x * 1.3
+        top = y.amax(-1, True)
+        return top, y == top, (x * 3e4).isinf()
+
+    engine.matches_eager(fn, randn(36, 40, dtype=torch.float16))

@@ -28,7 +28,7 @@ from braze.lower.builder import Builder, Like, Rule, Unsupported
 from braze.lower.calls import LIBRARY, add_call, add_check, as_port
 from braze.lower.dtypes import eager_may_refuse
 from braze.lower.layouts import VIEWS, TracedLayouts
-from braze.lower.stages import Stages, is_strided, require_lowerable
+from braze.lower.stages import Stages, compared, is_strided, require_lowerable
 
 aten = torch.ops.aten
 
@@ -146,6 +146,7 @@ class Lowering:
         unwrap(module, inference=self.b.inference)
         pack_operands(module.graph)
         self._stages.returned |= _returned_storage(module)
+        self._stages.compared |= compared(module.graph)
         assertions = Assertions(module.graph, self.symbols)
         self._check(assertions)
         for node in module.graph.nodes:

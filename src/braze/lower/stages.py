@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from braze.frontend import nodes
+from braze.frontend import nodes, storage
 from braze.frontend.symbols import Symbols
 from braze.ir import expr as ex
 from braze.ir.expr import Value
@@ -32,6 +33,9 @@ TAKE_EMPTY = (
     aten.native_batch_norm_backward.default,
     aten.slice_backward.default,
 )
+COMPARISONS = {
+    getattr(aten, x) for x in ("eq", "ne", "lt", "le", "gt", "ge", "isinf", "isposinf", "isneginf")
+}
 COPIES = (aten._to_copy.default, aten.clone.default, torch.ops.prims.convert_element_type.default)
 
 
@@ -51,9 +55,18 @@ def require_lowerable(node: Node, dtypes: Container[torch.dtype] = FORMATS) -> N
             raise Unsupported(f"{tensor.dtype} is not lowered")
 
 
+def compared(graph: Graph) -> set[Node]:
+    """The nodes whose results a comparison reads, such as the one that finds a maximum's place."""
+    roots = storage.Roots()
+    tests = (x for x in graph.nodes if getattr(x.target, "overloadpacket", None) in COMPARISONS)
+    found = (roots[operand] for test in tests for operand in test.all_input_nodes)
+    return {x.all_input_nodes[0] if x.target is operator.getitem else x for x in found}
+
+
 class Stages:
     def __init__(self, builder: Builder, layouts: TracedLayouts, symbols: Symbols) -> None:
         self.returned: set[Node] = set()  # the nodes whose results must get their traced strides
+        self.compared: set[Node] = set()
         self._b = builder
         self._layouts = layouts
         self._symbols = symbols
@@ -78,7 +91,7 @@ class Stages:
             self._result(node, result, like, unclaimed)
             for result, like in zip(results, likes, strict=True)
         ]
-        if node.meta.get(nodes.RECOMPUTED):
+        if node.meta.get(nodes.RECOMPUTED) or node in self.compared:
             self._round_always({window.value for window in windows if window}, first)
         return windows if isinstance(node.meta["val"], list | tuple) else windows[0]
 
@@ -136,7 +149,7 @@ class Stages:
         return window
 
     def _round_always(self, values: set[Value], first: int) -> None:
-        """What both passes compute must round in both, since only one of them may store it."""
+        """What is computed twice, or compared, must agree with a copy of it that is stored."""
         steps = self._b.steps
         for position in range(first, len(steps)):
             if isinstance(step := steps[position], Stage) and step.store.out in values:
