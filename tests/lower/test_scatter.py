@@ -100,6 +100,22 @@ def test_an_embedding_gradient_on_a_gpu_ignores_the_order_of_tokens(engine, rows
     torch.testing.assert_close(first, backward(grad.double(), ids).float(), equal_nan=True)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_small_tables_gradient_is_added_up_in_copies(gpu, dynamic):
+    graphs = []
+    compiled = gpu.compile(lambda table, ids: F.embedding(ids, table, 2), graphs, dynamic=dynamic)
+    for shape in ((61, 70), (5, 3)):
+        table, ids = gpu.copies((randn(5, 3, grad=True), torch.randint(5, shape)))
+        (weights,) = gpu.copies([randn(*shape, 3)])
+        (got,) = torch.autograd.grad(compiled(table, ids), table, weights)
+        (want,) = torch.autograd.grad(F.embedding(ids, table.double(), 2), table, weights.double())
+        assert torch.equal(got, want)
+    scattered = [
+        s.out for x in graphs[1].plan.steps for s in getattr(x, "stores", ()) if s.scatters
+    ]
+    assert [value.shape[0] for value in scattered] == [8, 8]
+
+
 def test_one_hot(engine):
     ids = torch.randint(5, (7,))
     engine.matches_eager(lambda ids: F.one_hot(ids, 5), ids, fallbacks=["aten._assert_async.msg"])

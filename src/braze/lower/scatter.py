@@ -34,6 +34,7 @@ from braze.lower.builder import (
     replaced,
 )
 from braze.lower.elementwise import element
+from braze.lower.exact_sums import exact_sum
 from braze.lower.indexing import BAD_INDEX, BAD_POSITION, BAD_ROW, advanced_index, at_least_1d
 from braze.lower.patches import CHANNELS_LAST
 from braze.lower.pointwise import floor_divide, is_nan
@@ -106,33 +107,8 @@ def accumulated(b: Builder, base: View, shape: Shape, update: Update, *, repeata
         return sorted_sum(b, base, slices)
     if base.type is F64:
         raise Unsupported("there is no wider type in which to add float64 exactly")
-    total = _exact_sum(b, base.shape, shape, update)
+    total = exact_sum(b, base.shape, shape, update)
     return lazy(base.shape, lambda i: ex.cast(ex.cast(base.at(i), F64) + total.at(i), F32))
-
-
-def _exact_sum(b: Builder, target: Shape, shape: Shape, update: Update) -> View:
-    """Sums float32 updates with no rounding, hence with the same bits in any order.
-
-    A first scatter finds the largest update of each element. Every update is then rounded to a
-    grid that is fine beside that one, yet coarse enough for float64 to hold all partial sums.
-    """
-
-    def exponent(i: Coords) -> tuple[Shape, Expr, Expr]:
-        place, x, mask = update(i)
-        return place, apply("bits_i32", x) & 0x7F800000, mask
-
-    largest = b.scatter(b.compute(target, lambda i: ex.const(0, I32)), shape, exponent, MAX)
-    # At most this many updates meet in one element. Two differ along an axis that is a coordinate.
-    place = update(axes := tuple(sizes.Axis(d, n) for d, n in enumerate(shape)))[0]
-    crowd = ex.index(sizes.product(a.extent for a in axes if a not in place), F64)
-
-    def on_grid(i: Coords) -> tuple[Shape, Expr, Expr]:
-        place, x, mask = update(i)
-        power = ex.cast(apply("bits_f32", apply("min", largest.at(place), 0x7F000000)), F64)
-        pivot = power * crowd * 16
-        return place, (ex.cast(x, F64) + pivot) - pivot, mask
-
-    return b.scatter(b.compute(target, lambda i: ex.const(0, F64)), shape, on_grid, SUM)
 
 
 @RULES.lowers(aten.index_put.default, aten._unsafe_index_put.default)
