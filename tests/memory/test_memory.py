@@ -264,7 +264,7 @@ def test_a_pack_does_not_start_every_chain_of_steps_at_once(cpu):
         return [(y / y.norm()) @ w for y in wide]
 
     plan = planned(cpu, fn, [randn(1024) for _ in range(10)], randn(1024, 4), **LIBRARY_PRODUCTS)
-    assert max(live_bytes(plan, owns_inputs=False)) < 20 << 20
+    assert max(live_bytes(plan, owns_inputs=False)) < 5 << 20
 
 
 def test_a_pack_does_not_fill_the_targets_of_many_scatters_at_once(cpu):

@@ -101,8 +101,8 @@ def _held(launch: Launch, plan: Plan, *, lasting: bool) -> int:
 def _joined(pack: _Pack, new: _Pack, lasting: int, order: Ordering, plan: Plan) -> bool:
     near = pack.calls_before == new.calls_before
     held = pack.held + (new.held if near else lasting)
-    a, b = pack.members[0], new.members[0]
-    if held > (HELD_BYTES if near else HELD_ACROSS_CALLS) or a in order.before[b]:
+    a, b, limit = pack.members[0], new.members[0], HELD_BYTES if near else HELD_ACROSS_CALLS
+    if held > limit or a in order.before[b]:
         return False
     if order.position[a] > order.position[b] or (obstacles := order.obstacles(a, b)) is None:
         return False
@@ -111,7 +111,10 @@ def _joined(pack: _Pack, new: _Pack, lasting: int, order: Ordering, plan: Plan) 
     fills = {k for k in (*leading, b) if not plan.steps[k].reads}
     overtaking = fills.union(leading if following and not near else ())
     hoisted = pack.hoisted + sum(_allocated(plan.steps[k]) for k in overtaking)
-    if hoisted > HOISTED_BYTES:
+    # What such a step gives to later readers too is held across the calls that it passes.
+    shared = (k for k in overtaking - fills if not order.after[k] <= {b, *leading})
+    held += sum(_allocated(plan.steps[k]) for k in shared)
+    if held > limit or hoisted > HOISTED_BYTES:
         return False
     order.merge(a, b, obstacles, early=True)
     pack.members.append(b)
