@@ -17,7 +17,7 @@ from braze.ir.plan import Arena
 # The factor by which an arena may raise the peak. On a CPU, what it leaves out costs page faults.
 SLACK = {"cuda": 1.02, "cpu": 1.5}
 SPARE_BYTES = 1 << 20  # or by this much
-MOST_BYTES = {"cuda": 8 << 20, "cpu": math.inf}  # but never by more
+MOST_BYTES = {"cuda": 4 << 20, "cpu": math.inf}  # but never by more
 SEARCHED_LANES = 64  # the widest with room, in which a value looks for a turn to share
 
 

@@ -14,7 +14,7 @@ from braze.ir.plan import Arena, Plan
 from braze.memory.arena import SPARE_BYTES
 from braze.sizes import Size, Symbol
 
-SLACK = 0.05  # the share by which partitions may raise the peak,
+SLACK = 0.05  # of the peak, less what a backward pass borrows, by which partitions may raise it,
 MOST_BYTES = 8 << 20  # and the most that this may come to
 GROWTH = 64  # sizes may outgrow their hints, so the limit must hold at this multiple too
 
@@ -89,6 +89,5 @@ def _timeline(
         in_libraries -= sum(held[block] for block in dying if block in results)
     moments = zip(taken[1:], freed, libraries, strict=False)
     peak = max((a - b + c for a, b, c in moments), default=0)
-    return _Timeline(
-        taken, freed, libraries, peak + min(max(peak * SLACK, SPARE_BYTES), MOST_BYTES)
-    )
+    own = peak - (sum(map(bytes_of, kept)) if owns_inputs else 0)
+    return _Timeline(taken, freed, libraries, peak + min(max(own * SLACK, SPARE_BYTES), MOST_BYTES))

@@ -16,11 +16,11 @@ from braze.memory.pace import BYTES_PER_LAUNCH
 from braze.memory.partitions import library_results
 
 
-def place(plan: Plan) -> Plan:
-    """Guarantees what `braze.memory.checker` checks."""
+def place(plan: Plan, owns_inputs: bool = False) -> Plan:
+    """Guarantees what `braze.memory.checker` checks. A plan that `owns_inputs` frees them."""
     plan = replace(plan, homes=_homes(plan))
     lives = _lives(plan)
-    arenas = pack(lives, _may_join_arena(plan, lives))
+    arenas = pack(lives | _inputs(plan, lives, owns_inputs), _may_join_arena(plan, lives))
     frees: dict[int, list[Value | Arena]] = defaultdict(list)
     lodgers = {value for arena in arenas for value in arena.values}
     for home, life in lives.items():
@@ -103,6 +103,17 @@ def _lives(plan: Plan) -> dict[Value, Life]:
     return {
         home: Life(k, last[home], home.bytes if home not in plan.interface.given else 0)
         for home, k in first.items()
+    }
+
+
+def _inputs(plan: Plan, lives: dict[Value, Life], owns_inputs: bool) -> dict[Value, Life]:
+    """Those that count towards a GPU's peak. A CPU keeps its arena between calls anyway."""
+    interface = plan.interface
+    counted = interface.given - interface.borrowed if owns_inputs else interface.given
+    return {
+        value: Life(0, life.last if owns_inputs else len(plan.steps), value.bytes)
+        for value, life in lives.items()
+        if value in counted and value.device.type != "cpu"
     }
 
 
