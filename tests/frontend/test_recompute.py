@@ -194,3 +194,36 @@ def test_attention_saves_shared_keys_once_and_no_mask():
     saved = saved_by(Engine("cuda"), fn, q, k, v, torch.tensor([512, 300]), limits=limits)
     assert saved[-1] == q.nbytes  # the result
     assert sum(saved[:-1]) < k.nbytes
+
+
+def distilled(student, teacher, centre):
+    return ((teacher - centre) / 0.04).softmax(-1) * student.log_softmax(-1)
+
+
+UNSAVED = {  # eager does not save the last argument
+    "labels": lambda x, y, ids: F.cross_entropy(x, ids.clone()),
+    "ids": lambda x, y, ids: F.embedding(ids.clone(), x).sin(),
+    "centre": lambda x, y, ids: distilled(x, y, ids / 8),
+}
+
+
+@pytest.mark.parametrize("name", UNSAVED)
+def test_an_input_that_eager_does_not_save_may_change_before_the_backward(cpu, name):
+    def gradient(fn):
+        ids = torch.arange(8)
+        loss = fn(x, y, ids).sum()
+        ids.copy_(ids.flip(0))
+        return torch.autograd.grad(loss, x)
+
+    x, y = randn(8, 8, grad=True), randn(8, 8)
+    torch.testing.assert_close(
+        gradient(cpu.compile(UNSAVED[name])), gradient(UNSAVED[name]), **SUMS
+    )
+
+
+def test_a_softmax_along_a_size_from_data_may_be_empty(cpu):
+    def fn(x, keep):
+        return (x[keep].softmax(0) * x[keep]).sum()
+
+    x, keep = randn(40, 8, grad=True), torch.arange(40) < 9
+    cpu.matches_eager(fn, x, keep, then=[(x, keep & False)], fallbacks=None, **SUMS)

@@ -1,8 +1,8 @@
-"""Two kinds of mutation for which AOTAutograd would compute wrong gradients."""
+"""Mutations for which AOTAutograd would compute wrong gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,22 @@ from braze.frontend import nodes, storage
 aten = torch.ops.aten
 
 _WRITTEN = "braze_written_in_backward"
+MAY_CHANGE = "braze_may_change"  # a key of an input's `meta`
+
+
+def mark_changeable(
+    joint: Graph, gradients: Sequence[Node | None], rereading: Iterable[Node]
+) -> None:
+    """The caller may update an input before the backward pass, unless eager's nodes reread it.
+
+    That is done to labels and to buffers such as a running mean. An input that needs a gradient
+    is left to autograd's check, since a copy would cost a pass over an activation.
+    """
+    roots = storage.Roots()
+    reread = {roots[x] for node in rereading for x in node.all_input_nodes}
+    for node, gradient in zip(joint.find_nodes(op="placeholder"), gradients, strict=False):
+        is_constant = gradient is None and isinstance(node.meta.get("val"), Tensor)
+        node.meta[MAY_CHANGE] = is_constant and node not in reread
 
 
 def mark_written_in_backward(forward: Graph, backward: Graph) -> None:
@@ -30,7 +46,7 @@ def written_in_backward(forward: Graph, metadata: Any) -> set[int]:
 
 
 def save_old_inputs(forward: Graph, metadata: Any) -> None:
-    """The partitioner may have the backward read an input that the forward goes on to overwrite.
+    """The partitioner may have the backward read an input that is overwritten meanwhile.
 
     A copy is saved instead. `metadata` is AOTAutograd's.
     """
@@ -38,7 +54,8 @@ def save_old_inputs(forward: Graph, metadata: Any) -> None:
         return
     inputs = forward.find_nodes(op="placeholder")[len(metadata.tokens) :]
     pairs = zip(inputs, metadata.input_info, strict=False)
-    mutated = {x for x, info in pairs if info.mutates_data and not x.meta.get(_WRITTEN)}
+    changing = (x for x, info in pairs if info.mutates_data or x.meta.get(MAY_CHANGE))
+    mutated = {x for x in changing if not x.meta.get(_WRITTEN)}
     output = forward.output_node()
     outputs, roots = nodes.leaves(output.args[0]), storage.Roots()
     for position, saved in enumerate(outputs[metadata.num_forward :], metadata.num_forward):

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import checkpoints, nodes, storage
+from braze.frontend.corrections.gradients import MAY_CHANGE, mark_changeable
 from braze.frontend.tracing import statistics
 from braze.frontend.tracing.forecast import Forecast, Passes, elements, is_gather, nbytes
 from braze.frontend.tracing.mincut import SOURCE, Network
@@ -58,6 +59,9 @@ class _Cut:
     def __init__(self, joint: Graph, outputs: int, lowered: Container[Any]) -> None:
         late = _after_tangents(joint)
         passes = _passes(joint, outputs, late)
+        checkpointed = filter(checkpoints.must_recompute, passes.forward)
+        gradients = nodes.leaves(joint.output_node().args[0])[outputs:]
+        mark_changeable(joint, gradients, (*passes.backward, *checkpointed))
         self.forward, self._mutated = set(passes.forward), storage.mutated_inputs(joint)
         self._forecast = forecast = Forecast(passes, lowered)
         late.update(filter(checkpoints.must_recompute, passes.forward))
@@ -87,7 +91,7 @@ class _Cut:
         if forecast.is_view(node):
             return math.inf  # it would keep all of its storage alive
         is_stored = node in forecast.stored or node.op != "call_function"
-        is_written = node in self._mutated or not is_stored
+        is_written = node in self._mutated or bool(node.meta.get(MAY_CHANGE)) or not is_stored
         return BYTES_PER_SAVE + int(nbytes(node) * (1 + is_written + HOLDING))
 
     def _computing(self, node: Node) -> float:

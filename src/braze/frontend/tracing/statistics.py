@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from braze.frontend import nodes, storage
 
@@ -41,8 +42,10 @@ def normalised(
 def pointwise_operands(node: Node) -> list[Node] | None:
     """If `node` is such a result, what it is computed from, apart from the statistics."""
     if node.target is aten._softmax.default:
-        is_wide = node.meta["val"].dtype is torch.float32 and node.meta["val"].ndim > 0
-        return node.all_input_nodes if is_wide and _has_strides_of(node, node.args[0]) else None
+        result, (x, dim, _) = node.meta["val"], node.args
+        is_wide = result.dtype is torch.float32 and result.ndim > 0
+        has_maximum = is_wide and statically_known_true(result.shape[dim] > 0)
+        return node.all_input_nodes if has_maximum and _has_strides_of(node, x) else None
     if node.target is not operator.getitem or node.args[1] != 0:
         return None
     (norm,) = node.all_input_nodes
