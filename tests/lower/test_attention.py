@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from harness import randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from braze.hardware import host_cpu
 
@@ -141,11 +142,12 @@ def test_fewer_values_than_keys_are_left_to_the_library(cpu):
     assert len(cpu.matches_eager(fn, heads(1, 2, 30), heads(1, 2, 40)).library_calls) == 1
 
 
-def test_long_causal_attention_is_left_to_the_library(cpu):
+def test_the_gradient_of_long_causal_attention_is_left_to_the_library(cpu):
     def fn(x):
         return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
-    assert len(cpu.matches_eager(fn, heads(1, 1, 600, 8)).library_calls) == 1
+    (call,) = cpu.matches_eager(fn, heads(1, 1, 600, 8, grad=True), **LIMITS).library_calls
+    assert "backward" in call.op
 
 
 @pytest.mark.parametrize(
@@ -196,3 +198,45 @@ def test_products_of_different_dtypes_are_not_chained(cpu):
         return (q @ q.t()).softmax(-1).double() @ v
 
     cpu.matches_eager(fn, randn(30, 8), randn(30, 8, dtype=torch.float64), **LIMITS)
+
+
+BANDS = {
+    "window": lambda b, i, j: (i >= j) & (i - j < 70),
+    "padding": lambda b, i, j: (j < 130 + 150 * b) & (i >= 0),
+    "documents": lambda b, i, j: (i + 40 * b) // 110 == j // 110,
+    "masked rows": lambda b, i, j: (j > 200) & (i > 170) & (b >= 0),
+}
+
+
+@pytest.mark.parametrize(("name", "dynamic"), [*((x, False) for x in BANDS), ("documents", True)])
+def test_a_mask_hides_whole_stretches_of_keys(cpu, name, dynamic):
+    def args(queries, keys):
+        return heads(2, 4, queries), heads(2, 2, keys)
+
+    def fn(q, k):
+        grid = torch.meshgrid(*map(torch.arange, (2, q.shape[2], k.shape[2])), indexing="ij")
+        return F.scaled_dot_product_attention(
+            q, k, -k, BANDS[name](*grid)[:, None], enable_gqa=True
+        )
+
+    later = [args(515, 500), args(9, 7)] * dynamic
+    report = cpu.matches_eager(fn, *args(330, 333), then=later, **LIMITS)
+    assert not report.library_calls
+
+
+@pytest.mark.parametrize("form", ["causal", "mask", "flex"])
+def test_hidden_keys_are_never_read(cpu, form):
+    """So NaN in the last of them reaches only the last rows."""
+    q, k, v = (heads(1, 2, 1030) for _ in range(3))
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, 1030, 1030, device="cpu")
+    forms = {
+        "causal": lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True),
+        "mask": lambda *qkv: F.scaled_dot_product_attention(
+            *qkv, torch.ones(1030, 1030).tril() > 0
+        ),
+        "flex": lambda *qkv: flex_attention(*qkv, block_mask=blocks),
+    }
+    compiled, want = cpu.compile(forms[form]), forms["causal"](q, k, v)
+    torch.testing.assert_close(compiled(q, k, v), want, **LIMITS)
+    v[:, :, -1] = math.nan
+    torch.testing.assert_close(compiled(q, k, v)[:, :, :700], want[:, :, :700], **LIMITS)

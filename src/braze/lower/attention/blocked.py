@@ -1,4 +1,4 @@
-"""A CPU's `scaled_dot_product_attention`, which holds a block of whole rows of scores.
+"""A CPU's attention, which holds a block of whole rows of scores.
 
 The forward pass is one chain, and the backward pass is products with kernels between them. Where
 that would lose to the library's kernel, in time or in memory, the library keeps the op.
@@ -7,50 +7,49 @@ that would lose to the library's kernel, in time or in memory, the library keeps
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Dot, Expr, Load, Reduce, apply
-from braze.ir.kernel import Kernel, Launch, step_along
-from braze.ir.ops import MAX, SUM
+from braze.ir.expr import INT32_LIMIT, Dot, Expr, Load, Reduce, apply
+from braze.ir.kernel import Kernel, Launch, Visit, step_along
+from braze.ir.ops import MAX, MIN, SUM, Monoid
 from braze.ir.partials import shifted
 from braze.ir.store import Store, coordinates, only_axes
 from braze.ir.template import Template
+from braze.ir.types import I32, I64
 from braze.lower.attention.heads import Heads, is_masked
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
-from braze.sizes import Axis
+from braze.sizes import Axis, Size
 from braze.targets.protocol import FEWEST_KEYS, WIDEST_HEAD
 
 aten = torch.ops.aten
 RULES = Rules()
 
-LONGEST_CAUSAL = 512  # keys; beyond this the library skips the blocks that are masked
+LONGEST_CAUSAL = 512  # keys; beyond this, a backward pass must skip what is masked
 MOST_STORED = 1 << 22  # scores, of which the backward pass holds two arrays
+SHORTEST_SEARCHED = 256  # keys; a block's band would be most of a shorter row
+
+Band: TypeAlias = Callable[[Coords], tuple[Expr, Expr]]
+"""From a row to its first key and the end of its keys. All others must score -inf."""
 
 
 def _checked(
-    b: Builder, qkv: Sequence[View], is_causal: bool, mask: View | None, scale: float | None
+    b: Builder, qkv: Sequence[View], mask: View | None, scale: float | None
 ) -> tuple[Template, float]:
     """The forward pass's template, and the scale."""
     q, k, v = qkv
-    template = b.target.blocked_chain(q.dtype, b.options)
-    if template is None or any(x.dtype is not q.dtype for x in (k, v, mask or q)):
-        raise Unsupported("braze's products would not be faster")
-    scores = (*q.shape[:3], k.shape[2])
+    template, scores = template_for(b, q, k, v), (*q.shape[:3], k.shape[2])
     dims = zip(reversed(mask.shape if mask else ()), reversed(scores), strict=False)
     broadcasts = (mask is None or mask.ndim in (2, 4)) and all(n in (1, own) for n, own in dims)
-    if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or k.shape != v.shape or not broadcasts:
-        raise Unsupported("its operands may differ in size")  # tracing does not compare them
-    most_keys = sizes.bounds(k.shape[2])[1]
-    if most_keys < FEWEST_KEYS or (is_causal and most_keys > LONGEST_CAUSAL):
-        raise Unsupported("the library suits this many keys")
-    width = q.shape[3]
-    if not (isinstance(width, int) and width <= WIDEST_HEAD and isinstance(scale, float | None)):
-        raise Unsupported("its heads are wide, or their scale is not fixed")
-    return template, 1 / math.sqrt(width) if scale is None else scale
+    if k.shape != v.shape or not broadcasts or (mask or q).dtype is not q.dtype:
+        raise Unsupported("its operands may differ in size or dtype")
+    if not isinstance(scale, float | None):
+        raise Unsupported("its scale is not fixed")
+    return template, 1 / math.sqrt(sizes.hint(q.shape[3])) if scale is None else scale
 
 
 def _score(scaled: Expr, i: Coords, is_causal: bool, mask: View | None) -> Expr:
@@ -87,28 +86,93 @@ def attention(
     """The second result is each row's log-sum-exp, or 0 if all of it is masked."""
     if dropout != 0:
         raise Unsupported("the library refuses dropout")
-    template, factor = _checked(b, (q, k, v), is_causal, attn_mask, scale)
-    group, (_, _, queries, width) = Heads(b, q, k).group, q.shape
-    q, k, v = (_in_rows(b, x) for x in (q, k, v))
-    extents = (*k.shape[:2], group * queries, width, k.shape[2], width)
-    batch, head, m, d, n, c = (Axis(number, extent) for number, extent in enumerate(extents))
+    template, factor = _checked(b, (q, k, v), attn_mask, scale)
+
+    def log_total(top: Expr, total: Expr) -> list[Expr]:
+        return [ex.where(is_masked(top), 0, top + apply("log", total))]
+
+    def score(product: Expr, i: Coords) -> Expr:
+        return _score(product * factor, i, is_causal, attn_mask)
+
+    def earlier(row: Coords) -> tuple[Expr, Expr]:
+        return ex.const(0, I64), ex.index(sizes.minimum(row[2] + 1, k.shape[2]))
+
+    band: Band | None = earlier if is_causal else None
+    if attn_mask is not None and not is_causal and sizes.hint(k.shape[2]) > SHORTEST_SEARCHED:
+        band = b.once(_band_of_mask, attn_mask, (*q.shape[:3], k.shape[2]))
+    return chain(b, (q, k, v), template, score, log_total, band)
+
+
+def _band_of_mask(b: Builder, mask: View, scores: Coords) -> Band:
+    """Only -inf is sure to hide a key, whatever its score."""
+    varying = mask.at(i := coordinates(scores)).axes
+    rows = [n if axis in varying else 1 for axis, n in zip(i[:3], scores, strict=False)]
+    return band_of(b, lazy((*rows, scores[3]), lambda i: apply("ne", mask.at(i), -math.inf)))
+
+
+def band_of(b: Builder, seen: View) -> Band:
+    """From each row's first key that is `seen` to its last."""
+    *rows, keys = seen.shape
+    type = I32 if sizes.proves_le(keys, INT32_LIMIT - 1) else I64
+
+    def end(monoid: Monoid, past: int, unseen: Size) -> View:
+        def term(i: Coords, r: Coords) -> Expr:
+            return ex.where(seen.at((*i, *r)), ex.index(r[0] + past, type), ex.index(unseen, type))
+
+        return b.fold(monoid, rows, [keys], term)
+
+    first, last = end(MIN, 0, keys), end(MAX, 1, 0)
+    return lambda row: (ex.cast(first.at(row), I64), ex.cast(last.at(row), I64))
+
+
+def chain(
+    b: Builder,
+    qkv: Sequence[View],
+    template: Template,
+    score_of: Callable[[Expr, Coords], Expr],
+    statistics: Callable[[Expr, Expr], Sequence[Expr]],
+    band: Band | None,
+) -> list[View]:
+    """The result, and the `statistics` of each row's maximum and its sum of exponentials."""
+    group = Heads(b, *qkv[:2]).group
+    q, k, v = (_in_rows(b, x) for x in qkv)
+    queries = q.shape[2]
+    extents = (*k.shape[:2], group * queries, v.shape[3], k.shape[2], q.shape[3], k.shape[2])
+    batch, head, m, d, n, c, step = (Axis(number, x) for number, x in enumerate(extents))
     member, query = sizes.unflatten(m, (group, queries))
     row, key = (batch, head * group + member, query), (batch, head, n)
 
-    product = Dot((c,), q.at((*row, c)), k.at((*key, c)), q.dtype, False)
-    score = _score(product * factor, (*row, n), is_causal, attn_mask)
+    score = score_of(Dot((c,), q.at((*row, c)), k.at((*key, c)), q.dtype, False), (*row, n))
     top = Reduce(MAX, (n,), score)
     power = apply("exp", score - shifted(top))
     total = Reduce(SUM, (n,), power)
     weight = ex.where(is_masked(top), 0, power * (1 / total))
     result = Dot((n,), weight, v.at((*key, d)), q.dtype, False)
-    log_total = ex.where(is_masked(top), 0, top + apply("log", total))
-    stores = (
-        Store(b.value(q.shape, q.dtype), (batch, head, m, d), (*row, d), result),
-        Store(b.value(q.shape[:3], q.dtype), (batch, head, m), row, log_total),
-    )
-    b.steps.append(Launch((Kernel(stores[0].axes, (n,), stores, template=template),), (b.origin,)))
+    out = b.value((*q.shape[:3], v.shape[3]), q.dtype)
+    stores = [Store(out, (batch, head, m, d), (*row, d), result)]
+    for each in statistics(top, total):
+        stores.append(Store(b.value(q.shape[:3], q.dtype), (batch, head, m), row, each))
+    visits = []
+    if band is not None:
+        first, end = band(row)
+        visits.append(Visit(step, end - first, first + ex.index(step), False, False, 1, True))
+    kernel = Kernel(stores[0].axes, (n,), tuple(stores), template=template, visits=tuple(visits))
+    b.steps.append(Launch((kernel,), (b.origin,)))
     return [View.of(store.out) for store in stores]
+
+
+def template_for(b: Builder, q: View, k: View, v: View) -> Template:
+    """Raises `Unsupported` unless a chain suits these operands."""
+    template = b.target.blocked_chain(q.dtype, b.options)
+    if template is None or any(x.dtype is not q.dtype for x in (k, v)):
+        raise Unsupported("braze's products would not be faster")
+    if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or k.shape[:3] != v.shape[:3]:
+        raise Unsupported("its operands may differ in size")  # tracing does not compare them
+    if sizes.bounds(k.shape[2])[1] < FEWEST_KEYS:
+        raise Unsupported("the library suits so few keys")
+    if not all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST_HEAD for x in (q, v)):
+        raise Unsupported("its heads are wide")
+    return template
 
 
 @RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
@@ -128,7 +192,9 @@ def attention_backward(
 ) -> Sequence[Result]:
     if sizes.bounds(sizes.product((*q.shape[:3], k.shape[2])))[1] > MOST_STORED:
         raise Unsupported("its scores would take too much memory")
-    heads, (_, factor) = Heads(b, q, k), _checked(b, (q, k, v), is_causal, attn_mask, scale)
+    if is_causal and sizes.bounds(k.shape[2])[1] > LONGEST_CAUSAL:
+        raise Unsupported("the library skips the blocks that are masked")
+    heads, (_, factor) = Heads(b, q, k), _checked(b, (q, k, v), attn_mask, scale)
     products = heads.product(q, k, q.dtype, flip_right=True)
     scores = lazy(
         products.shape, lambda i: _score(products.at(i) * factor, i, is_causal, attn_mask)

@@ -1,7 +1,7 @@
 """`flex_attention`, with the user's score and mask functions inlined.
 
-A GPU's kernels visit only the blocks that the `BlockMask` lists. Where they cannot follow the
-lists, or where every score is stored between products, the lists act as a further mask.
+A GPU's kernels visit only the blocks that the `BlockMask` lists. A CPU's visit all from a row's
+first to its last. Where a kernel does not follow the lists exactly, they act as a further mask.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from braze import sizes
 from braze.frontend import nodes, unfused_flex
 from braze.frontend.attention import log_unit
 from braze.ir import expr as ex
@@ -24,6 +25,7 @@ from braze.ir.store import coordinates
 from braze.ir.template import SMALLEST_MATRIX_TILE
 from braze.ir.types import I32, type_of
 from braze.ir.walk import walk
+from braze.lower.attention import blocked
 from braze.lower.attention.flash import Attention, Share
 from braze.lower.attention.heads import Heads, is_masked, softmax, summed_heads
 from braze.lower.attention.sparsity import PARTLY_SEEN, WHOLLY_SEEN, Listed, block_kinds
@@ -118,10 +120,8 @@ class _Flex:
         widths = [x.shape[3] for x in qkv]
         if flash is None or not flash.accepts(self.dtype, *widths):
             return None
-        product = ex.load(self._score.holes[0], ())
-        if product not in walk([self._modified(product, coordinates(self.shape))]):
-            return None  # the kernels are built around the products
-
+        if not self._reads_products():
+            return None
         listed = self._listed()
 
         def score(product: Expr, i: Coords) -> Expr:
@@ -129,6 +129,38 @@ class _Flex:
             return ex.where(seen, self._modified(product, i), -math.inf)
 
         return Attention.of(self._b, qkv, self.scale, score, listed)
+
+    def chained(self, unit: float) -> list[View] | None:
+        """The forward pass as a CPU's chain, which visits only the listed stretch of each row."""
+        b, qkv = self._b, (self.q, self.k, self.v)
+        if not (self._tables and self._reads_products()):
+            return None
+
+        def score(product: Expr, i: Coords) -> Expr:
+            return ex.where(self.is_seen(i), self._modified(product * self.scale, i), -math.inf)
+
+        def statistics(top: Expr, total: Expr) -> list[Expr]:
+            return [(top + apply("log", total)) / unit, top / unit]
+
+        try:
+            template = blocked.template_for(b, *qkv)
+            return blocked.chain(b, qkv, template, score, statistics, self._band())
+        except Unsupported:
+            return None
+
+    def _band(self) -> blocked.Band:
+        b, height, (batch, heads, queries, keys) = self._b, self._block[0], self.shape
+        kinds = b.once(block_kinds, self._tables[:4], self._block, self.shape)
+        shape = (batch, heads, sizes.ceildiv(queries, height), keys)
+        band = blocked.band_of(
+            b, lazy(shape, lambda i: kinds.at((*i[:2], i[2] * height, i[3])) > 0)
+        )
+        return lambda row: band((*row[:2], sizes.floordiv(row[2], height)))
+
+    def _reads_products(self) -> bool:
+        """A fused kernel is built around them."""
+        product = ex.load(self._score.holes[0], ())
+        return product in walk([self._modified(product, coordinates(self.shape))])
 
     def _modified(self, product: Expr, i: Coords) -> Expr:
         return ex.cast(self.apply(self._score, product, i), type_of(self.wide))
@@ -170,6 +202,8 @@ def forward(
     unit = log_unit(settings)
     if (fused := a.fused()) is not None:
         return list(map(lowering.layouts.claimed, fused.forward(unit), likes))
+    if (chained := a.chained(unit)) is not None:
+        return list(map(lowering.layouts.claimed, chained, likes))
     weights, top, total = softmax(lowering.b, a.stored_scores()[1], a.dtype)
     results = (
         a.product(weights, a.v, a.dtype).at,

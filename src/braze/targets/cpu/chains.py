@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
@@ -9,13 +10,15 @@ import torch
 from braze import sizes
 from braze.hardware import Cpu
 from braze.ir import expr as ex
-from braze.ir.expr import Dot, Value
+from braze.ir.expr import Dot, Reduce, Value
 from braze.ir.kernel import Kernel
+from braze.ir.ops import MAX, MIN
 from braze.ir.store import Store
 from braze.ir.tile import Span
+from braze.ir.types import I64
 from braze.ir.walk import Rewriter
 from braze.sizes import Axis, Size
-from braze.targets.cpu.products import THREAD_TERMS, even, product_schedule
+from braze.targets.cpu.products import THREAD_TERMS, even, panel_width, product_schedule
 from braze.targets.cpu.schedule import Chain, CpuSchedule
 
 BLOCK_SCORES = 1 << 17  # so that a block stays in the second-level cache
@@ -53,10 +56,26 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule:
         ),
         product(d, weighed, [s.rewritten(rewrite) for s in kernel.stores if d in s.axes]),
     )
+    band = Value("band", (), torch.int64, kernel.device) if kernel.visits else None
+    finding = [CpuSchedule(_finding(kernel, band), outer)] if band else []
+    unit = math.lcm(panel_width(n.extent, cpu), unroll * lanes)
+    chain = Chain((*finding, *phases), scores, pitch, band, unit)
     spans = (*outer, Span(d, 1, d.extent), Span(n, 1, n.extent))
     terms = rows * n.extent * (first.over[0].extent + d.extent)
     grain = sizes.ceildiv(THREAD_TERMS, sizes.maximum(terms, 1))
-    return CpuSchedule(kernel, spans, chain=Chain(phases, scores, pitch), grain=grain)
+    return CpuSchedule(kernel, spans, chain=chain, grain=grain)
+
+
+def _finding(kernel: Kernel, band: Value) -> Kernel:
+    """Each row visits one stretch of keys. The rest are masked, so a block may take more."""
+    (visit,), (batch, m, _, _) = kernel.visits, kernel.roles
+    first = ex.cast(Rewriter({visit.step: 0})(visit.tile), I64)
+    count = ex.cast(visit.count, I64)
+    ends = (
+        Reduce(MIN, (m,), ex.where(count > 0, first, MIN.identity(I64))),
+        Reduce(MAX, (m,), ex.where(count > 0, first + count, 0)),
+    )
+    return Kernel(batch, (m,), tuple(Store(band, batch, (k,), x) for k, x in enumerate(ends)))
 
 
 def _rows(kernel: Kernel, cpu: Cpu) -> Size:

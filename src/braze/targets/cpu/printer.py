@@ -102,6 +102,8 @@ class _Printer:
         if chain is not None:
             before = f"{self._code.schedule.mnk[0].axis}_start * ({self._v.size(chain.pitch)})"
             self._text.line(f"f32_t *const {chain.scores} = scratch - {before};")
+            if chain.band is not None:
+                self._text.line(f"i64_t {chain.band}[2];")
         for node in (*_kept(code.body), *code.schedule.kernel.mix_order):
             self._v.declare_row(node)
         lanes = self._enter_unlooped()
@@ -117,19 +119,31 @@ class _Printer:
     def _phase(self, phase: Phase) -> None:
         """Of its own axes, only the first can have several blocks."""
         assert isinstance(phase.schedule, CpuSchedule)
-        columns, *whole = phase.schedule.spans[len(self._spans) - 2 :]
-        axis, extent, step = columns.axis, *map(self._v.size, (columns.axis.extent, columns.block))
-        steps = f"i64 {axis}_start = 0; {axis}_start < {extent}; {axis}_start += {step}"
-        with self._text.block("{" if columns.is_whole else f"for ({steps}) {{", "}"):
-            if columns.is_whole:
-                whole.append(columns)
-            else:
-                self._text.line(f"const i64 {axis}_end = least({axis}_start + {step}, {extent});")
-            for span in whole:
-                end = self._v.size(span.axis.extent)
-                self._text.line(f"const i64 {span.axis}_start = 0, {span.axis}_end = {end};")
+        text, own = self._text, list(phase.schedule.spans[len(self._spans) - 2 :])
+        opening = "{"
+        if in_blocks := [span for span in own[:1] if not span.is_whole]:
+            axis, (start, end), step = own[0].axis, self._ends(own[0]), self._v.size(own[0].block)
+            opening = (
+                f"for (i64 {axis}_start = {start}; {axis}_start < {end}; {axis}_start += {step}) {{"
+            )
+        with text.block(opening, "}"):
+            for span in own:
+                axis, (start, end) = span.axis, self._ends(span)
+                if span in in_blocks:
+                    text.line(f"const i64 {axis}_end = least({axis}_start + {step}, {end});")
+                else:
+                    text.line(f"const i64 {axis}_start = {start}, {axis}_end = {end};")
             code = replace(self._code, schedule=phase.schedule, body=phase.body)
-            _Printer(code, self._text, self._scratch)._block()
+            _Printer(code, text, self._scratch)._block()
+
+    def _ends(self, span: Span) -> tuple[str, str]:
+        """Of what a phase covers. A band has at least one key, so that a masked row is seen."""
+        chain, extent = self._code.schedule.chain, self._v.size(span.axis.extent)
+        if chain is None or chain.band is None or span.axis is not self._spans[-1].axis:
+            return "0", extent
+        first, unit = f"greatest(least({chain.band}[0], {chain.band}[1] - 1), 0)", chain.unit
+        end = f"least((greatest({chain.band}[1], 1) + {unit - 1}) / {unit} * {unit}, {extent})"
+        return f"{first} / {unit} * {unit}", end
 
     def _find_blocks(self) -> None:
         blocks, split = self._code.schedule.blocks, self._code.schedule.kernel.split

@@ -21,11 +21,17 @@ class Panel:
 @dataclass(frozen=True)
 class Chain:
     """A program runs each of the `phases` over its block of rows. They share those rows of
-    `scores`, which are `pitch` elements apart and exist only for the block."""
+    `scores`, which are `pitch` elements apart and exist only for the block.
+
+    If there is a `band`, the first phase stores there the first key that any row visits, and the
+    end of them. The others take only those keys, widened to multiples of `unit`.
+    """
 
     phases: tuple[CpuSchedule, ...]
     scores: Value
     pitch: Size
+    band: Value | None
+    unit: int
 
 
 @dataclass(frozen=True, kw_only=True)
