@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch.fx import GraphModule
 
 from braze import dumps, warm
-from braze.build import jobs
+from braze.build import bundles, jobs
 from braze.errors import Unreadable, Unstorable
 from braze.frontend import hints, private
 from braze.frontend.caching import ahead
@@ -49,6 +49,7 @@ class Backend:
     ) -> Callable[..., Any]:
         chosen = resolve(mode, options)
         opaque.skip_if_misread(module)
+        bundles.adopt_loaded()
         if streams.are_used(module):
             return self._by_stream(module, inputs, chosen)
         if ahead.is_aot_compile():
@@ -125,3 +126,4 @@ def _unless_unstorable() -> Iterator[None]:
 
 braze = Backend()
 precision.keep_inherited()
+bundles.offer_to_torch()

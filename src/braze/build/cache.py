@@ -32,6 +32,7 @@ _DRAFT = "braze-draft-"
 _TALLY = "braze-written"  # grows by a byte for each block written since the last pruning
 
 _warned: dict[Path, object] = {}
+_used: set[Path] = set()  # the entries that this process has read or written
 
 
 @dataclass(frozen=True, order=True)
@@ -58,28 +59,26 @@ class Cache:
         return content
 
     def read(self, key: object, suffix: str) -> bytes | None:
-        """Entries hold code, so one that another user could have written does not count."""
-        path = self.path(key, suffix)
-        try:
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                if not _is_private(os.fstat(file.fileno())):
-                    return None
-                checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-        except OSError:
-            return None
-        if checksum != _checksum(path, content):
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return content
+        return _read(self.path(key, suffix))
 
     def write(self, key: object, suffix: str, content: bytes) -> None:
-        path, size = self.path(key, suffix), _rounded(_CHECKSUM_BYTES + len(content))
+        self._write(self.path(key, suffix), content)
+
+    def adopt(self, exported: bytes) -> None:
+        """Takes in one of the entries that `export_used` gave, unless it is damaged."""
+        head, _, rest = exported.partition(b"\n")
+        name, content = head.decode(errors="replace"), rest[_CHECKSUM_BYTES:]
+        if _ENTRY.fullmatch(name) and rest[:_CHECKSUM_BYTES] == _checksum(Path(name), content):
+            self._write(self.folder / name, content)
+
+    def _write(self, path: Path, content: bytes) -> None:
+        size = _rounded(_CHECKSUM_BYTES + len(content))
         if size > self.limit:
             return
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _replace(path, _checksum(path, content) + content)
+            _used.add(path)
             self._count(size)
         except OSError as error:
             if _warned.setdefault(self.folder, first := object()) is first:  # among threads too
@@ -137,6 +136,13 @@ def current() -> Cache:
     return Cache(_folder(), int(megabytes) * MEGABYTE)
 
 
+def export_used() -> Iterator[bytes]:
+    """Each entry that this process has read or written, with its name and its checksum."""
+    for path in sorted(_used.copy()):
+        if (content := _read(path)) is not None:
+            yield path.name.encode() + b"\n" + _checksum(path, content) + content
+
+
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """A private folder for a compiler's files. It is not in the cache, which may be full."""
@@ -151,6 +157,23 @@ def _folder() -> Path:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "braze"
     except RuntimeError:  # this user has no home
         return Path(tempfile.gettempdir()) / f"braze-cache-{os.geteuid()}"
+
+
+def _read(path: Path) -> bytes | None:
+    """Entries hold code, so one that another user could have written does not count."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    if checksum != _checksum(path, content):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    _used.add(path)
+    return content
 
 
 def _replace(path: Path, content: bytes) -> None:

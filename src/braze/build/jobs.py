@@ -34,6 +34,7 @@ class Job:
 
 _waiting: collections.deque[Job] = collections.deque()
 _jobs: dict[Path, Job] = {}  # kept when done, since the cache may have had no room
+started = _jobs.values()
 
 
 def start(key: object, suffix: str, produce: Callable[[], bytes]) -> Job:
