@@ -17,6 +17,18 @@ def test_a_pointwise_chain_is_one_kernel(engine):
     assert len(report.kernels) == 1
 
 
+def test_soft_capped_logits_are_not_stored_widened(gpu):
+    def fn(logits, labels):
+        return F.cross_entropy(((logits / 30).tanh() * 30).float(), labels)
+
+    graphs, logits = [], randn(16, 3000, dtype=torch.bfloat16, grad=True)
+    args = gpu.copies((logits, torch.arange(16)))
+    gpu.agree(gpu.compile(fn, graphs), fn, args, rtol=2e-2, atol=1e-4)
+    assert all(
+        value.bytes < logits.nbytes for step in graphs[0].plan.steps for value in step.writes
+    )
+
+
 def test_a_costly_piece_of_a_slightly_larger_cat_is_not_stored(cpu):
     x, y = randn(2048, 4096), randn(2048, 512)
     assert len(cpu.matches_eager(lambda x, y: torch.cat([y, x.erf()], 1), x, y).kernels) == 1

@@ -229,4 +229,6 @@ def _is_worth_inlining(stage: Stage, uses: _Uses, stored: bool, launch_cost: int
     if stored:
         return work <= RECOMPUTED_COST and read * 4 <= out.bytes * 3
     is_read_once = len(uses.loads) == 1 or is_shared_out
-    return is_read_once or (work <= RECOMPUTED_COST and read * 8 <= out.bytes * 9)
+    # A widened value, such as soft-capped logits, is worth more work for the bytes that it saves.
+    spared = STORED_BYTE_COST * max(out.bytes - read, 0) // max(volume(axes), 1) if read else 0
+    return is_read_once or (work <= RECOMPUTED_COST + spared and read * 8 <= out.bytes * 9)
