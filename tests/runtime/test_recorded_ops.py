@@ -271,7 +271,13 @@ def test_a_declared_custom_op_is_replayed_without_its_python(gpu, name):
 @pytest.mark.parametrize(("op", "name"), [(unsafe, "recorded"), (doubled, "recorded::unsafe")])
 def test_a_declaration_covers_no_other_op_and_none_that_is_tagged_unsafe(gpu, op, name):
     compiled = gpu.compile(fn := around(op), options={"capturable_ops": [name]})
-    replays_as_eager(gpu, compiled, fn, gpu.randn(16, 16), replays=2)
+    x = gpu.randn(16, 16)
+    runs.clear()
+    with gpu.counting() as counts:
+        got = [on_the_host(compiled(x)) for _ in range(2 * STEADY)]
+    assert len(runs) == 2 * STEADY <= counts.replayed
+    assert [split.origin.op.split(".")[0] for split in gpu.report().splits] == ["recorded"]
+    close(got, [on_the_host(fn(x))] * len(got))
 
 
 def test_a_declared_op_mutates_inputs_temporaries_and_results_of_libraries(gpu):
