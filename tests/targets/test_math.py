@@ -274,6 +274,23 @@ def test_zig_builds_right_kernels(level, cpu, monkeypatch):
     assert_same(draw(level), drawn)
 
 
+@pytest.mark.parametrize("width", [128, 136])
+def test_nearby_elements_are_shuffled_and_not_gathered(level, width):
+    def fn(xs):
+        forms = (
+            lambda x: x.repeat_interleave(2, 1),
+            lambda x: x[:, :2].repeat_interleave(64, 1),
+            lambda x: x.flip(1),
+            lambda x: x[:, 1::2].clone(),
+            lambda x: x.unflatten(1, (-1, 2)).flip(2).flatten(1),
+        )
+        return [form(x) for x in xs for form in forms]
+
+    dtypes = (torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.float64)
+    report = level.matches_eager(fn, [sample(dtype, 3, width) for dtype in dtypes])
+    assert width % 64 or not any("GATHER" in kernel.source for kernel in report.kernels)
+
+
 @needs_zig
 @pytest.mark.parametrize("cpu", [*LEVELS[:-1], None], ids=["avx512", "avx2", "aarch64"])
 def test_the_whole_prelude_builds_for_other_processors(cpu, tmp_path):
@@ -286,6 +303,7 @@ def test_the_whole_prelude_builds_for_other_processors(cpu, tmp_path):
     for form in (f.name for f in FORMATS.values()):
         calls += [
             f"store_{form}(p, load_{form}_if(q, *m)); store_{form}_if(q, load_{form}(p), *m);"
+            f"write_{form}(p, read_{form}_first(q, 2));"
         ]
     kernel = f"void kernel(f32v *f32, f64v *f64, void *p, void *q, boolv *m) {{{' '.join(calls)}}}"
     source = tmp_path / "kernel.c"

@@ -289,6 +289,9 @@ class _Printer:
             return f"splat_bool({self._v.size(node.size, k)} {sign} 0)"
         if isinstance(step, int) and abs(step) < 1 << 20:
             return f"saturate({self._v.size(node.size, k)}) + iota_i32() * {step} {sign} 0"
+        if (steps := self._v.pattern(node.size)) and max(map(abs, steps)) < 1 << 20:
+            listed = ", ".join(map(str, steps))
+            return f"saturate({self._v.size(node.size, k)}) + (i32v){{{listed}}} {sign} 0"
         return f"BY_LANE(bool, -({self._v.size(node.size, k, 'lane')} {sign} 0))"
 
     def _load(self, node: Load, k: int, lanes: Lanes) -> str:
@@ -302,14 +305,34 @@ class _Printer:
             return (
                 f"load_{form}({address})" if mask is None else f"load_{form}_if({address}, {mask})"
             )
-        if self._v.lane in axes_of(offset):
-            fill, wanted = "GATHER", f"({mask})[lane]"
+        steps = self._v.pattern(offset) if self._v.lane in axes_of(offset) else [0]
+        if steps and mask is None and (found := self._shuffled(node, steps, k)):
+            return f"widen_{form}({found})"
+        if steps is None or any(steps):
+            fill, wanted, lane = "GATHER", f"({mask})[lane]", "lane"
         else:
-            fill, wanted = "SPLAT", f"any({mask})"
-        element = f"{node.value}[{self._v.size(offset, k, 'lane')}]"
+            fill, wanted, lane = "SPLAT", f"any({mask})", "0"
+        element = f"{node.value}[{self._v.size(offset, k, lane)}]"
         if mask is not None:
             element = f"{wanted} ? {element} : 0"
         return f"widen_{form}({fill}({form}, {element}))"
+
+    def _shuffled(self, node: Load, steps: Sequence[int], k: int) -> str | None:
+        """From the run of memory that its lanes lie in, as for pairs or a flip. Nothing beyond
+        their first and their last is read."""
+        form, lanes, low = FORMATS[node.value.dtype].name, len(steps), min(steps)
+        start, count = (
+            f"{node.value} + ({self._v.size(node.coords[0], k)}) + {low}",
+            max(steps) - low + 1,
+        )
+        if 1 < count <= lanes // 2:
+            a = b = f"read_{form}_first({start}, {count})"
+        elif lanes <= count <= 2 * lanes:
+            a, b = (f"read_{form}({start} + {skip})" for skip in (0, count - lanes))
+        else:
+            return None
+        picks = (at if at < lanes else at + 2 * lanes - count for at in (n - low for n in steps))
+        return f"SHUFFLE(i{max(node.type.bits, 32)}, {a}, {b}, {', '.join(map(str, picks))})"
 
     def _store(self, store: Store, k: int, lanes: Lanes) -> None:
         (offset,), form, text = store.coords, FORMATS[store.out.dtype].name, self._text

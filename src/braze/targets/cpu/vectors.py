@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from braze import sizes
-from braze.ir.expr import Const, Expr, Lookup
+from braze.ir.expr import Const, Expr, Lookup, lookups_in
 from braze.ir.kernel import step_along
 from braze.ir.ops import Op
 from braze.ir.types import BOOL, F32, Type
@@ -79,6 +79,26 @@ class Vectors:
 
     def step(self, size: Size) -> Size | None:
         return 0 if self.lane is None else step_along(size, self.lane)
+
+    def pattern(self, size: Size) -> list[int] | None:
+        """How far `size` is in each lane from that in the first, if every vector has the same.
+
+        That holds for a division by 2 or by 64, since vectors start at multiples of their length.
+        """
+        span = next((span for span in self.schedule.spans if span.axis is self.lane), None)
+        if span is None or any(span.axis in leaf.value.axes for leaf in lookups_in(size)):
+            return None
+        if not span.is_whole and sizes.known_factor(span.share or span.block) % span.tile:
+            return None
+        start = Axis(-1, span.axis.extent) * span.tile
+        first, steps = sizes.substitute(size, {span.axis: start}), []
+        for lane in range(span.tile):
+            if not isinstance(
+                step := sizes.substitute(size, {span.axis: start + lane}) - first, int
+            ):
+                return None
+            steps.append(step)
+        return steps
 
     def mask(self, mask: Expr | None, axes: Container[Axis], k: int, lanes: Lanes) -> str | None:
         parts = [] if mask is None else [self.use(mask, k)]

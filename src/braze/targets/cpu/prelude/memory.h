@@ -2,12 +2,20 @@
 //
 // An element narrower than 32 bits has a 32-bit lane of its own in a raw vector, `format_r`.
 // `read_` and `write_` move raw vectors; `widen_` and `narrow_` convert between them and values.
+// `read_format_first` reads a constant number of elements, at most half a vector's.
 
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)  // as far as the second level
 #define PREFETCH_SOON(address) __builtin_prefetch(address, 0, 3)
 #define SPLAT(format, element) ({ const format##_t x = (element); (format##_r)LIST(SAME_); })
 #define GATHER(format, element) \
   ({ format##_t made_[LANES]; EACH_LANE made_[lane] = (element); (format##_r)LIST(MADE_); })
+
+// Lanes of `a` and `b`, which are numbered on from those of `a`. `Bits` is as wide as a lane.
+#ifdef __clang__
+#define SHUFFLE(Bits, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(Bits, a, b, ...) __builtin_shuffle(a, b, (Bits##v){__VA_ARGS__})
+#endif
 
 #define UNCHANGED(format, T)                              \
   typedef T##v format##_r;                                \
@@ -87,6 +95,11 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
     for (int lane = 0; lane < LANES; lane++) if (m[lane]) p[lane] = x[lane];            \
   }
 
+#define FIRST(format, read) \
+  INLINE format##_r read_##format##_first(const format##_t *p, const int count) { return read; }
+#define FIRST_MASKED(format) FIRST(format, read_##format##_if(p, first_lanes(count)))
+#define FIRST_GATHERED(format) FIRST(format, GATHER(format, lane < count ? p[lane] : 0))
+
 #if AVX512
 #define MASKED(format, read, write)                                                       \
   INLINE format##_r read_##format##_if(const format##_t *p, boolv m) {                          \
@@ -94,7 +107,8 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
   }                                                                                             \
   INLINE void write_##format##_if(format##_t *p, format##_r x, boolv m) {                       \
     __asm__(write " %1, %0%{%2%}" : "+m"(AT(format, p)) : IN(x), "Yk"(lane_bits(m)));           \
-  }
+  }                                                                                             \
+  FIRST_MASKED(format)
 #define NARROW(format, extend, size)                                                            \
   EXTENDING(format, extend, __asm__("vpmovd" size " %1, %0" : "=m"(AT(format, p)) : IN(x)))     \
   MASKED(format, extend, "vpmovd" size)
@@ -103,10 +117,14 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
 #define WIDE(format, Bits, suffix) PLAIN(format) MASKED(format, "vmovu" suffix, "vmovu" suffix)
 #elif AVX_32
 #define WRITE_START(p, vector) ({ const packed all_ = vector; __builtin_memcpy(p, &all_, LANES * sizeof *p); })
-#define BYTES(format, extend)                                                                    \
-  EXTENDING(format, extend, WRITE_START(p, ASM(packed, "vpackuswb %1, %1, %0", IN(pack(x & 255))))) \
-  LANE_BY_LANE(format)
-#define WORDS(format, extend) EXTENDING(format, extend, WRITE_START(p, pack(x))) LANE_BY_LANE(format)
+typedef u64 two_words __attribute__((vector_size(16)));
+#define READ_START(p, count) ({ u64 word_ = 0; __builtin_memcpy(&word_, p, count * sizeof *p); (two_words){word_}; })
+#define NARROW(format, extend, write)                     \
+  EXTENDING(format, extend, write) LANE_BY_LANE(format)   \
+  FIRST(format, ASM(i32v, extend " %1, %0", IN(READ_START(p, count))))
+#define BYTES(format, extend) \
+  NARROW(format, extend, WRITE_START(p, ASM(packed, "vpackuswb %1, %1, %0", IN(pack(x & 255)))))
+#define WORDS(format, extend) NARROW(format, extend, WRITE_START(p, pack(x)))
 #define WIDE(format, Bits, suffix)                                                               \
   PLAIN(format)                                                                                  \
   INLINE format##_r read_##format##_if(const format##_t *p, boolv m) {                           \
@@ -114,11 +132,12 @@ INLINE f32v round_f16(f32v x) { return widen_f16(narrow_f16(x)); }
   }                                                                                              \
   INLINE void write_##format##_if(format##_t *p, format##_r x, boolv m) {                        \
     __asm__("vmaskmov" suffix " %1, %2, %0" : "+m"(AT(format, p)) : IN(x), IN(AS(Bits, m)));     \
-  }
+  }                                                                                              \
+  FIRST_MASKED(format)
 #else
-#define BYTES(format, extend) CONVERTING(format) LANE_BY_LANE(format)
+#define BYTES(format, extend) CONVERTING(format) LANE_BY_LANE(format) FIRST_GATHERED(format)
 #define WORDS BYTES
-#define WIDE(format, Bits, suffix) PLAIN(format) LANE_BY_LANE(format)
+#define WIDE(format, Bits, suffix) PLAIN(format) LANE_BY_LANE(format) FIRST_GATHERED(format)
 #endif
 
 BYTES(bool, "vpmovzxbd") BYTES(u8, "vpmovzxbd") BYTES(i8, "vpmovsxbd")
@@ -127,7 +146,7 @@ WIDE(i32, i32, "ps") WIDE(f32, i32, "ps")
 #if AVX_64
 WIDE(i64, i64, "pd") WIDE(f64, i64, "pd")
 #else
-PLAIN(i64) LANE_BY_LANE(i64) PLAIN(f64) LANE_BY_LANE(f64)
+PLAIN(i64) LANE_BY_LANE(i64) FIRST_GATHERED(i64) PLAIN(f64) LANE_BY_LANE(f64) FIRST_GATHERED(f64)
 #endif
 
 #define ACCESS(format, T)                                                                        \
