@@ -356,6 +356,39 @@ def test_size_hints_on_the_example_reach_the_choice_of_products(device, tmp_path
         torch.testing.assert_close(model(x, w), fn(x, w), rtol=1e-4, atol=1e-4)
 
 
+def tuned_rows(fn, example, dims, folder):
+    """The model, and the rows of the problems that its product was chosen for."""
+    rows = set()
+
+    def provider(problem, device, options):
+        rows.add(problem.m)
+        return braze.matmul.standard_choices(problem, device, options)
+
+    program = export(fn, example, randn(16, 8), dynamic=[dims, None])
+    return loaded(program, folder, options={"matmul_provider": provider}), sorted(rows)
+
+
+@pytest.mark.parametrize(
+    ("high", "wanted"), [(1000, [1, 8, 10, 100, 1000]), (None, [1, 8, 16, 256, 4096])]
+)
+def test_products_are_tuned_across_a_declared_range(tmp_path, high, wanted):
+    model, rows = tuned_rows(torch.mm, randn(8, 16), {0: Dim("n", min=1, max=high)}, tmp_path)
+    assert rows == wanted
+    for n in (1, 30, 1000):
+        assert_same(model, torch.mm, randn(n, 16), randn(16, 8))
+
+
+@pytest.mark.parametrize("hints", [None, range(2, 22)])
+def test_many_ranges_are_tuned_within_the_limits(tmp_path, hints):
+    example = randn(2, 3, 4, 5, 16)
+    if hints:
+        braze.size_hints(example, 0, hints)
+    dims = dict.fromkeys(range(4), Dim.DYNAMIC(max=10**4))
+    model, rows = tuned_rows(torch.matmul, example, dims, tmp_path)
+    assert 1 < len(rows) <= 64 and rows[-1] <= 2**16
+    assert_same(model, torch.matmul, randn(3, 1, 7, 2, 16), randn(16, 8))
+
+
 def test_max_autotune_times_what_this_machine_can_run(device, tmp_path, monkeypatch):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path / "cache"))
     x, w = randn(64, 300).to(device), randn(300, 32).to(device)

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from braze.choose.dispatch import MOST_POINTS
 from braze.errors import InputError, Unstorable
 from braze.frontend import nodes
 from braze.frontend.phases import Phase
@@ -39,7 +40,7 @@ def compile_program(
     chosen = archs.checked(wanted, device, many=standalone)
     if device.type == "cuda":
         warm_up()
-    with retraced(program, UserPasses(*graph_passes(options))) as traced:
+    with retraced(program, UserPasses(*graph_passes(options)), MOST_POINTS) as traced:
         for arch in chosen:
             compiled = _compile(traced.module, arch, device, options)
             for call in _calls(compiled) if standalone else ():

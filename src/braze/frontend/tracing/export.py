@@ -49,8 +49,11 @@ class Traced:
 
 
 @contextlib.contextmanager
-def retraced(program: ExportedProgram, passes: UserPasses) -> Iterator[Traced]:
-    """The graph can be lowered within this. `program`'s own is left as it is."""
+def retraced(program: ExportedProgram, passes: UserPasses, most_points: int) -> Iterator[Traced]:
+    """The graph can be lowered within this. `program`'s own is left as it is.
+
+    `most_points` is how many combinations of sizes a product may be tuned for.
+    """
     flat = _Flattened(program)
     traced = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     mode: Any = detect_fake_mode(traced) or FakeTensorMode(shape_env=ShapeEnv())
@@ -67,6 +70,7 @@ def retraced(program: ExportedProgram, passes: UserPasses) -> Iterator[Traced]:
         module, mutated = _functionalize(flat.module(mode.shape_env), fakes, passes)
         operands = list(map(_operand, names, examples, ranges.describe(names, fakes)))
         operands = [replace(x, mutated=k in mutated) for k, x in enumerate(operands)]
+        ranges.spread_hints(most_points)
         results = module.graph.output_node().args[0]
         signature = Signature(
             ranges.declared,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,10 +17,16 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from braze.errors import Unstorable
+from braze.frontend import hints
 from braze.frontend.assertions import ASSERT
 from braze.ir.signature import Dynamic, Range
 
 ASSUMED = 2  # tracing takes every size to be at least this, whatever was declared
+
+# Products are tuned for a few sizes of each range. With more rows than these the best choice
+# hardly changes, and timing them could exhaust the memory.
+LARGEST_TUNED, LARGEST_TUNED_TOGETHER = 2**12, 2**16  # one size, and the product of all
+SIZES_TUNED = 5  # of one range
 
 
 class Ranges:
@@ -97,6 +104,31 @@ class Ranges:
         names = {symbol: sympy.Symbol(str(name)) for symbol, name in self._names.items()}
         with sympy.evaluate(False):
             return str(expr.xreplace(names))
+
+    def spread_hints(self, most_points: int) -> None:
+        """Gives size hints across its range to each size that has none, in at most `most_points`
+        combinations."""
+        seen = {s: int(n) for s in self._ranges if (n := self._env.backed_var_to_val.get(s))}
+        given = {symbol: hints.hints_for(symbol, self._env) for symbol in seen}
+        room = most_points // math.prod(len(own) for own in given.values() if own)
+        examples = {symbol: n for symbol, n in seen.items() if not given[symbol]}
+        count = next((n for n in range(SIZES_TUNED, 1, -1) if n ** len(examples) <= room), 0)
+        for symbol, top in self._tops(examples).items() if count else ():
+            low = max(self._ranges[symbol].low, 1)
+            spread = (round(low * (top / low) ** share) for share in (1, 0, 2 / 3, 1 / 3))
+            sizes = list(dict.fromkeys([examples[symbol], *spread]))
+            hints.note_size(symbol, self._env, tuple(sizes[:count]))
+
+    def _tops(self, examples: Mapping[Any, int]) -> dict[Any, int]:
+        """The largest size to tune each symbol for. None is below its example."""
+        tops = {
+            symbol: max(min(self._ranges[symbol].high or LARGEST_TUNED, LARGEST_TUNED), n)
+            for symbol, n in examples.items()
+        }
+        while math.prod(tops.values()) > LARGEST_TUNED_TOGETHER and tops != examples:
+            symbol = max(tops, key=lambda symbol: tops[symbol] / examples[symbol])
+            tops[symbol] = max(tops[symbol] // 2, examples[symbol])
+        return tops
 
     def spell(self, result: Any) -> str:
         example = result.meta["val"] if isinstance(result, Node) else result
