@@ -36,6 +36,21 @@ class Tagger(nn.Module):
         return {"chances": logits.softmax(-1), "top": Scores(*logits.topk(2)), "loss": None}
 
 
+class Recurrent(nn.Module):
+    """Every instance starts alike. Its calls mutate a buffer of the state dict, and one outside."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.linspace(-1, 1, 16).view(4, 4).sin() / 2)
+        self.register_buffer("memory", torch.linspace(1, 2, 4))
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        self.memory.copy_((self.weight.detach() @ self.memory + x).tanh())
+        return self.memory * self.calls
+
+
 def tagger_inputs(batch, length, device="cpu"):
     ids, mask = torch.randint(11, (batch, length)), torch.rand(batch, length) + 0.5
     return (ids.to(device),), {"mask": mask.to(device)}

@@ -48,6 +48,7 @@ def test_format_1_runs(device):
         with torch.no_grad():
             torch.testing.assert_close(model(x, total=mine), module(x, total=eagers))
     torch.testing.assert_close(mine, eagers)
+    assert model.new_state().buffers() == {"calls": 0}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from harness import randn
 from packaging_models import Tagger, export, export_tagger, tagger_inputs
+from standalone_projects import assert_printed, build, labelled_lines, run
 from torch.export import Dim
 
 import braze
 from braze.errors import OptionError, Unstorable
 from braze.frontend.corrections.strides import WITH_EAGERS_STRIDES
 
-CMAKE = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 DRIVER = Path(__file__).with_name("standalone_driver.c")
 
 BOTH = """
@@ -75,32 +74,14 @@ def built(request, tmp_path_factory):
         braze.package(program, folder / "Odd-Ops.v2", standalone=True, archs=one)
     (folder / "CMakeLists.txt").write_text(BOTH)
     shutil.copy(DRIVER, folder)
-    flags = "-DCMAKE_C_FLAGS=-Wall -Werror"
-    subprocess.run([CMAKE, "-S", folder, "-B", folder / "build", flags], check=True)
-    subprocess.run([CMAKE, "--build", folder / "build", "-j", "4"], check=True)
+    build(folder)
     return folder, tagger.cpu(), odd.cpu()
-
-
-def run(program, *arguments):
-    """With an empty environment."""
-    return subprocess.run([program, *arguments], env={}, capture_output=True, text=True)
-
-
-def numbers(line):
-    return torch.tensor([float(word) for word in line.partition(":")[2].split()])
-
-
-def assert_printed(line, tensor):
-    want = torch.as_tensor(tensor).flatten().float()
-    torch.testing.assert_close(numbers(line), want, rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
 def printed(built):
     """The driver's lines, by their labels."""
-    done = run(built[0] / "build/driver", built[0] / "Odd-Ops.v2/odd_ops.safetensors")
-    assert done.returncode == 0, done.stderr
-    return {line.partition(":")[0]: line for line in done.stdout.splitlines()}
+    return labelled_lines(built[0] / "build/driver", built[0] / "Odd-Ops.v2/odd_ops.safetensors")
 
 
 def test_two_models_in_one_program_give_eagers_results(built, printed):
@@ -177,7 +158,7 @@ def test_it_has_several_architectures_and_does_not_link_python(built):
     )
     libraries = subprocess.check_output(["ldd", folder / "build/driver"], text=True)
     names = [line.split()[0] for line in libraries.splitlines()]
-    assert "libtorch_cpu.so" in names
+    assert "libtorch_cpu.so" in names and not list(folder.glob("*/runtime/*.cpp"))
     assert not [name for name in names if "python" in name]
 
 

@@ -14,11 +14,13 @@ from braze import runtime
 from braze.errors import OptionError
 from braze.package import weights
 from braze.package.contents import Contents
+from braze.package.standalone.calls import ADAPTER
 from braze.package.standalone.interface import interface_files
 from braze.package.standalone.programs import program_files
 from braze.package.standalone.spelling import Files, filled
 
 CMAKE = "CMakeLists.txt"
+SCALARS = "runtime/scalars.cpp"
 PYTHONS_OWN = "module"  # how the names of the executor's files that need Python start
 
 _RESERVED = ("braze", "torch", "all", "clean", "help", "install", "test", "package", "runtime")
@@ -54,7 +56,11 @@ def write(contents: Contents, folder: Path, name: str, with_state: bool) -> None
     files = _runtime_files() | interface_files(contents, name)
     for arch in contents.programs:
         files |= program_files(contents, arch, name)
-    files = {CMAKE: _cmake(files, name, contents.device), **files}
+    cmake = _cmake(files, name, contents.device)
+    if any(f"{ADAPTER}(".encode() in files[f"{name}_{arch}.c"] for arch in contents.programs):
+        files[SCALARS] = Path(__file__).parent.joinpath(SCALARS).read_bytes()
+        cmake += filled("scalars.cmake", name)
+    files = {CMAKE: cmake, **files}
     folder = folder.resolve()
     with tempfile.TemporaryDirectory(".tmp", f".{folder.name}.", folder.parent) as scratch:
         for path, content in files.items():

@@ -1,4 +1,4 @@
-// Loads a model and runs it. A call keeps all its state to itself.
+// Loads a model and runs it. A call has registers and slots of its own.
 
 #define _GNU_SOURCE
 #include "host.h"
@@ -12,16 +12,10 @@
 
 #include "shim.h"
 
-struct braze_model {
-  const braze_description *description;
-  const braze_target *target;
-  braze_program program;
-  void **held;  // the weights, and then the constants
-};
-
 typedef struct {
   braze_run run;
   const braze_model *model;
+  void *const *buffers;
 } inference;
 
 static _Thread_local char error[1024];
@@ -67,8 +61,7 @@ static int prepare(braze_model *model, const char *weights) {
   if (braze_read_weights(description, weights, model->held)) return 1;
   for (int64_t k = 0; k < compiled->constants.count; k++)
     if (read_constant(&compiled->constants.items[k], &model->held[description->weights.count + k])) return 1;
-  if (description->device == BRAZE_CPU) return 0;
-  return torch_cuda_stream_synchronize(NULL, description->device) && braze_fail("the weights did not reach the GPU");
+  return !(model->own = braze_new_state(model));  // which waits for the weights too
 }
 
 braze_model *braze_load(const braze_description *description, const char *weights) {
@@ -82,6 +75,7 @@ braze_model *braze_load(const braze_description *description, const char *weight
 
 void braze_unload(braze_model *model) {
   if (!model) return;
+  braze_free_state(model->own);
   if (model->held) {
     const int64_t count = model->description->weights.count + model->target->compiled->constants.count;
     for (int64_t k = 0; k < count; k++)
@@ -134,7 +128,8 @@ static int take_inputs(inference *self, const braze_tensor *inputs, braze_tensor
   int64_t sizes[description->sizes.count + 1];
   if (braze_check_inputs(description, inputs, sizes) || braze_refuse_overlap(description, inputs)) return 1;
   for (int64_t k = 0; k < description->sizes.count; k++) run->registers[port++->index] = sizes[k];
-  for (int64_t k = 0; k < description->weights.count; k++) run->slots[port++->index] = lent(*held++);
+  for (int64_t k = 0; k < description->weights.count; k++, held++)
+    run->slots[port++->index] = lent(self->buffers[k] ? self->buffers[k] : *held);
   for (int64_t k = 0; k < compiled->constants.count; k++) run->slots[compiled->constants.items[k].slot] = lent(*held++);
 
   for (int64_t k = 0; k < description->inputs.count; k++, port++) {
@@ -173,8 +168,8 @@ static int give_output(const braze_run *run, braze_port port, braze_tensor *outp
   return braze_describe(made, output);
 }
 
-int braze_infer(const braze_model *model, const braze_tensor *inputs, braze_tensor *outputs, void *stream) {
-  if (!model) return braze_fail("there is no model");
+int braze_infer(const braze_state *state, const braze_tensor *inputs, braze_tensor *outputs, void *stream) {
+  const braze_model *model = state->model;
   const braze_description *description = model->description;
   const braze_compiled *compiled = model->target->compiled;
   for (int64_t k = 0; k < compiled->outputs.count; k++) outputs[k] = (braze_tensor){0};
@@ -184,6 +179,7 @@ int braze_infer(const braze_model *model, const braze_tensor *inputs, braze_tens
               .registers = calloc(compiled->registers.count + 1, sizeof(int64_t)),
               .slots = calloc(compiled->slots + 1, sizeof(braze_slot))},
       .model = model,
+      .buffers = state->buffers,
   };
   braze_tensor *packed = calloc(description->inputs.count + 1, sizeof *packed);
   void *guard = NULL;

@@ -4,6 +4,7 @@
 #ifndef BRAZE_HOST_H
 #define BRAZE_HOST_H
 
+#include <pthread.h>
 #include <stddef.h>
 
 #include "executor.h"
@@ -93,15 +94,36 @@ typedef struct {
   const char *linked_weights, *linked_weights_end;
 } braze_description;
 
-// host.c
+typedef struct braze_state braze_state;
 
-typedef struct braze_model braze_model;
+typedef struct {
+  const braze_description *description;
+  const braze_target *target;
+  braze_program program;
+  void **held;       // the weights as they were loaded, and then the constants
+  braze_state *own;  // for the calls that name no state
+} braze_model;
+
+struct braze_state {
+  const braze_model *model;
+  pthread_mutex_t turn;
+  void *buffers[];  // a copy of each weight that calls mutate, and null for the others
+};
+
+// host.c
 
 __attribute__((format(printf, 1, 2))) int braze_fail(const char *format, ...);
 const char *braze_error(void);
 braze_model *braze_load(const braze_description *description, const char *weights);
-int braze_infer(const braze_model *model, const braze_tensor *inputs, braze_tensor *outputs, void *stream);
+int braze_infer(const braze_state *state, const braze_tensor *inputs, braze_tensor *outputs, void *stream);
 void braze_unload(braze_model *model);
+
+// states.c
+
+braze_state *braze_new_state(const braze_model *model);
+int braze_run_state(braze_state *state, const braze_tensor *inputs, braze_tensor *outputs, void *stream);
+int braze_reset_state(braze_state *state, void *stream);
+void braze_free_state(braze_state *state);
 
 // tensors.c
 
@@ -149,5 +171,10 @@ typedef struct {
 } braze_op;
 
 int braze_dispatch(const braze_call *call, const braze_op *op, uint64_t *stack);
+
+// scalars.cpp
+
+// The name of an op that has `signature`, and calls `op` with its numbers as Scalars.
+const char *braze_adapter(const char *op, const char *overload, const char *signature);
 
 #endif
