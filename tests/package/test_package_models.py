@@ -1,8 +1,10 @@
 """Real architectures give eager's results from a package, in a process that can run no tool."""
 
 import os
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,3 +39,11 @@ def test_a_new_process_needs_no_path_no_cache_and_no_compiler(device, tmp_path, 
     printed = subprocess.check_output([sys.executable, "-c", LOADER], cwd=tmp_path, env=variables)
     assert set(printed.decode().split()) == {"resnet", "bert", "llama"}
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_the_chat_recipe_generates_eagers_tokens_from_two_threads(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/chat.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Paris" in printed and "Rome" in printed and "The tokens are eager's" in printed
