@@ -87,7 +87,7 @@ class Engine:
         report = Report.of(graphs)
         assert graphs, "nothing was compiled"
         if fallbacks is not None:
-            assert {call.op for call in report.fallbacks} <= set(fallbacks), str(report)
+            assert {call.op for call in report.fallbacks} <= set(fallbacks), report.details()
         return report
 
 

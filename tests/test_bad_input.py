@@ -350,7 +350,7 @@ def test_names_and_source_lines_never_become_code(engine, tmp_path):
     names = {}
     exec(compile(path.read_text(), str(path), "exec"), names)
     report = engine.matches_eager(names["kernel"], *(randn(3, 5) for _ in range(5)))
-    assert "#error" in str(report)
+    assert "#error" in report.details()
     assert not any(text in k.source for k in report.kernels for text in ("#error", "größe", "??"))
 
 

@@ -59,7 +59,7 @@ def test_explain_ties_each_step_to_its_source_line():
         "Fallbacks: 1",
         fallback.reason,
     ):
-        assert expected in str(report)
+        assert expected in report.details()
 
 
 def test_explain_covers_the_backward_graph():

@@ -61,7 +61,7 @@ def the_providers_product_runs(names, cpu):
     model, x = names["model"], names["x"]
     torch.testing.assert_close(names["y"], model(x))
     report = braze.explain(model, x, options={"matmul_provider": names["provider"]})
-    assert "my_product" in str(report)
+    assert "my_product" in report.details()
 
 
 def the_new_rules_give_eagers_answers(names, cpu):
@@ -91,7 +91,7 @@ def the_passes_take_effect(names, cpu):
     x, weight = names["x"], names["weight"]
     torch.testing.assert_close(names["y"], torch.nn.functional.gelu(x, approximate="tanh"))
     report = braze.explain(names["block"], x, weight, options={"joint_passes": [names["fuse"]]})
-    assert "mylib.rms_norm" in str(report)
+    assert "mylib.rms_norm" in report.details()
 
 
 AFTERWARDS = {

@@ -91,13 +91,15 @@ class CacheEntry:
         return traced
 
     def put(self, traced: Traced) -> None:
+        self._cache.write(self._key, SUFFIX, self.content(traced))
+
+    def content(self, traced: Traced) -> bytes:
         if traced.reshapes_inputs or (traced.mutates_inputs and self._shares_storage):
             raise Unstorable("it changes an input's shape, or inputs that share memory")
         if not _is_as_imported():
             raise Unstorable("braze's files have changed since it was imported")
         keys.check_extensions()
-        content = _pickled((guards.since(self._guards_before), _pickled(traced)))
-        self._cache.write(self._key, SUFFIX, content)
+        return _pickled((guards.since(self._guards_before), _pickled(traced)))
 
 
 def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:

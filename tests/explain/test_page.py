@@ -107,5 +107,5 @@ def test_a_thousand_kernels_can_be_filtered_and_picked(tmp_path):
     """
     seen = browse(report, tmp_path, "large", steps)
     print(f"loaded, filtered and picked in {seen.pop('milliseconds'):.0f} ms")
-    assert len(report.kernels) == 1000 and len(str(report).splitlines()) < 40
+    assert len(report.kernels) == 1000 and len(report.details().splitlines()) < 40
     assert seen == {"before": 2000, "after": 1, "isInView": True}

@@ -55,7 +55,7 @@ def test_bytes_flops_choices_and_peak_memory_are_counted():
     assert {"dynamo", "trace", "lower", "build"} <= report.timings.keys()
     assert min(report.timings.values()) >= 0
     for part in ("1.09 kB", "runs as Vendor()", "Peak memory: 3.", "Compile time"):
-        assert part in str(report)
+        assert part in report.details()
 
 
 @pytest.mark.parametrize("convolve", [torch.conv2d, torch.conv_transpose2d])
@@ -86,12 +86,12 @@ def test_equal_layers_share_a_row_and_keep_their_modules():
     for phase in ("forward", "backward"):
         own = (o for k in report.kernels if k.phase == phase for o in k.origins if "tanh" in o.op)
         assert {origin.module for origin in own} == {"layers.0", "layers.1", "layers.2"}
-    assert "3 x" in str(report) and "[bold]not" in str(report)
+    assert "3 x" in report.details() and "[bold]not" in report.details()
 
 
 def test_a_model_with_no_line_of_the_users_shows_its_modules():
     model = nn.Sequential(collections.OrderedDict(stem=nn.Linear(4, 4), gate=nn.Tanh()))
-    text = str(braze.explain(model.requires_grad_(False), randn(2, 4)))
+    text = braze.explain(model.requires_grad_(False), randn(2, 4)).details()
     assert "stem" in text and "gate" in text
 
 
@@ -114,7 +114,7 @@ def test_profiling_times_every_step_and_leaves_one_calls_effects(native):
     assert least.seconds < most.seconds
     peak = braze.device_info(native.device).bandwidth
     assert most.bandwidth_share == pytest.approx(most.bytes / most.seconds / peak)
-    assert "% bandwidth" in str(report)
+    assert "% bandwidth" in report.details()
 
 
 def test_the_profiler_shows_kernels_by_name(native):

@@ -32,7 +32,7 @@ def matches(engine, fn, plain, *calls, fallbacks=(), **settings):
     for call in calls:
         engine.agree(compiled, plain, call, **SUMS)
     report = Report.of(graphs)
-    assert {call.op for call in report.fallbacks} <= set(fallbacks), str(report)
+    assert {call.op for call in report.fallbacks} <= set(fallbacks), report.details()
     return report
 
 

@@ -61,7 +61,7 @@ def check(engine, mods, calls, *, tolerances=CLOSE, fallbacks=(), block=128, **s
             **tolerances,
         )
     report = Report.of(graphs)
-    assert {call.op for call in report.fallbacks} == set(fallbacks), str(report)
+    assert {call.op for call in report.fallbacks} == set(fallbacks), report.details()
     return report
 
 

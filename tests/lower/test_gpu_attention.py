@@ -34,7 +34,7 @@ def check(engine, fn, *calls, **settings):
             want = observe(lambda *args: fn(exact, *args), engine.copies(call))
         torch.testing.assert_close(got, want, rtol=2**-6, atol=2**-6)
     report = Report.of(graphs)
-    assert not report.library_calls and not report.fallbacks, str(report)
+    assert not report.library_calls and not report.fallbacks, report.details()
     return report
 
 

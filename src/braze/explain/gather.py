@@ -51,7 +51,7 @@ def with_twins(origins: Sequence[Origin]) -> tuple[Origin, ...]:
 
 def report_on(step: Launch | Call, graph: Compiled, samples: Samples) -> KernelReport | CallReport:
     least = cost(step)
-    work: dict[str, Any] = {"bytes": least.bytes, "flops": least.flops}
+    work: dict[str, Any] = {"bytes": least.bytes, "flops": least.flops, "_cost": least}
     if step in samples:
         seconds, (bandwidth, flops) = statistics.median(samples[step]), least.peaks
         work["seconds"] = seconds

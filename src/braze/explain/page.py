@@ -14,6 +14,7 @@ from braze.explain.costs import cost
 from braze.explain.gather import memory, report_on
 from braze.explain.profile import Samples
 from braze.explain.report import Report
+from braze.explain.summary import summary
 from braze.explain.tables import remarks
 from braze.frontend import origins
 from braze.ir.plan import Dispatch
@@ -28,7 +29,7 @@ def page(report: Report, graphs: Sequence[Compiled], samples: Samples) -> str:
     data = {
         "graphs": [_graph(graph, samples) for graph in graphs],
         "files": _files(graphs),
-        "remarks": remarks(report),
+        "remarks": {"Summary": summary(report), **remarks(report)},
     }
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     html, style, script = (

@@ -18,6 +18,7 @@ from braze.ir.graph import Call
 from braze.ir.kernel import Launch
 from braze.pipeline import Compiled
 from braze.runtime.loader import load
+from braze.warm import Loaded
 
 ROUNDS = 7  # after one that loads the kernels
 HEAD_START = 1_000_000  # cycles that a GPU waits before each step, so that it is queued in time
@@ -41,6 +42,10 @@ class Profiled:
             self._is_timed = True
             self._measure(Snapshot(self._compiled.module, inputs))
         return self._run(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It can be cached if what it stands in for can."""
+        return Loaded(self._compiled.program).__reduce__()
 
     def _measure(self, start: Snapshot) -> None:
         """Each step follows an empty lap, which shows what timing itself costs."""

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from braze.options import Options
+
 if TYPE_CHECKING:
+    from braze.explain.costs import Cost
     from braze.explain.profile import Samples
+    from braze.frontend.breaks import Break
     from braze.ir.origin import Origin
     from braze.ir.plan import Decision, Refusal
     from braze.pipeline import Compiled
@@ -24,6 +28,15 @@ class Work:
     seconds: float | None = None
     bandwidth_share: float | None = None  # of the device's peak
     flops_share: float | None = None
+    _cost: Cost | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def least_seconds(self) -> float:
+        """What it would take at the device's peak rates."""
+        if self._cost is None:
+            return 0
+        bandwidth, flops = self._cost.peaks
+        return max(self.bytes / bandwidth, self.flops / flops)
 
 
 @dataclass(frozen=True)
@@ -51,7 +64,18 @@ class CallReport(Work):
 
 
 @dataclass(frozen=True)
+class GraphReport:
+    """One graph that Dynamo captured, and what the cache does with it under `torch.compile`."""
+
+    phases: tuple[str, ...]
+    cached: bool
+    uncacheable: str | None  # why it is never stored
+
+
+@dataclass(frozen=True)
 class Report:
+    """It prints as a summary. `details` has every step."""
+
     kernels: tuple[KernelReport, ...]
     library_calls: tuple[CallReport, ...]
     fallbacks: tuple[CallReport, ...]
@@ -63,6 +87,13 @@ class Report:
     peak_bytes: int  # of the graph that holds most, with its inputs
     _graphs: Sequence[Compiled] = field(repr=False, compare=False)
     _samples: Samples = field(repr=False, compare=False)
+    graphs: tuple[GraphReport, ...] = ()
+    breaks: tuple[Break, ...] = ()
+    options: Options = field(default_factory=Options)
+
+    @property
+    def steps(self) -> tuple[KernelReport | CallReport, ...]:
+        return (*self.kernels, *self.library_calls, *self.fallbacks)
 
     @staticmethod
     def of(graphs: Sequence[Compiled], samples: Samples | None = None) -> Report:
@@ -77,12 +108,18 @@ class Report:
         text = page(self, self._graphs, self._samples)
         Path(path).write_text(text, encoding="utf-8")
 
-    def __str__(self) -> str:
+    def details(self) -> str:
+        """Tables of all steps, and the compiler's decisions. Equal layers share a row."""
         from braze.explain.tables import plain
 
         return plain(self)
 
-    def __rich__(self) -> object:
-        from braze.explain.tables import tables
+    def __str__(self) -> str:
+        from braze.explain.summary import summary
 
-        return tables(self)
+        return "\n".join(summary(self))
+
+    def __rich__(self) -> object:
+        from rich.text import Text
+
+        return Text(str(self))

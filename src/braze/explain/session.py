@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from braze.backend import Backend
 from braze.errors import OptionError
+from braze.explain.caching import Rehearsal
 from braze.explain.profile import Profiled, Samples
-from braze.explain.report import Report
-from braze.frontend import nodes
+from braze.explain.report import GraphReport, Report
+from braze.frontend import breaks, nodes
 from braze.frontend.dynamo import call_compiled_once
 from braze.options import Options
 from braze.pipeline import Compiled
@@ -24,6 +24,7 @@ from braze.pipeline import Compiled
 class Session:
     def __init__(self, profiles: bool) -> None:
         self._graphs: list[Compiled] = []
+        self._captured: list[GraphReport] = []  # by Dynamo; each gives one or more of `_graphs`
         self._samples: Samples | None = {} if profiles else None
         self._compiling = self._running = 0.0  # seconds
 
@@ -37,18 +38,24 @@ class Session:
         if options.check and self._samples is not None:
             raise OptionError("explain cannot both profile and check; turn one of them off")
         start = time.perf_counter()
-        results = call_compiled_once(fn, args, kwargs, self._backend, options)
+        with breaks.collected() as found:
+            results = call_compiled_once(fn, args, kwargs, self._backend, options)
         outside = time.perf_counter() - start - self._compiling - self._running
         if self._samples is not None:
             _differentiate(results)
         report = Report.of(self._graphs, self._samples)
         tracing = self._compiling - sum(report.timings.values())
-        return replace(report, timings={"dynamo": outside, "trace": tracing, **report.timings})
+        timings = {"dynamo": outside, "trace": tracing, **report.timings}
+        graphs = tuple(self._captured)
+        return replace(report, graphs=graphs, breaks=tuple(found), options=options, timings=timings)
 
     def _backend(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Any:
-        start = time.perf_counter()
-        compiled = Backend(observer=self._observe)(module, inputs, options=options)
+        start, earlier = time.perf_counter(), len(self._graphs)
+        backend = Rehearsal(observer=self._observe)
+        compiled = backend(module, inputs, options=options)
         self._compiling += time.perf_counter() - start
+        phases = tuple(graph.phase.value for graph in self._graphs[earlier:])
+        self._captured.append(GraphReport(phases, backend.cached, backend.uncacheable))
 
         def call(*args: Any) -> Any:
             start = time.perf_counter()
