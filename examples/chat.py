@@ -46,9 +46,7 @@ class NextToken(torch.nn.Module):
         return cache
 
     def forward(self, ids):
-        cache = (
-            self.empty_cache()
-        )  # only its structure is used, so the package has no zeros to fill
+        cache = self.empty_cache()  # for its structure; its tensors are replaced
         for layer, holder in zip(cache.layers, self.layers, strict=True):
             for field in self.FIELDS:
                 setattr(layer, field, getattr(holder, field))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import randn
 from packaging_models import Recurrent, export
-from standalone_projects import assert_printed, build, labelled_lines
+from standalone_projects import assert_printed, build, labelled_lines, run
 from torch.export import Dim
 
 import braze
@@ -96,3 +96,31 @@ def test_a_complex_scalar_is_refused_with_the_users_line(tmp_path):
     program = export(lambda x: torch.fft.fft(x) * 1j, randn(8))
     with pytest.raises(Unstorable, match=r"(?s)aten.mul.*a complex number"):
         braze.package(program, tmp_path / "model", **PORTABLE)
+
+
+BOTH = """
+cmake_minimum_required(VERSION 3.18)
+project(both C)
+add_subdirectory(one)
+add_subdirectory(two)
+add_executable(both both.c one.c two.c)
+target_link_libraries(both one two)
+"""
+BOTH_EXAMPLES = """
+int one(int, char **), two(int, char **);
+int main(void) { return one(0, 0) || two(0, 0); }
+"""
+
+
+@pytest.mark.slow
+def test_two_models_with_scalars_link_into_one_program_in_c(tmp_path):
+    for name, low in (("one", -1), ("two", -3)):
+        program = export(lambda x, low=low: torch.histc(x, bins=4, min=low, max=1), randn(5))
+        braze.package(program, tmp_path / name, **PORTABLE)
+        example = (tmp_path / name / f"{name}_example.c").read_text()
+        (tmp_path / f"{name}.c").write_text(example.replace("int main(", f"int {name}("))
+    (tmp_path / "both.c").write_text(BOTH_EXAMPLES)
+    (tmp_path / "CMakeLists.txt").write_text(BOTH)
+    build(tmp_path)
+    printed = run(tmp_path / "build/both").stdout.splitlines()
+    assert printed == ["output 0, sizes 4: 0 0 5 0", "output 0, sizes 4: 0 0 0 5"]
