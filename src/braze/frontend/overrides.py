@@ -18,9 +18,10 @@ from braze.errors import BrazeError
 from braze.fingerprints import fingerprint
 from braze.frontend import nodes, private
 
-_KERNEL = re.compile(r"^(\w+)(?:\[alias\])?: registered at (.+?):\d+ ::", re.MULTILINE)
+_KERNEL = re.compile(r"\n(\w++)(?:\[alias\])?: registered at ([^:]*+.*?):\d+ ::")
 _TORCHS_CPP = re.compile(r"aten/src/ATen/|torch/csrc/")
 _REGISTRAR = nodes.TORCH_FOLDER + "library.py"  # which makes libraries on behalf of its callers
+_REAL_TORCH_FOLDER = os.path.realpath(nodes.TORCH_FOLDER) + os.sep
 _TRUSTED = (nodes.TORCH_FOLDER, os.path.dirname(__file__) + os.sep)
 _BUILTIN = ("aten", "prims")
 # The keys of devices that braze does not compile for, where a plug-in's kernels belong.
@@ -154,7 +155,7 @@ def _registered_from_python(entries: frozenset[str]) -> set[str]:
 @functools.cache
 def _extension(path: str) -> str:
     """The fingerprint of a library that links to torch's and is no part of it, and else nothing."""
-    if path.startswith(os.path.realpath(nodes.TORCH_FOLDER) + os.sep):
+    if path.startswith(_REAL_TORCH_FOLDER):
         return ""
     try:  # a symbol is sought in a library's dependencies too
         links_to_torch = hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), "aoti_torch_abi_version")
