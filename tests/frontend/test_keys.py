@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from harness import randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from braze import Options, hardware, size_hints, warm
 from braze.choose import providers
@@ -237,14 +236,6 @@ def test_every_source_file_of_brazes_is_but_not_its_place(tmp_path):
     assert_all_differ(digests)
 
 
-@torch.library.custom_op("braze_keys::double", mutates_args=())
-def double(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
-
-
-double.register_fake(torch.empty_like)
-
-
 @torch.compiler.allow_in_graph
 def opaque(x):
     return x * 2
@@ -256,22 +247,12 @@ def impostor(x):
     return x * 2
 
 
-def policy():
-    return noop_context_fn()
-
-
-def with_policy(x):
-    return checkpoint(torch.sin, x, use_reentrant=False, context_fn=policy)
-
-
 @pytest.mark.parametrize(
     ("fn", "x"),
     [
-        (double, randn(3)),
         (lambda x: opaque(x), randn(3)),
         (lambda x: impostor(x), randn(3)),
         (lambda x: x * 2, TwoTensor(randn(3), randn(3))),
-        (with_policy, randn(3)),
     ],
 )
 def test_code_that_can_change_under_its_name_has_no_key(fn, x):

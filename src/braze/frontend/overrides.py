@@ -34,10 +34,14 @@ class Override(NamedTuple):
     file: str
 
 
+def kernels(op: str) -> list[tuple[str, str]]:
+    """The key and the file of each kernel in force for the op of this qualified name."""
+    return _KERNEL.findall(torch._C._dispatch_dump(op))
+
+
 def of(op: str) -> list[Override]:
-    """The kernels in force for the op of this qualified name that do not come with torch."""
-    kernels = _KERNEL.findall(torch._C._dispatch_dump(op))
-    return [Override(op, key, file) for key, file in kernels if _is_foreign(file, key)]
+    """Those of the op's `kernels` that do not come with torch."""
+    return [Override(op, key, file) for key, file in kernels(op) if _is_foreign(file, key)]
 
 
 def on_device(target: Any, device_type: str) -> Override | None:

@@ -22,7 +22,7 @@ from torch.fx import GraphModule, Node
 
 from braze.errors import Unstorable
 from braze.frontend import nodes, overrides, settings
-from braze.frontend.caching import patches
+from braze.frontend.caching import custom_ops, patches
 from braze.frontend.inputs import held, real_and_fake
 from braze.frontend.tensors import storage_address
 
@@ -46,6 +46,7 @@ _DIAGNOSTIC = {  # the keys of a `meta` that only messages use, or that follow f
     *("example_value", "unbacked_bindings", "mutation_region_id", "seq_nr"),
     *("dynamo_flat_name_to_original_fqn", "dynamo_compile_id", "backend_id"),
 }
+_POLICY = "_checkpoint_context_fn"  # the key in the `meta` of a checkpoint's subgraph
 _SWITCHES = (  # of `torch._C`, beyond the state that Dynamo guards on
     *("is_inference_mode_enabled", "_get_deterministic_fill_uninitialized_memory"),
     *("_get_flash_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_math_sdp_enabled"),
@@ -58,16 +59,18 @@ _SWITCHES = (  # of `torch._C`, beyond the state that Dynamo guards on
 def describe(module: GraphModule, inputs: Sequence[Any]) -> list[object]:
     """Raises `Unstorable` if there is no such description."""
     graph = [*_surroundings(), *_inputs(module, inputs), *_symbols(), *_lines(module, held(module))]
-    return [*graph, *torch_itself(module)]
+    rules = _rules(module)
+    return [*graph, rules, *torch_itself(module, custom_ops.MODULES if rules else ())]
 
 
-def torch_itself(module: GraphModule | None = None) -> list[object]:
+def torch_itself(module: GraphModule | None = None, more: Iterable[str] = ()) -> list[object]:
     """Raises `Unstorable` if code from outside has taken the place of torch's own.
 
     Kernels that were registered from C++ are slow to find. So the description holds only which
     extensions are loaded, and `check_extensions` must pass before anything is stored under it.
+    `more` are prefixes of further modules that this graph's trace depends on.
     """
-    if places := patches.foreign():
+    if places := patches.foreign(more):
         raise Unstorable(f"{places[0]} comes from outside torch")
     calls = (n for n in (nodes.within(module) if module else ()) if n.op.startswith("call"))
     _refuse(overrides.likely({nodes.op_name(node.target) for node in calls}))
@@ -158,6 +161,22 @@ def _symbols() -> Iterator[object]:
     yield sorted((s.name, s.is_positive, s.is_nonnegative, s.is_integer) for s in env.var_to_range)
 
 
+def _rules(module: GraphModule) -> str | None:
+    """Of its custom ops, its collectives and its checkpoints' policies, if it has any."""
+    ops = list(dict.fromkeys(n.target for n in nodes.within(module) if custom_ops.is_one(n.target)))
+    policies = [inner.meta.get(_POLICY) for inner in nodes.graph_modules(module)]
+    if not ops and not any(policies):
+        return None
+    from braze.frontend.caching import functions  # which most starts do without
+
+    for node in nodes.within(module) if ops else ():
+        if custom_ops.is_one(node.target) or isinstance(node.target, HigherOrderOperator):
+            examples = (x.meta.get("example_value") for x in node.all_input_nodes)
+            if any(getattr(x, "constant", None) is not None for x in examples):
+                raise Unstorable(f"tracing may run the kernel of {node.target} on a constant")
+    return functions.describe((ops, policies))
+
+
 def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
     """`inputs` names the attributes that count as such."""
     positions: dict[Node, str] = {}
@@ -176,7 +195,7 @@ def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
 
 def _target(module: GraphModule, node: Node, inputs: Container[str]) -> str:
     if node.op == "call_function":
-        return _name(node.target)
+        return str(node.target) if custom_ops.is_one(node.target) else _name(node.target)
     if node.op == "call_method" and hasattr(Tensor, str(node.target)):
         return _name(getattr(Tensor, str(node.target)))
     if node.op == "get_attr":
@@ -187,7 +206,7 @@ def _target(module: GraphModule, node: Node, inputs: Container[str]) -> str:
 
 
 def _meta(meta: Mapping[str, Any], positions: Mapping[Node, str]) -> str:
-    kept = {key: item for key, item in meta.items() if key not in _DIAGNOSTIC}
+    kept = {key: item for key, item in meta.items() if key not in _DIAGNOSTIC and key != _POLICY}
     return _spelled(kept, positions) if kept else ""
 
 

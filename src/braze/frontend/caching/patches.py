@@ -82,9 +82,10 @@ def _found(find: Callable[..., Iterable[str]], *args: Hashable) -> list[str]:
     return search.found
 
 
-def foreign() -> list[str]:
-    """The places that hold code from outside torch."""
-    modules = (*_OPERATORS, *(name for name in list(sys.modules) if name.startswith(_TRACING)))
+def foreign(more: Iterable[str] = ()) -> list[str]:
+    """The places that hold code from outside torch. `more` are prefixes of further modules."""
+    prefixes = (*_TRACING, *more)
+    modules = (*_OPERATORS, *(name for name in list(sys.modules) if name.startswith(prefixes)))
     loaded = filter(sys.modules.get, ("torch._C", *modules))
     in_modules = [place for name in loaded for place in _found(_in_module, name)]
     return [*in_modules, *_found(_in_registries), *_found(_in_ops)]
