@@ -23,7 +23,8 @@ def print_class(module: GraphModule, name: str = "Graph") -> Iterator[str]:
 
 
 def comment(text: str) -> str:
-    return "# " + "".join(c if c.isprintable() else " " for c in text)
+    plain = text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+    return f"# {plain}"
 
 
 def statement(node: Node) -> str:

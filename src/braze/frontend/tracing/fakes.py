@@ -18,9 +18,10 @@ from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
 )
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+from torch.types import py_sym_types
 
 from braze.frontend import hints, private
-from braze.frontend.nodes import is_ragged, leaves
+from braze.frontend.nodes import is_ragged
 
 ConstantSource = private.find("torch._dynamo.source.ConstantSource")
 FakeTensorMode = private.find("torch._subclasses.FakeTensorMode")
@@ -94,9 +95,11 @@ def resumed(graph: Graph) -> Iterator[None]:
 
 
 def has_sizes_from_data(graph: Graph) -> bool:
-    examples = leaves([node.meta.get("val") for node in graph.nodes])
-    symbolic = (x for x in examples if isinstance(x, (torch.Tensor, *torch.types.py_sym_types)))
-    return any(map(free_unbacked_symbols, symbolic))
+    """Such a size is an input's, or else a node binds it."""
+    examples = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    numbers = (n for x in examples for n in _all_numbers(x) if isinstance(n, py_sym_types))
+    binds = any(node.meta.get("unbacked_bindings") for node in graph.nodes)
+    return binds or any(map(free_unbacked_symbols, numbers))
 
 
 def spelled(number: Any) -> str:
