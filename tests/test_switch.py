@@ -54,10 +54,10 @@ def test_what_would_go_to_inductor_goes_to_braze_once(compiles, way):
 
 @pytest.mark.slow  # torch imports all of Inductor for it
 def test_a_function_that_was_wrapped_earlier_goes_to_braze(compiles):
-    compiled = torch.compile(wave)
+    compiled = torch.compile(wave, mode="max-autotune-no-cudagraphs")
     with braze.enable():
         check(compiled)
-    assert len(compiles) == 1
+    assert compiles == [braze.Options(autotune=True, cuda_graphs=False)]
 
 
 def test_a_function_that_was_wrapped_within_the_block_stays_with_braze(compiles):

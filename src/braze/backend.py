@@ -63,6 +63,7 @@ class Backend:
             return functools.partial(uncompiled, module, OVERLAP)
         if ahead.is_precompile(module):
             with _unless_unstorable():
+                warm.check_precompilable(module)
                 check = functools.partial(_check_precompiled, warm.stamp(chosen))
                 ahead.offer_to_precompile(module, warm.restorer(traced, module), check)
         return checked(traced, module)

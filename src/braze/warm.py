@@ -24,8 +24,8 @@ from braze import dumps, hardware
 from braze.build import cache
 from braze.choose import providers
 from braze.errors import Unreadable, Unstorable
-from braze.frontend import hints, weights
-from braze.frontend.caching import guards, keys
+from braze.frontend import hints, nodes, weights
+from braze.frontend.caching import custom_ops, guards, keys
 from braze.frontend.caching.ahead import Restore
 from braze.frontend.inputs import held
 from braze.frontend.tracing.traced import Traced
@@ -164,6 +164,15 @@ def restorer(traced: Traced, module: GraphModule) -> Restore:
         raise Unstorable("it holds tensors of this process, such as an optimizer's state")
     needs = {device: _instructions(device) for device in keys.devices(module)}
     return functools.partial(_restore, SOURCE, needs, _pickled(traced))
+
+
+def check_precompilable(module: GraphModule) -> None:
+    """Dynamo's guards do not cover a custom op's rule for autograd."""
+    calls = (node for node in nodes.within(module) if custom_ops.is_one(node.target))
+    for node in calls:
+        results = nodes.leaves(node.meta.get("example_value"))
+        if any(getattr(x, "requires_grad", False) for x in results):
+            raise Unstorable(f"the rule for the gradient of {node.target} could change")
 
 
 def _restore(

@@ -24,6 +24,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from braze import warm
 from braze.backend import braze
 from braze.errors import Unstorable
 from braze.frontend.caching import functions
@@ -336,3 +337,26 @@ def test_another_process_hits_unless_a_global_differs(tmp_path):
         return HIT in subprocess.check_output(command, env=variables, text=True)
 
     assert [is_warm(factor) for factor in "223"] == [False, True, False]
+
+
+def test_data_that_is_attached_to_an_op_or_to_all_tensors_is_described(monkeypatch):
+    def rule(ctx, grad):
+        return grad * grad.scales[0] * torch.ops.aten.sin.default.scale
+
+    def described(ops, tensors):
+        monkeypatch.setattr(aten.sin.default, "scale", ops, raising=False)
+        monkeypatch.setattr(Tensor, "scales", (tensors,), raising=False)
+        return functions.describe(rule)
+
+    assert len({described(1, 1), described(2, 1), described(1, 2)}) == 3
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_training_through_a_custom_op_is_not_precompiled(grad):
+    def backend(module, inputs):
+        with pytest.raises(Unstorable, match="gradient") if grad else contextlib.nullcontext():
+            warm.check_precompilable(module)
+        return module
+
+    op = define()
+    torch.compile(lambda x: op(x), backend=backend, fullgraph=True)(randn(4, grad=grad))

@@ -227,3 +227,21 @@ def test_a_softmax_along_a_size_from_data_may_be_empty(cpu):
 
     x, keep = randn(40, 8, grad=True), torch.arange(40) < 9
     cpu.matches_eager(fn, x, keep, then=[(x, keep & False)], fallbacks=None, **SUMS)
+
+
+def test_an_input_whose_storage_is_read_is_not_copied(cpu):
+    def fn(x, table):
+        return x * (table.as_strided((40, 40), (0, 1), 5) + 1)
+
+    cpu.matches_eager(fn, randn(40, 40, grad=True), randn(200)[3:100], fallbacks=None)
+
+
+def test_an_input_may_change_before_the_backward_beside_an_effect(cpu):
+    def fn(x, scale):
+        torch.ops.aten._print("")
+        return x * (scale + 1)
+
+    x, scale = randn(40, 64, grad=True), randn(40, 64)
+    loss, want = cpu.compile(fn)(x, scale).sum(), scale + 1
+    scale.mul_(2)
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], want)

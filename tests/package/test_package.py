@@ -441,3 +441,16 @@ def test_only_an_exported_program_with_data_is_taken(tmp_path):
     program.state_dict["bias"] = nn.Parameter(torch.empty(2, device="meta"))
     with pytest.raises(Unstorable, match="bias has no data"):
         braze.package(program, tmp_path / "model")
+
+
+def test_masked_attention_may_have_no_keys(tmp_path):
+    def inputs(keys):
+        return randn(1, 2, 5, 16), randn(1, 2, keys, 16), torch.ones(5, keys).bool()
+
+    model = Function(lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask))
+    keys = Dim("keys", min=0)
+    program = torch.export.export(
+        model, inputs(300), dynamic_shapes=((None, {2: keys}, {1: keys}),)
+    )
+    package = braze.load(braze.package(program, tmp_path / "model.braze"))
+    assert torch.equal(package(*inputs(0)), torch.zeros(1, 2, 5, 16))

@@ -322,7 +322,7 @@ def test_python_splits_a_graph_and_runs_every_time(gpu, log):
     close(results[-1], fn(x, w).tolist())
     (split,) = gpu.report().splits
     assert (gpu.report().partitions, split.reason) == (2, UNDECLARED)
-    for text in (log.getvalue(), str(gpu.report())):
+    for text in (log.getvalue(), gpu.report().details()):
         assert "return chain(noted(chain(x, w)), w)" in text
         assert f"because {UNDECLARED}" in text
 

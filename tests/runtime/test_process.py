@@ -113,3 +113,21 @@ def test_conda_forges_python_runs_cpu_kernels(tmp_path):
     packages = [path for path in sys.path if path.endswith(("site-packages", "src"))]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(packages)}
     subprocess.run([tmp_path / "bin" / "python", "-c", program], env=variables, check=True)
+
+
+def test_a_kernel_reads_nothing_past_the_end_of_a_tensor():
+    succeeds("""
+        import ctypes, mmap, torch
+
+        page, libc = mmap.PAGESIZE, ctypes.CDLL(None)
+        memory = mmap.mmap(-1, 2 * page)
+        end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + page
+        assert libc.mprotect(ctypes.c_void_p(end), page, 0) == 0
+        last = torch.frombuffer(memory, dtype=torch.float32, count=64, offset=page - 256).normal_()
+
+        def fn(x, y):
+            return x * y[:, None], y.repeat_interleave(2), y[1::2] * 2, y.flip(0)
+
+        x = torch.randn(64, 64)
+        torch.testing.assert_close(torch.compile(fn, backend="braze")(x, last), fn(x, last))
+    """)

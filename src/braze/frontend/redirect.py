@@ -36,9 +36,19 @@ def from_inductor(
     def by_name(module: Any, inputs: Any, config_patches: Any = None) -> Any:
         return backend(module, inputs, options=merged(config_patches))
 
-    def by_earlier_wrapper(wrapper: Any, module: Any, inputs: Any) -> Any:
-        """For a `torch.compile` that came before, such as a decorator in an imported library."""
-        return by_name(module, inputs, wrapper.config)
+    original = _InductorWrapper.__call__
+
+    def by_earlier_wrapper(wrapper: Any, module: Any, inputs: Any, **settings: Any) -> Any:
+        """For a `torch.compile` that came before, such as a decorator in an imported library.
+
+        It has spelled its mode out, and left out that CUDA graphs are off by Inductor's default.
+        """
+        if type(wrapper) is not _InductorWrapper:  # AOTInductor's
+            return original(wrapper, module, inputs, **settings)
+        graphs = {"triton.cudagraphs": False} if wrapper.config.get("max_autotune") else {}
+        return by_name(
+            module, inputs, graphs | wrapper.config | (settings.get("config_patches") or {})
+        )
 
     private.require(_InductorWrapper, "compiler_name")
     _registry.lookup_backend("inductor")  # which registers it

@@ -133,7 +133,7 @@ def _reached(
         for attribute in attributes:
             if attribute.startswith("_") or attribute in _MAKE_CONSTANTS:
                 _refuse(user, f"the attribute {attribute}")
-            if type(added := vars(torch.Tensor).get(attribute)) in _SPELLED:
+            if not hasattr(added := vars(torch.Tensor).get(attribute), "__get__"):  # plain data
                 yield added
 
 
@@ -154,7 +154,8 @@ def _accesses(code: types.CodeType) -> list[list[Any]]:
 def _is_namespace(item: object) -> bool:
     """Only the attributes that code names count. It is refused if it passes the whole around."""
     is_enum = isinstance(item, enum.EnumType) and _is_torchs(item)
-    return is_enum or isinstance(item, types.ModuleType | torch._ops.OpOverloadPacket)
+    ops = torch._ops.OpOverloadPacket | torch._ops.OpOverload
+    return is_enum or isinstance(item, types.ModuleType | ops)
 
 
 def _fixed_name(item: Any) -> str | None:

@@ -17,19 +17,29 @@ _WRITTEN = "braze_written_in_backward"
 MAY_CHANGE = "braze_may_change"  # a key of an input's `meta`
 
 
-def mark_changeable(
-    joint: Graph, gradients: Sequence[Node | None], rereading: Iterable[Node]
-) -> None:
+def mark_changeable(joint: Graph, rereading: Iterable[Node]) -> None:
     """The caller may update an input before the backward pass, unless eager's nodes reread it.
 
     That is done to labels and to buffers such as a running mean. An input that needs a gradient
-    is left to autograd's check, since a copy would cost a pass over an activation.
+    is left to autograd's check, since a copy would cost a pass over an activation. So is one whose
+    storage is read, which a copy would not have.
     """
-    roots = storage.Roots()
-    reread = {roots[x] for node in rereading for x in node.all_input_nodes}
-    for node, gradient in zip(joint.find_nodes(op="placeholder"), gradients, strict=False):
-        is_constant = gradient is None and isinstance(node.meta.get("val"), Tensor)
-        node.meta[MAY_CHANGE] = is_constant and node not in reread
+    roots, output = storage.Roots(), joint.output_node()
+    strided = (node for node in joint.nodes if "as_strided" in str(node.target))
+    reread = {roots[x] for node in (*rereading, *strided) for x in node.all_input_nodes}
+    results = zip(nodes.leaves(output.args[0]), output.meta.get("desc", ()), strict=False)
+    trained = {getattr(_whole(what), "grad_of", None) for x, what in results if x is not None}
+    for node in joint.find_nodes(op="placeholder"):
+        is_tensor = isinstance(node.meta.get("val"), Tensor) and "desc" in node.meta
+        if is_tensor and node not in reread:
+            node.meta[MAY_CHANGE] = _whole(node.meta["desc"]) not in trained
+
+
+def _whole(description: Any) -> Any:
+    """AOTAutograd describes each part of a tensor subclass by the whole, as its `base`."""
+    while hasattr(description, "base"):
+        description = description.base
+    return description
 
 
 def mark_written_in_backward(forward: Graph, backward: Graph) -> None:
@@ -54,7 +64,8 @@ def save_old_inputs(forward: Graph, metadata: Any) -> None:
         return
     inputs = forward.find_nodes(op="placeholder")[len(metadata.tokens) :]
     pairs = zip(inputs, metadata.input_info, strict=False)
-    changing = (x for x, info in pairs if info.mutates_data or x.meta.get(MAY_CHANGE))
+    changing = [x for x, info in pairs if info.mutates_data]
+    changing += (x for x in inputs if x.meta.get(MAY_CHANGE))
     mutated = {x for x in changing if not x.meta.get(_WRITTEN)}
     output = forward.output_node()
     outputs, roots = nodes.leaves(output.args[0]), storage.Roots()

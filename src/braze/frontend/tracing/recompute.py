@@ -60,8 +60,7 @@ class _Cut:
         late = _after_tangents(joint)
         passes = _passes(joint, outputs, late)
         checkpointed = filter(checkpoints.must_recompute, passes.forward)
-        gradients = nodes.leaves(joint.output_node().args[0])[outputs:]
-        mark_changeable(joint, gradients, (*passes.backward, *checkpointed))
+        mark_changeable(joint, (*passes.backward, *checkpointed))
         self.forward, self._mutated = set(passes.forward), storage.mutated_inputs(joint)
         self._forecast = forecast = Forecast(passes, lowered)
         late.update(filter(checkpoints.must_recompute, passes.forward))

@@ -122,7 +122,10 @@ def band_of(b: Builder, seen: View) -> Band:
         return b.fold(monoid, rows, [keys], term)
 
     first, last = end(MIN, 0, keys), end(MAX, 1, 0)
-    return lambda row: (ex.cast(first.at(row), I64), ex.cast(last.at(row), I64))
+    return lambda row: (  # with no keys, the folds give their identities
+        apply("min", ex.cast(first.at(row), I64), ex.index(keys)),
+        apply("max", ex.cast(last.at(row), I64), 0),
+    )
 
 
 def chain(

@@ -77,7 +77,7 @@ def _failure(message: str) -> str:
 
 def _dispatch(call: Invoke, cells: Sequence[int]) -> str:
     op = _EAGERS_OPS.get(str(call.target), call.target)
-    if not nodes.is_overload(op) or nodes.is_written_in_python(op):
+    if not nodes.is_overload(op) or op.namespace == "prims" or nodes.is_written_in_python(op):
         raise Unstorable(f"{nodes.op_name(op)} is written in Python, {_NO_PYTHON}", call.where)
     if nodes.is_builtin(op) and any(x.file.endswith(".py") for x in overrides.of(op.name())):
         raise Unstorable(f"{op} is overridden in Python, {_NO_PYTHON}", call.where)

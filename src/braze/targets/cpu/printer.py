@@ -306,7 +306,7 @@ class _Printer:
                 f"load_{form}({address})" if mask is None else f"load_{form}_if({address}, {mask})"
             )
         steps = self._v.pattern(offset) if self._v.lane in axes_of(offset) else [0]
-        if steps and mask is None and (found := self._shuffled(node, steps, k)):
+        if steps and any(steps) and mask is None and (found := self._shuffled(node, steps, k)):
             return f"widen_{form}({found})"
         if steps is None or any(steps):
             fill, wanted, lane = "GATHER", f"({mask})[lane]", "lane"
