@@ -211,21 +211,6 @@ def test_a_norm_that_others_need_or_of_many_rows_is_a_kernel(gpu):
     assert launches(gpu, VECTOR, keeps, randn(1, 32), *rest, **CLOSE) == 2
 
 
-def test_a_program_reads_as_many_bytes_of_narrow_weights_for_its_norm(gpu):
-    def project(x, gain, w):
-        return F.linear(rms(x, gain), w.to(x.dtype))
-
-    def rows(w):
-        args = gpu.copies((randn(1, 32), randn(32), w))
-        got = gpu.compile(project, graphs := [], options=forced(VECTOR))(*args)
-        torch.testing.assert_close(got, project(*args), **CLOSE)
-        (launch,) = graphs[0].plan.steps
-        return launch.kernel.template.n
-
-    weights = torch.randint(-3, 4, (20, 32))
-    assert rows(weights.to(torch.int8)) == 2 * rows(weights.to(BF16))
-
-
 def test_a_norm_is_found_before_its_operand_changes(gpu):
     def update(x, gain, w):
         x += F.linear(rms(x, gain), w)

@@ -21,8 +21,8 @@ from braze.ir.walk import Rewriter, cost
 from braze.sizes import Axis, Leaf, Size
 
 MOST_SUMS = 2  # that a program finds for each of its points
-NORMED_BYTES = 8  # of the matrix for each term, that a program multiplies by the norm it has found
-NORMED_PER_WARP = 512  # terms of each of its rows
+NORMED_ROWS = 4  # of the matrix, that a program multiplies by the norm that it has found
+NORMED_PER_WARP = 512  # terms of each of those rows
 LONGEST_NORM = 8192  # terms, which stay in registers
 NORM_LOADS = 4  # vectors that a norm may read, since every program reads them
 NORM_INSTRUCTIONS = 24  # and what it may compute for each term
@@ -115,9 +115,7 @@ def with_norm(norm: Kernel, product: Kernel) -> Kernel | str:
     element = ex.rounded(Rewriter({j: k})(store.body), store.out.dtype)
     rewrite = Rewriter(known={vector: element})
     terms = max(sizes.power_of_two(sizes.hint(k.extent)), SMALLEST_MATRIX_TILE)
-    matrices = (node for node in product.loads if {k, product.roles.n} <= node.axes)
-    rows = NORMED_BYTES // min([2, *(node.value.dtype.itemsize for node in matrices)])
-    tile = Template(1, rows, terms, warps=max(terms // NORMED_PER_WARP, 1), stages=1)
+    tile = Template(1, NORMED_ROWS, terms, warps=max(terms // NORMED_PER_WARP, 1), stages=1)
     return replace(
         product, stores=tuple(s.rewritten(rewrite) for s in product.stores), template=tile
     )
