@@ -285,3 +285,9 @@ def test_a_pointwise_convolution_ignores_the_precision_of_products(cpu, mkldnn):
     mkldnn.matmul.fp32_precision = "bf16"
     cpu.matches_eager(F.conv2d, randn(2, 8, 4, 4), randn(8, 8, 1, 1), options=options)
     assert [problem.op for problem in posed] == ["convolution"]
+
+
+def test_a_product_of_integers_may_have_no_terms(cpu, capfd):
+    shapes = (5,), (3, 0), (0, 5)
+    cpu.matches_eager(torch.addmm, *(torch.ones(shape, dtype=torch.uint8) for shape in shapes))
+    assert "can't be cast" not in capfd.readouterr().err  # which a failed call of the shim prints

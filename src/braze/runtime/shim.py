@@ -105,6 +105,9 @@ def arguments(
 
     for slot in given:
         add(Argument.TENSOR, slot)
+    # With no terms, a product only scales its addend, and integers refuse a double for that.
+    tensors = (x for x in native.arguments if isinstance(x, Window))
+    scales_integers = any(0 in x.shape and not x.value.dtype.is_floating_point for x in tensors)
     count = len(native.arguments) - len(given)
     for type, x in zip(nodes.argument_types(native.op)[:count], native.arguments, strict=False):
         optional = type.startswith("Optional[")
@@ -112,7 +115,7 @@ def arguments(
         real = type in ("float", "number")
         if real and (isinstance(x, complex) or (isinstance(x, Number) and x.kind is not float)):
             return None
-        if type == "number" and isinstance(x, int) and x != float(x):
+        if type == "number" and isinstance(x, int) and (x != float(x) or scales_integers):
             return None  # the shim takes scalars as doubles
         if x is None and optional:
             add(Argument.INTEGER, out.size(0))
