@@ -24,6 +24,7 @@ from benchmarks.calls import ENGINES, Call
 from benchmarks.field import WORKLOADS
 from benchmarks.workloads import GPU_ONLY
 from braze import Options, hardware
+from braze.backward import Backward
 from braze.debug import repro
 from braze.debug.case import Case
 from braze.frontend import checkpoints, nodes
@@ -55,12 +56,21 @@ class UnbuiltC(CpuTarget):
 
 def trace(name, device):
     """The text of each ATen graph of one call. They run in ATen, so no kernel is built."""
-    texts = []
+    texts = {}
+
+    def interpreted(graph, phase):
+        text = repro.script(graph, phase, Options(), {})
+
+        def run(inputs):
+            texts[graph] = re.sub(r"(?<=# File: )\S*/", "", text)  # the folders are this machine's
+            return torch.fx.Interpreter(graph).run(*inputs)
+
+        return SimpleNamespace(run=run)
 
     def keep(graph, phase):
-        text = repro.script(graph, phase, Options(), {})
-        texts.append(re.sub(r"(?<=# File: )\S*/", "", text))  # the folders are this machine's
-        return SimpleNamespace(run=lambda inputs: torch.fx.Interpreter(graph).run(*inputs))
+        compiler = functools.partial(interpreted, phase=phase)
+        is_backward = phase is Phase.BACKWARD  # which does without the tangents of unused results
+        return Backward.of(graph, Options(), compiler) if is_backward else compiler(graph)
 
     def backend(module, inputs):
         try:
@@ -73,7 +83,7 @@ def trace(name, device):
     call.use("tracing")
     with call.grad_mode():
         call()
-    return texts
+    return list(texts.values())
 
 
 def describe(text, sources):
