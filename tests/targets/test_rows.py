@@ -47,6 +47,24 @@ def test_distances_from_another_mean_keep_an_infinity(engine):
     engine.matches_eager(lambda x, y: (x - y.mean()).square().sum(), x, randn(LONG))
 
 
+@pytest.mark.parametrize(
+    "point", [lambda x: x.isinf().float().mean(1, True), lambda x: x.amax(1, True)]
+)
+@pytest.mark.parametrize("extreme", [(math.inf, -math.inf), (math.nan, math.inf), (-math.inf, 0)])
+def test_distances_from_any_point_outlast_a_mean_that_is_not_finite(engine, point, extreme):
+    x = randn(2, LONG)
+    x[0, 5:7], x[1] = torch.tensor(extreme), torch.finfo(x.dtype).min
+    engine.matches_eager(lambda x: (x - point(x)).square().sum(1), x)
+
+
+def test_a_clamped_mean_may_have_been_undefined(engine):
+    x = randn(6, LONG)
+    x[0, 5:7] = torch.tensor([math.inf, -math.inf])
+    engine.matches_eager(
+        lambda x: (x - x.mean(1, True).nan_to_num()).square().sum(1), x, rtol=1e-5, atol=0
+    )
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_several_sweeps_may_need_one_scan(engine, dim):
     engine.matches_eager(lambda x: x.cumsum(dim).softmax(dim), randn(20, 2100) / 50)

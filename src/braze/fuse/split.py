@@ -15,8 +15,8 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, Fold, Reduce, Scan, Value
 from braze.ir.graph import Call
 from braze.ir.kernel import Kernel, Launch, Split, planned
-from braze.ir.moments import deviation, moved, undivided
-from braze.ir.ops import PRODUCT, SUM
+from braze.ir.moments import deviation, is_mean, moved, or_from_extremes, undivided
+from braze.ir.ops import MAX, MIN, PRODUCT, SUM
 from braze.ir.partials import from_partials
 from braze.ir.plan import Plan
 from braze.ir.store import Store
@@ -132,7 +132,10 @@ def divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
     partials: list[Store] = []
 
     count, exact = replace(kernel, split=split).terms, undivided(kernel)
-    centred = {pair[0] for n in kernel.nodes if kernel.passes[n] > 1 and (pair := deviation(n))}
+    later = (n for n in kernel.nodes if isinstance(n, Reduce) and kernel.passes[n] > 1)
+    pairs = [(*pair, n.over) for n in later if (pair := deviation(n))]
+    centred = {x for x, _, _ in pairs}
+    off_centre = {x for x, r, over in pairs if not is_mean(r, Reduce(SUM, over, x))}
 
     @functools.cache
     def stored(node: Expr) -> Expr:
@@ -148,9 +151,13 @@ def divided(kernel: Kernel, chunk: Size) -> tuple[Kernel, Kernel]:
             mean = Reduce(SUM, total.over, x) / n
             squares = Reduce(SUM, total.over, (x - mean) * (x - mean))
             drift = Reduce(SUM, total.over, x - mean)
-            return moved(stored(squares), n, stored(mean), r, stored(drift))
-        is_mean = total.monoid is SUM and total.arg in centred and total not in exact
-        return stored(total / n) * n if is_mean else stored(total)
+            share = moved(stored(squares), n, stored(mean), r, stored(drift))
+            if x not in off_centre:
+                return share
+            extremes = [stored(Reduce(monoid, total.over, x)) for monoid in (MIN, MAX)]
+            return or_from_extremes(share, stored(mean), extremes, r)
+        is_for_mean = total.monoid is SUM and total.arg in centred and total not in exact
+        return stored(total / n) * n if is_for_mean else stored(total)
 
     rewrite = from_partials(axis, part, term)
     finals = tuple(store.rewritten(rewrite) for store in late)

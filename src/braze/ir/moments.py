@@ -11,10 +11,12 @@ If `m` is the row's mean, `sum(x - m)` is only what rounding leaves, the *drift*
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from braze.ir.expr import Const, Expr, Reduce, apply, is_op, where
 from braze.ir.kernel import Kernel
 from braze.ir.ops import SUM
+from braze.ir.walk import walk
 
 
 def deviation(total: Expr) -> tuple[Expr, Expr] | None:
@@ -30,11 +32,31 @@ def deviation(total: Expr) -> tuple[Expr, Expr] | None:
     return (x, r) if r.axes.isdisjoint(total.over) else None
 
 
+def is_mean(r: Expr, total: Expr) -> bool:
+    """Whether `r` is plain arithmetic on `total`, and so is not finite unless that is."""
+    means = {total}
+    for node in walk([r]):
+        if is_op(node, "add", "mul", "div", "to_f32", "to_f64", "round_f16", "round_bf16"):
+            terms = node.operands[:1] if is_op(node, "div") else node.operands
+            if not means.isdisjoint(terms):
+                means.add(node)
+    return r in means
+
+
 def moved(squares: Expr, count: Expr, mean: Expr, r: Expr, drift: Expr | None = None) -> Expr:
     """The squared distances from `r`, given those from the mean."""
     gap, is_finite = mean - r, apply("abs", mean) < math.inf  # else one term decides the sum
     spread = count * gap if drift is None else count * gap + where(is_finite, drift, 0) * 2
     return where(is_finite, squares, 0) + gap * spread
+
+
+def or_from_extremes(squares: Expr, mean: Expr, extremes: Iterable[Expr], r: Expr) -> Expr:
+    """`squares`, unless the mean is not finite. Then the least and the greatest term decide.
+
+    One of those is not finite, or so large that its squared distance is either zero or infinite.
+    """
+    low, high = (x - r for x in extremes)
+    return where(apply("abs", mean) < math.inf, squares, low * low + high * high)
 
 
 def undivided(kernel: Kernel) -> set[Expr]:

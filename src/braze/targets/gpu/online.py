@@ -19,7 +19,7 @@ from collections.abc import Container
 from braze.ir import expr as ex
 from braze.ir.expr import Apply, Dot, Expr, Reduce, Scores, is_op
 from braze.ir.kernel import Kernel
-from braze.ir.moments import deviation, moved, undivided
+from braze.ir.moments import deviation, is_mean, moved, undivided
 from braze.ir.ops import MAX, SUM
 from braze.ir.tile import Drift, OnlineDot, OnlineSum
 from braze.ir.walk import walk
@@ -62,7 +62,7 @@ def _about_the_mean(
 ) -> Expr:
     """`total`, which is the sum of the distances `x - r` or of their squares."""
     online = OnlineSum(SUM, total.over, x)
-    if online.leader not in walk([r]):
+    if not is_mean(r, online.leader):
         return total
     if online.leader in exact:
         # Welford's sum suits a mean, but is not exact for whole numbers. So it is another node.
