@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from braze import dumps
 from braze.backward import Backward
 from braze.debug.repro import saving_repro
-from braze.frontend import hints, overrides, weights
+from braze.frontend import hints, overrides, settings, weights
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.tracing import autograd, recording
 from braze.frontend.tracing.traced import Traced
@@ -94,16 +94,17 @@ def compile_module(
 
     passes = UserPasses(*graph_passes(options))
     passes.before_tracing(module, is_inference=not autograd.trains(inputs))
-    try:
-        return recording.trace(module, inputs, compile_phase, passes)
-    except recording.NotPlain as reason:
-        log.debug("AOTAutograd traces this graph, since %s", reason)
-    return autograd.trace(
-        module,
-        inputs,
-        compile_phase,
-        RULES,
-        eager_random=options.eager_random,
-        storable=storable,
-        passes=passes,
-    )
+    with settings.keeping_unused_draws(options.eager_random):
+        try:
+            return recording.trace(module, inputs, compile_phase, passes)
+        except recording.NotPlain as reason:
+            log.debug("AOTAutograd traces this graph, since %s", reason)
+        return autograd.trace(
+            module,
+            inputs,
+            compile_phase,
+            RULES,
+            eager_random=options.eager_random,
+            storable=storable,
+            passes=passes,
+        )

@@ -77,6 +77,14 @@ def test_eager_random_replays_eagers_stream(native):
     torch.testing.assert_close(*seen)
 
 
+def test_a_frozen_block_may_draw(native):
+    def fn(x):
+        return checkpoint(F.dropout, x, use_reentrant=False)
+
+    (x,) = native.copies([torch.ones(1000)])
+    assert native.compile(fn)(x).unique().tolist() == [0, 2]
+
+
 def test_attention_without_dropout_stays_a_library_call(native):
     def fn(q):
         return checkpoint(

@@ -153,6 +153,23 @@ def test_eager_random_gives_eagers_stream(engine):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_eager_random_also_makes_the_draws_that_are_not_used(cpu, trains, dynamic):
+    def fn(x):
+        F.dropout(x, 0.5)
+        y = x * torch.rand_like(x)
+        torch.randn_like(y)
+        return y
+
+    x, seen = torch.ones(67, requires_grad=trains), []
+    for run in (fn, cpu.compile(fn, dynamic=dynamic, options={"eager_random": True})):
+        torch.manual_seed(3)
+        y = run(x)
+        seen.append((y, torch.autograd.grad(y.sum(), x) if trains else (), torch.rand(3)))
+    torch.testing.assert_close(*seen)
+
+
 def test_bad_parameters_raise(cpu):
     raises_like_eager(cpu, lambda p: p.bernoulli(), torch.tensor([0.5, 1.5]))
     raises_like_eager(cpu, lambda std: torch.normal(0.0, std), torch.tensor([0.5, -1.5]))

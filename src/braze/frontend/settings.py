@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,12 @@ def adopt(values: Sequence[object]) -> None:
     for setting, value in zip(_ALL, values, strict=True):
         if setting.get() != value:
             setting.set(*(value if isinstance(value, tuple) else [value]))
+
+
+def keeping_unused_draws(keeps: bool) -> AbstractContextManager[object]:
+    """FX drops a random op whose result is not used, unless this setting of Inductor's is on."""
+    config = sys.modules.get("torch._inductor.config")
+    return private.patched(config, {"fallback_random": True} if keeps and config else {})
 
 
 def inductor_names() -> Collection[str]:

@@ -12,7 +12,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from braze.frontend import overrides, private
+from braze.frontend import nodes, overrides, private
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.corrections import (
     autocast,
@@ -48,6 +48,8 @@ _SETTINGS = {
     "guess_tangent_strides_as_outputs": False,  # an output's may overlap, as `unfold`'s do
     "force_non_lazy_backward_lowering": True,  # so that the kernels of both graphs build at once
 }
+# That pass refuses a checkpoint with random ops, even in a graph that has nothing to recompute for.
+_WITHOUT_BACKWARD = {"remat_using_tags_for_fwd_loss_bwd_graph": False}
 _flatten_graph_inputs = private.find("torch._dynamo.utils.flatten_graph_inputs")
 
 
@@ -117,6 +119,7 @@ def trace(
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
     with (
         private.patched(config, _SETTINGS),
+        private.patched(config, {} if _differentiates(module) else _WITHOUT_BACKWARD),
         autocast.forward_only(module),
         carries.differentiated(module),  # after autocast, which looks for loops
         interpolation.as_in_eager(),
@@ -140,6 +143,14 @@ def trace(
 
 def trains(inputs: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
+def _differentiates(module: GraphModule) -> bool:
+    """Whether it holds a backward pass of its own, traced by Dynamo or marked by the user."""
+    return any(
+        node.target is torch.autograd.grad or "phase" in node.meta.get("custom", ())
+        for node in nodes.within(module)
+    )
 
 
 def _is_overridden(op: Any) -> bool:
