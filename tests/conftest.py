@@ -15,7 +15,11 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m slow` selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow_on_cpu") and not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.slow)
     if not config.getoption("slow"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if not torch.cuda.is_available():

@@ -110,7 +110,10 @@ def assert_no_fallbacks(graphs):
 
 
 @pytest.mark.parametrize("train", [False, True], ids=["inference", "training"])
-@pytest.mark.parametrize("architecture", [bert, gpt2, llama, resnet, vit])
+@pytest.mark.parametrize(
+    "architecture",
+    [gpt2, llama, resnet, *(pytest.param(x, marks=pytest.mark.slow_on_cpu) for x in (bert, vit))],
+)
 def test_a_model_matches_eager_with_no_fallbacks(native, architecture, train):
     model, fn = build(architecture, train, native.device)
     graphs = []
@@ -120,6 +123,7 @@ def test_a_model_matches_eager_with_no_fallbacks(native, architecture, train):
 
 
 @pytest.mark.parametrize(("architecture", "train"), [(gpt2, True), (vit, True), (resnet, False)])
+@pytest.mark.slow_on_cpu
 def test_a_model_matches_eager_under_autocast(native, architecture, train):
     model, fn = build(architecture, train, native.device)
     graphs = []
@@ -130,7 +134,11 @@ def test_a_model_matches_eager_under_autocast(native, architecture, train):
 
 @pytest.mark.parametrize(
     ("architecture", "train"),
-    [pytest.param(bert, False, marks=pytest.mark.slow), (gpt2, True), (resnet, False)],
+    [
+        pytest.param(bert, False, marks=pytest.mark.slow),
+        (gpt2, True),
+        pytest.param(resnet, False, marks=pytest.mark.slow_on_cpu),
+    ],
 )
 def test_varying_sizes_compile_no_more_graphs_than_dynamo_asks_for(native, architecture, train):
     model, fn = build(architecture, train, native.device)

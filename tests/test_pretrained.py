@@ -72,7 +72,10 @@ def widen(x):
     return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
-@pytest.mark.parametrize("pretrained", [bert, gpt2, t5, vit, resnet])
+@pytest.mark.parametrize(
+    "pretrained",
+    [bert, gpt2, vit, *(pytest.param(x, marks=pytest.mark.slow) for x in (t5, resnet))],
+)
 @torch.no_grad()
 def test_a_pretrained_model_is_as_accurate_as_in_eager(cpu, load, pretrained):
     model, inputs = pretrained(load)

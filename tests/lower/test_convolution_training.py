@@ -139,6 +139,7 @@ def test_batch_norm_trains_between_convolutions(engine):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("groups", "affine"), [(1, True), (3, True), (4, False), (12, True)])
+@pytest.mark.slow_on_cpu
 def test_a_group_norm_after_a_convolution_sweeps_whole_pixels(engine, groups, affine, dynamic):
     """The bias takes the channels far apart, so the variance between them is most of a group's."""
     w = torch.nn.Parameter(randn(12, 5, 3, 3).to(engine.device))

@@ -127,6 +127,7 @@ def sinks_and_window():
     ("lengths", "block", "dtype"),
     [((200, 192), 128, torch.float32), ((250, 250), (64, 32), torch.bfloat16)],
 )
+@pytest.mark.slow_on_cpu
 def test_a_gpu_keeps_the_scores_in_its_kernels_in_both_passes(gpu, lengths, block, dtype):
     call = qkv(2, 2, *lengths, shared_heads=1, shared_batch=1, dtype=dtype, grad=True)
     limits = CLOSE if dtype is torch.float32 else {"rtol": 2e-2, "atol": 6e-2}

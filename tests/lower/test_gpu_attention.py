@@ -154,6 +154,7 @@ def test_a_growing_cache_needs_one_compile(gpu):
 
 
 @pytest.mark.parametrize(("op", "hidden"), [("cudnn", -65504), ("efficient", -math.inf)])
+@pytest.mark.slow_on_cpu
 def test_a_long_mask_skips_tiles_in_both_passes(gpu, op, hidden):
     qkv = [heads(2, 2, n, 16, grad=True) for n in (300, 330, 330)]
     report = check(
@@ -184,6 +185,7 @@ def test_a_boolean_mask_of_two_dimensions_needs_no_library():
 
 
 @pytest.mark.parametrize("is_stacked", [False, True])
+@pytest.mark.slow_on_cpu
 def test_gradients_are_written_straight_into_their_places(gpu, is_stacked):
     def fn(attend, x, bias):
         parts = x.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4).unbind()
@@ -226,6 +228,7 @@ def test_the_backward_pass_sums_the_gradients_of_biases(gpu, shapes, bias_shapes
     assert 0 < share_read_for_biases(gpu, with_mask, (mask, shapes, bias_shapes)) < 0.1
 
 
+@pytest.mark.slow_on_cpu
 def test_the_sums_for_biases_follow_a_dynamic_length(gpu):
     calls = [(additive(banded(n, n)), [(2, n, 96)], [(96,)]) for n in (272, 390, 320)]
     sources = r"L\['args'\]\[[01]\]"
@@ -243,6 +246,7 @@ def test_one_tile_holds_all_of_a_sum_for_a_bias(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("bias_shape", [(272, 96), (272, 1), ()])
+@pytest.mark.slow_on_cpu
 def test_a_sum_that_no_tile_has_a_part_of_reads_the_whole_gradient(gpu, bias_shape):
     call = additive(banded(272, 272)), [(2, 272, 96)], [bias_shape]
     assert share_read_for_biases(gpu, with_mask, call) >= 1

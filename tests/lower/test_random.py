@@ -49,6 +49,7 @@ def continuous(x):
 
 
 @each_dtype(*FLOATS)
+@pytest.mark.slow_on_cpu
 def test_continuous_distributions_are_right_and_independent(engine, dtype):
     x = torch.ones(N, dtype=dtype, device=engine.device)
     samples = drawn(engine, continuous, x)(x)

@@ -118,6 +118,7 @@ class Cramped(Engine):
 
 
 @pytest.mark.parametrize("kind", list(kinds()))
+@pytest.mark.slow_on_cpu
 def test_a_fallback_gives_the_same_results_under_the_same_launch(gpu, kind, monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)  # it refuses the CPU
     (fn, args, settings), cramped = kinds()[kind], Cramped(gpu.name, [])
@@ -133,6 +134,7 @@ def test_a_fallback_gives_the_same_results_under_the_same_launch(gpu, kind, monk
 
 
 @pytest.mark.parametrize("kind", ["written out", "masked", "totals", "decoding", "flex"])
+@pytest.mark.slow_on_cpu
 def test_every_schedule_of_attention_gives_the_same_results(gpu, kind, monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
     monkeypatch.setattr(schedules, "winners", picker := Picker())

@@ -103,6 +103,7 @@ def test_a_long_variance_is_accurate_far_from_zero(engine, rows, is_transposed):
 
 
 @pytest.mark.parametrize("is_second_sweep", [False, True])
+@pytest.mark.slow_on_cpu
 def test_the_first_rows_need_not_be_typical_of_their_columns(gpu, is_second_sweep):
     def fn(x):
         x = x - x.amin(0) if is_second_sweep else x
