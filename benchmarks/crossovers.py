@@ -37,8 +37,7 @@ def attention(length, width, scores, *, trains):
         return F.scaled_dot_product_attention(q, k, v)
 
     own = torch.compile(together.unshared(attend), backend="braze")
-    lifted = dict.fromkeys(("has_quick_forward", "has_quick_backward"), lambda *_: True)
-    with mock.patch.multiple(AttentionTiles, **lifted):
+    with mock.patch.object(AttentionTiles, "beats_library", return_value=True):
         call(own)
     return [functools.partial(call, fn) for fn in (own, attend)]
 

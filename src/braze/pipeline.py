@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from braze import dumps, hardware
+from braze.choose.attention import choose_attention
 from braze.choose.copies import share_copies
 from braze.choose.freezing import freeze
 from braze.choose.prefetches import place_prefetches
@@ -109,6 +110,7 @@ class _Context:
 
 PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     # Graph -> Graph
+    choose_attention,  # braze's kernels, with the readers that they take in, or the library
     write_pieces_in_place,  # the producers of a concatenation write straight into it
     sum_in_producers,  # attention's kernels sum their results, for the gradient of a bias
     update_in_place,  # a change to part of an input touches only that part

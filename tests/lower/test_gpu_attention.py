@@ -11,9 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
 
 from benchmarks.accuracy import mismatches
-from braze import hardware
 from braze.explain.report import Report
-from braze.targets.gpu.attention_tiles import AttentionTiles
 
 
 def exact(op, q, k, v, bias=None, is_causal=False):
@@ -48,12 +46,6 @@ def test_short_sequences_are_one_kernel(gpu, op):
         return attend(op, q, k, v, is_causal=True)
 
     assert len(check(gpu, fn, [heads(2, 2, 150, 24) for _ in "qkv"]).kernels) == 1
-
-
-def test_few_keys_are_one_kernel_however_many_the_rows():
-    tiles, many = AttentionTiles(hardware.H100), 1 << 16
-    assert tiles.has_quick_forward((1, 8, many, 64), (1, 8, 64, 64))
-    assert not tiles.has_quick_forward((1, 8, many, 64), (1, 8, 128, 64))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Apply, Check, Expr, Load, Reduce, Test, Value
-from braze.ir.flow import storage_owners
+from braze.ir.flow import live_steps, origins_of, storage_owners
 from braze.ir.graph import AnyStep, Call, Graph, Stage
 from braze.ir.kernel import Launch, step_along, volume
 from braze.ir.ops import SUM, TRANSCENDENTAL
-from braze.ir.origin import Origin
 from braze.ir.walk import Rewriter, cost, masked, sizes_in, still_checked, walk
 from braze.sizes import Axis, Binary, Leaf, Size
 from braze.targets.protocol import Targets
@@ -38,7 +37,7 @@ class _Uses:
 
 def simplify(graph: Graph, targets: Targets) -> Graph:
     """Linear in the number of stages, since an inlined expression has a bounded size."""
-    steps = _live(graph, graph.steps)
+    steps = live_steps(graph.interface, graph.steps)
     stored, uses = _needed_in_memory(graph, steps), _count_uses(steps)
     expiry = _expiry(steps)
     totals = {step.store.out for step in steps if isinstance(step, Stage) and step.folded}
@@ -57,25 +56,9 @@ def simplify(graph: Graph, targets: Targets) -> Graph:
         elif isinstance(step, Launch) and (loads := _free_loads(step)):
             own = {x.value: inlined[x.value] for x in loads if x.value in inlined}
             kernel = step.kernel.rewritten({}, functools.partial(_inline, own))
-            step = Launch((kernel,), _origins([*own.values(), step]))
+            step = Launch((kernel,), origins_of([*own.values(), step]))
         result.append(step)
-    return replace(graph, steps=tuple(_live(graph, result)))
-
-
-def _live(graph: Graph, steps: Sequence[AnyStep]) -> list[AnyStep]:
-    needed = set(graph.interface.returned)
-    kept: list[AnyStep] = []
-    for step in reversed(steps):
-        if isinstance(step, Stage):
-            has_effect = _writes_back(graph, step)
-        elif isinstance(step, Call):
-            has_effect = step.ordered or step.barrier or not step.writes or step.reason is not None
-        else:
-            has_effect = False
-        if has_effect or not needed.isdisjoint(step.writes):
-            needed.update(step.reads)
-            kept.append(step)
-    return kept[::-1]
+    return replace(graph, steps=tuple(live_steps(graph.interface, result)))
 
 
 def _writes_back(graph: Graph, stage: Stage) -> bool:
@@ -157,7 +140,7 @@ def _expanded(stage: Stage, inlined: Mapping[Value, Stage]) -> Stage:
         return _collapsed(node) if isinstance(node, Reduce) else _inline(inlined, node)
 
     store = stage.store.rewritten(Rewriter(visit=expand))
-    return Stage(store, _origins([*producers, stage]), stage.rounds, is_kept=stage.is_kept)
+    return Stage(store, origins_of([*producers, stage]), stage.rounds, is_kept=stage.is_kept)
 
 
 def _inline(inlined: Mapping[Value, Stage], node: Expr) -> Expr:
@@ -173,10 +156,6 @@ def _inline(inlined: Mapping[Value, Stage], node: Expr) -> Expr:
     body = still_checked(Rewriter(mapping)(body), node.coords) if mapping else body
     body = ex.rounded(body, node.value.dtype) if producer.rounds else body
     return body if node.mask is None else masked(body, node.mask)
-
-
-def _origins(steps: Sequence[AnyStep]) -> tuple[Origin, ...]:
-    return tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
 
 
 def _collapsed(total: Reduce) -> Expr:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from braze.ir.expr import Value
-from braze.ir.graph import AnyStep, Call
+from braze.ir.graph import AnyStep, Call, Interface, Stage
 from braze.ir.origin import Origin
 
 Steps: TypeAlias = Iterable[AnyStep]
@@ -24,6 +24,21 @@ def readers_in(steps: Steps) -> defaultdict[Value, list[int]]:
         for value in step.reads:
             readers[value].append(k)
     return readers
+
+
+def live_steps(interface: Interface, steps: Sequence[AnyStep]) -> list[AnyStep]:
+    """Those that have an effect, or that an output or such a step depends on."""
+    needed = set(interface.returned)
+    kept: list[AnyStep] = []
+    for step in reversed(steps):
+        if isinstance(step, Call):
+            has_effect = step.ordered or step.barrier or not step.writes or step.reason is not None
+        else:
+            has_effect = isinstance(step, Stage) and step.store.out in interface.mutated
+        if has_effect or not needed.isdisjoint(step.writes):
+            needed.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
 
 
 def storage_owners(steps: Sequence[AnyStep]) -> dict[Value, frozenset[Value]]:

@@ -11,6 +11,7 @@ import torch
 from braze.hardware import Hardware
 from braze.ir.kernel import Kernel
 from braze.ir.program import Request
+from braze.ir.rival import AttentionProblem
 from braze.ir.template import Template
 from braze.ir.tile import Schedule, TileCode
 from braze.options import Options
@@ -88,10 +89,8 @@ class FlashAttention(Protocol):
     def is_worth_searching(self, keys: Size) -> bool:
         """Whether it pays to search a mask for the tiles to skip."""
 
-    def has_quick_forward(self, q: Sequence[Size], v: Sequence[Size]) -> bool:
-        """Whether they beat the library on queries and values of these shapes, skipping nothing."""
-
-    def has_quick_backward(self, q: Sequence[Size], v: Sequence[Size]) -> bool: ...
+    def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
+        """If they `absorb` their readers, the library would need a kernel after it."""
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int

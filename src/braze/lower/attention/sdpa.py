@@ -1,7 +1,4 @@
-"""A GPU's `scaled_dot_product_attention`, where braze's kernels beat the library's.
-
-Those are few queries, as in decoding; short sequences; and a mask that hides whole tiles.
-"""
+"""A GPU's `scaled_dot_product_attention`: braze's kernels, and the library as their rival."""
 
 from __future__ import annotations
 
@@ -20,10 +17,12 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Window
 from braze.ir.ops import SUM
+from braze.ir.rival import AttentionProblem, Rival
 from braze.lower.attention.flash import Attention
 from braze.lower.attention.heads import is_masked, summed_heads
 from braze.lower.attention.sparsity import Banded, made_infinite
 from braze.lower.builder import Coords, Like, Unsupported, View, lazy
+from braze.lower.calls import new_call
 from braze.lower.graph import Form, Lowering
 from braze.targets.protocol import FlashAttention
 
@@ -48,18 +47,10 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
     if not (flash and _suit(flash, q, k, v, bias) and isinstance(named["scale"], float | None)):
         raise Unsupported("braze has no kernel for these operands")
     (queries, width), keys, is_causal = q.shape[2:], k.shape[2], named["is_causal"]
+    if is_causal and queries != keys:
+        raise Unsupported("the libraries differ in how they align unequal lengths")
     is_shared = bias is not None and not is_causal and not _varies_by_head(bias)
     skips = is_shared and flash.is_worth_searching(keys)
-    is_decoding = sizes.bounds(queries)[1] <= flash.few_rows
-    is_small = flash.has_quick_forward(q.shape, v.shape)
-    if b.inference:
-        is_quicker = skips or is_decoding or is_small
-    else:
-        # Under a large bias, the backward pass needs the log-sum-exp as these kernels round it.
-        is_wanted = "out" in named or is_small or bias is not None
-        is_quicker = skips or (is_wanted and flash.has_quick_backward(q.shape, v.shape))
-    if not is_quicker or (is_causal and queries != keys):  # the ops align unequal lengths apart
-        raise Unsupported("the library suits these lengths")
 
     scale = 1 / math.sqrt(sizes.hint(width)) if named["scale"] is None else named["scale"]
     (q, k, v), sparsity = map(b.uncopied, (q, k, v)), None
@@ -70,7 +61,7 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
         shared = lazy((_unexpanded(bias).shape[0], 1, queries, keys), bias.at)
         if is_boolean:
             sparsity = Banded(b, shared)
-        elif is_decoding:  # to bound the scores would take as long as to compute them
+        elif sizes.bounds(queries)[1] <= flash.few_rows:  # bounding costs as much as scoring
             sparsity = Banded.beyond_any_score(b, shared, q, scale)
         else:
             sparsity = Banded.beyond_these_scores(b, shared, q, k, scale)
@@ -126,7 +117,8 @@ def forward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
         return layouts.stored(log_total, like) if is_logs else layouts.allocate(like)
 
     examples = enumerate(node.meta["val"])
-    return [given(k, layouts.like(x)) if isinstance(x, torch.Tensor) else x for k, x in examples]
+    found = [given(k, layouts.like(x)) if isinstance(x, torch.Tensor) else x for k, x in examples]
+    return _rivalled(lowering, node, named, attention, found)
 
 
 def backward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +137,27 @@ def backward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
         layouts.claimed(summed_heads(b, x, like.shape), like)
         for x, like in zip(grads, likes, strict=True)
     ]
-    return [*found, None][: len(examples)]
+    return _rivalled(lowering, node, named, attention, [*found, None][: len(examples)])
+
+
+def _rivalled(
+    lowering: Lowering, node: Node, named: Mapping[str, Any], own: Attention, results: list[Any]
+) -> list[Any]:
+    """Adds the library call that gives the same `results`."""
+    b = lowering.b
+    if lowering.in_memory(results) != results:
+        raise Unsupported("a result has gaps")
+    library = new_call(b.origin, node.target, (), lowering.in_memory(dict(named)), results)
+    problem = AttentionProblem(
+        q=named["query"].shape,
+        v=named["value"].shape,
+        has_bias=named.get("attn_bias") is not None,
+        skips=own.sparsity is not None,
+        trains=not b.inference,
+        is_backward="out" in named,
+    )
+    b.steps.append(Rival(None, library.operands, (), (b.origin,), library=library, problem=problem))
+    return results
 
 
 FORMS: Mapping[Any, Form] = {

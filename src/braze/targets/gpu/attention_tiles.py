@@ -13,6 +13,7 @@ import torch
 
 from braze import sizes
 from braze.hardware import Gpu, has_matrix_units
+from braze.ir.rival import AttentionProblem
 from braze.ir.template import SMALLEST_MATRIX_TILE, Template
 from braze.ir.types import HALVES
 from braze.sizes import Size
@@ -24,8 +25,8 @@ FEW_ROWS = 64  # that one program takes all of
 HALF_A_TILE = 64  # keys: 0.46 to 0.55, however many rows there are
 SHORT = 256  # keys: with FEW_SCORES, 0.91 at 128, 1.04 at 256 and 1.10 at 384
 FEW_SCORES = 1 << 22  # with a quarter as many 0.92 to 0.99, and with four times 1.11 to 1.20
-# Both passes take 0.94 to 1.19 up to this length, and 1.19 to 1.25 beyond. These kernels then save
-# the copy of their gradients into a projection's, and the sum for its bias.
+# Both passes take 0.94 to 1.19 up to this length, and 1.19 to 1.25 beyond. So these kernels win
+# if they save the copy of their gradients into a projection's, or the sum for its bias.
 SHORT_BACKWARD = 320
 NARROW_HEAD = 64  # with heads of 128, both passes take 1.3
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
@@ -47,13 +48,17 @@ class AttentionTiles:
     def is_worth_searching(self, keys: Size) -> bool:
         return sizes.hint(keys) > SHORT
 
-    def has_quick_forward(self, q: Sequence[Size], v: Sequence[Size]) -> bool:
+    def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
+        q, v = problem.q, problem.v
         are_few = sizes.hint(sizes.product((*q[:3], v[2]))) <= FEW_SCORES
-        return (are_few and sizes.hint(v[2]) <= SHORT) or _within([v], HALF_A_TILE)
-
-    def has_quick_backward(self, q: Sequence[Size], v: Sequence[Size]) -> bool:
-        """It computes the scores twice, but the library's goes through a gradient in memory."""
-        return q[1] == v[1] and _within([q, v], SHORT_BACKWARD)
+        is_small = (are_few and sizes.hint(v[2]) <= SHORT) or _within([v], HALF_A_TILE)
+        if not problem.trains:
+            return problem.skips or is_small or sizes.bounds(q[2])[1] <= FEW_ROWS
+        # The backward pass computes the scores twice, but the library's goes through memory.
+        is_short = q[1] == v[1] and _within([q, v], SHORT_BACKWARD)
+        # Under a large bias, that pass needs the log-sum-exp as its own forward pass rounds it.
+        is_wanted = is_small or problem.has_bias or (problem.is_backward and absorbs)
+        return problem.skips or (is_short and is_wanted)
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int
