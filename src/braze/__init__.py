@@ -17,6 +17,7 @@ __all__ = [
     "DeviceInfo",
     "Options",
     "Report",
+    "compile",
     "device_info",
     "enable",
     "explain",
@@ -28,9 +29,14 @@ __all__ = [
 ]
 
 # These import Dynamo and the tracers, which a package and a warm start do without.
-_ON_DEMAND = {"enable": "braze.switch", "replace_pattern": "braze.frontend.tracing.patterns"}
+_ON_DEMAND = {
+    "compile": "braze.entry",
+    "enable": "braze.switch",
+    "replace_pattern": "braze.frontend.tracing.patterns",
+}
 
 if TYPE_CHECKING:
+    from braze.entry import compile
     from braze.frontend.tracing.patterns import replace_pattern
     from braze.switch import enable
 else:

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("braze")
 
+Fetched = tuple[Traced, warm.CacheEntry | None]
+"""A graph, and its entry if the cache has it now."""
+
 
 @dataclass(eq=False)  # not frozen: Dynamo tags a backend when it registers it
 class Backend:
@@ -56,7 +59,7 @@ class Backend:
             traced = self._compile(module, inputs, replace(chosen, build_ahead=True), storable=True)
             return ahead.Serializable(checked(traced, module), warm.restorer(traced, module))
         try:
-            traced = self._fetch(module, inputs, chosen)
+            traced, entry = self._fetch(module, inputs, chosen)
         except AssertionError as error:
             if not overlap.is_refusal(error):
                 raise
@@ -66,7 +69,9 @@ class Backend:
                 warm.check_precompilable(module)
                 check = functools.partial(_check_precompiled, warm.stamp(chosen))
                 ahead.offer_to_precompile(module, warm.restorer(traced, module), check)
-        return checked(traced, module)
+        function = checked(traced, module)
+        setattr(function, warm.ENTRY, entry)
+        return function
 
     def _by_stream(
         self, module: GraphModule, inputs: Sequence[Any], options: Options
@@ -82,19 +87,20 @@ class Backend:
         hints.note(module, inputs)
         return streams.compile_by_stream(module, inputs, compile_subgraph)
 
-    def _fetch(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Traced:
+    def _fetch(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Fetched:
         entry = None
         if self.targets is None and self.observer is None and not dumps.wants_passes():
             with _unless_unstorable():
                 entry = warm.CacheEntry(module, inputs, options)
         if entry is not None and (traced := entry.take()) is not None:
-            return traced
+            return traced, entry
         storable = entry is not None or ahead.is_precompile(module)
         traced = self._compile(module, inputs, options, storable=storable)
         if entry is not None:
             with _unless_unstorable():
                 entry.put(traced)
-        return traced
+                return traced, entry
+        return traced, None
 
     def _compile(
         self, module: GraphModule, inputs: Sequence[Any], options: Options, *, storable: bool

@@ -38,6 +38,7 @@ from braze.runtime.preconditions import checked
 log = logging.getLogger("braze")
 
 SUFFIX = ".graph"
+ENTRY = "_braze_entry"  # the attribute of a compiled function that has its `CacheEntry`, if stored
 _PACKAGE = Path(__file__).parent
 _SOURCES = (".py", ".pyc", ".h", ".c")
 
@@ -75,12 +76,13 @@ class CacheEntry:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         self._cache = cache.current()
-        self._key = key(module, inputs, options)
+        self.module = module
+        self.key = key(module, inputs, options)
         self._shares_storage = keys.shares_storage(module, inputs)
         self._guards_before = guards.count()
 
     def take(self) -> Traced | None:
-        if (content := self._cache.read(self._key, SUFFIX)) is None:
+        if (content := self._cache.read(self.key, SUFFIX)) is None:
             return None
         added, pickled = pickle.loads(content)
         if not added.impose():
@@ -91,7 +93,7 @@ class CacheEntry:
         return traced
 
     def put(self, traced: Traced) -> None:
-        self._cache.write(self._key, SUFFIX, self.content(traced))
+        self._cache.write(self.key, SUFFIX, self.content(traced))
 
     def content(self, traced: Traced) -> bytes:
         if traced.reshapes_inputs or (traced.mutates_inputs and self._shares_storage):
@@ -102,20 +104,30 @@ class CacheEntry:
         return _pickled((guards.since(self._guards_before), _pickled(traced)))
 
 
+def stored(key: str) -> Traced:
+    """For a caller that has the guards which tracing added, as a whole frame has."""
+    if (content := cache.current().read(key, SUFFIX)) is None:
+        raise Unreadable("a graph of it has left the cache")
+    return pickle.loads(pickle.loads(content)[1])  # type: ignore[no-any-return]
+
+
 def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     """Raises `Unstorable` for a graph that depends on more than a key can hold."""
     parts = (
         keys.describe(module, inputs),
+        keys.Reach.of(module).describe(),
         [hints.marks(x) for x in inputs],
-        _described(options),
+        setting(options),
         options.freeze and weights.among_arguments(module, inputs),
         dumps.provenance_key(module),
         machine(keys.devices(module)),
-        SOURCE,
-        sys.version,
-        os.uname().machine,
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def setting(options: Options) -> object:
+    """Which braze compiles, how, and under which Python."""
+    return _described(options), SOURCE, sys.version, os.uname().machine
 
 
 def _described(options: Options) -> object:

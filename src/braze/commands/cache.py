@@ -10,6 +10,7 @@ from braze.build.cache import MEGABYTE, Entry
 
 _KINDS = {
     ".graph": "graphs",
+    ".frame": "traced functions",
     ".so": "CPU kernels",
     ".cubin": "GPU kernels",
     ".choice": "tuning choices",

@@ -21,7 +21,10 @@ def explain(
 
     If gradients are required, the backward graphs are compiled and reported too. With `profile`,
     each graph also runs several times on copies of its inputs, and each of its steps is timed.
+    What `braze.compile` has compiled keeps its options, unless others are given.
     """
     from braze.explain.session import Session  # it imports Dynamo, which a package does not need
+    from braze.frontend.dynamo import noted
 
-    return Session(profile).report(fn, args, kwargs, resolve(None, options))
+    own = noted(fn) if options is None else None
+    return Session(profile).report(fn, args, kwargs, own() if own else resolve(None, options))

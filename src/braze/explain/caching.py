@@ -9,10 +9,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from braze import dumps, warm
-from braze.backend import Backend
+from braze.backend import Backend, Fetched
 from braze.errors import Unstorable
 from braze.frontend import private
-from braze.frontend.tracing.traced import Traced
 from braze.options import Options
 
 
@@ -22,7 +21,7 @@ class Rehearsal(Backend):
     cached = False
     uncacheable: str | None = "it uses streams of this process"  # only then is it not fetched
 
-    def _fetch(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Traced:
+    def _fetch(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Fetched:
         entry = self.uncacheable = None
         with self._noting_refusal():
             if dumps.wants_passes():
@@ -33,7 +32,7 @@ class Rehearsal(Backend):
         if entry is not None:
             with self._noting_refusal():
                 entry.content(traced)
-        return traced
+        return traced, None
 
     @contextlib.contextmanager
     def _noting_refusal(self) -> Iterator[None]:

@@ -30,8 +30,13 @@ TANGENT = (
 )
 
 
-def checked(traced: Traced, module: GraphModule | None) -> Callable[..., Any]:
-    """A function that was compiled ahead of time has no `module` to run instead."""
+def checked(
+    traced: Traced,
+    module: GraphModule | None,
+    load_module: Callable[[], GraphModule | None] = lambda: None,
+) -> Callable[..., Any]:
+    """A function that was compiled ahead of time has no `module` to run instead, or loads it."""
+    load_module = functools.cache(load_module)
     compiled, sharing = traced.function(module), traced.sharing
     own = () if module is None else tuple(held(module).values())
     find_overlaps = loader.overlap_finder(sharing.mutated if sharing else b"")
@@ -40,12 +45,12 @@ def checked(traced: Traced, module: GraphModule | None) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         if dispatch.is_in_dual_level() and (makes_duals or dispatch.has_tangent(own + args)):
-            return uncompiled(module, TANGENT, *args)
+            return uncompiled(module or load_module(), TANGENT, *args)
         if sharing is not None:
             inputs = own + args if sharing.is_flat else tuple(parts(own + args))
             pairs = find_overlaps(inputs)
             if (pairs or sharing.views) and not sharing.allows(inputs, pairs):
-                return uncompiled(module, OVERLAP, *args)
+                return uncompiled(module or load_module(), OVERLAP, *args)
         return compiled(*args)
 
     return run

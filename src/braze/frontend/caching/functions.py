@@ -48,7 +48,7 @@ _PYTHON_MODULES = ("torch.functional", "torch.nn.functional")
 _MAKE_CONSTANTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _REFUSED = {"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_BUILD_CLASS", "LOAD_NAME"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_CODE = (
+CODE = (
     *("co_code", "co_exceptiontable", "co_names", "co_varnames", "co_freevars", "co_cellvars"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags"),
 )
@@ -108,7 +108,7 @@ def _reached(
     function: Any, code: types.CodeType, cells: Mapping[str, types.CellType]
 ) -> Iterator[object]:
     """`code` is the function's own, or lies within it. `cells` are from outside the function."""
-    yield from (getattr(code, name) for name in _CODE)
+    yield from (getattr(code, name) for name in CODE)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             shared = {name: cells[name] for name in constant.co_freevars if name in cells}

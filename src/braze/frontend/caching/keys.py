@@ -12,6 +12,7 @@ import struct
 import sys
 import types
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,13 +58,44 @@ _SWITCHES = (  # of `torch._C`, beyond the state that Dynamo guards on
 
 
 def describe(module: GraphModule, inputs: Sequence[Any]) -> list[object]:
-    """Raises `Unstorable` if there is no such description."""
-    graph = [*_surroundings(), *_inputs(module, inputs), *_symbols(), *_lines(module, held(module))]
-    rules = _rules(module)
-    return [*graph, rules, *torch_itself(module, custom_ops.MODULES if rules else ())]
+    """With that of its `Reach`, it is whole. Raises `Unstorable` if there is none."""
+    context = TracingContext.try_get()
+    if context is None or context.fakify_first_call:
+        raise Unstorable("it does not come straight from Dynamo")
+    return [*surroundings(), *_inputs(module, inputs), *_symbols(), *_lines(module, held(module))]
 
 
-def torch_itself(module: GraphModule | None = None, more: Iterable[str] = ()) -> list[object]:
+@dataclass(frozen=True)
+class Reach:
+    """Names the code that tracing a graph runs, and that can change while the graph does not."""
+
+    calls: frozenset[str]
+    ops: list[Any]  # custom ops and collectives
+    policies: list[Any]  # of checkpoints
+
+    @staticmethod
+    def of(module: GraphModule) -> Reach:
+        calls = [node for node in nodes.within(module) if node.op.startswith("call")]
+        ops = list(dict.fromkeys(n.target for n in calls if custom_ops.is_one(n.target)))
+        for node in calls if ops else ():
+            if custom_ops.is_one(node.target) or isinstance(node.target, HigherOrderOperator):
+                examples = (x.meta.get("example_value") for x in node.all_input_nodes)
+                if any(getattr(x, "constant", None) is not None for x in examples):
+                    raise Unstorable(f"tracing may run the kernel of {node.target} on a constant")
+        policies = [inner.meta.get(_POLICY) for inner in nodes.graph_modules(module)]
+        return Reach(frozenset(nodes.op_name(node.target) for node in calls), ops, policies)
+
+    def describe(self) -> list[object]:
+        """That code, as it is now. Raises `Unstorable` if there is no such description."""
+        if not self.ops and not any(self.policies):
+            return torch_itself(self.calls)
+        from braze.frontend.caching import functions  # which most starts do without
+
+        rules = functions.describe((self.ops, self.policies))
+        return [rules, *torch_itself(self.calls, custom_ops.MODULES)]
+
+
+def torch_itself(calls: Iterable[str] = (), more: Iterable[str] = ()) -> list[object]:
     """Raises `Unstorable` if code from outside has taken the place of torch's own.
 
     Kernels that were registered from C++ are slow to find. So the description holds only which
@@ -72,8 +104,7 @@ def torch_itself(module: GraphModule | None = None, more: Iterable[str] = ()) ->
     """
     if places := patches.foreign(more):
         raise Unstorable(f"{places[0]} comes from outside torch")
-    calls = (n for n in (nodes.within(module) if module else ()) if n.op.startswith("call"))
-    _refuse(overrides.likely({nodes.op_name(node.target) for node in calls}))
+    _refuse(overrides.likely(calls))
     return [patches.bindings(), overrides.extensions()]
 
 
@@ -97,10 +128,7 @@ def shares_storage(module: GraphModule, inputs: Sequence[Any]) -> bool:
     return len(set(addresses)) < len(addresses)
 
 
-def _surroundings() -> Iterator[object]:
-    context = TracingContext.try_get()
-    if context is None or context.fakify_first_call:
-        raise Unstorable("it does not come straight from Dynamo")
+def surroundings() -> Iterator[object]:
     if torch.compiler.config.force_disable_caches:
         raise Unstorable("torch.compiler.config.force_disable_caches is set")
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
@@ -159,22 +187,6 @@ def _symbols() -> Iterator[object]:
     for facts in (env.divisible, env.size_like, {guard.expr for guard in env.guards}):
         yield sorted(map(str, facts))
     yield sorted((s.name, s.is_positive, s.is_nonnegative, s.is_integer) for s in env.var_to_range)
-
-
-def _rules(module: GraphModule) -> str | None:
-    """Of its custom ops, its collectives and its checkpoints' policies, if it has any."""
-    ops = list(dict.fromkeys(n.target for n in nodes.within(module) if custom_ops.is_one(n.target)))
-    policies = [inner.meta.get(_POLICY) for inner in nodes.graph_modules(module)]
-    if not ops and not any(policies):
-        return None
-    from braze.frontend.caching import functions  # which most starts do without
-
-    for node in nodes.within(module) if ops else ():
-        if custom_ops.is_one(node.target) or isinstance(node.target, HigherOrderOperator):
-            examples = (x.meta.get("example_value") for x in node.all_input_nodes)
-            if any(getattr(x, "constant", None) is not None for x in examples):
-                raise Unstorable(f"tracing may run the kernel of {node.target} on a constant")
-    return functions.describe((ops, policies))
 
 
 def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
