@@ -42,14 +42,18 @@ def write_pieces_in_place(graph: Graph) -> Graph:
             if own := _patches_on_zeros(step, patches):
                 patches[out] = own
             pieces = step.pieces or _covering(own, out)
-            if out in stored and out not in graph.interface.mutated and _share(pieces, makers):
+            is_new = out in stored and out not in graph.interface.mutated
+            if is_new and _are_large(pieces) and _share(pieces, makers):
                 steps += _apart(replace(step, pieces=pieces))
                 continue
-            is_copy = step.is_dense and out in stored and out not in graph.interface.mutated
+            is_copy = step.is_dense and is_new
             if (step.pieces or is_copy) and (join := fused.in_place_of(step)):
                 steps.append(join)
                 continue
-            if len(step.pieces) > SELECTED_PIECES or (step.pieces and follows and out in stored):
+            # No load of a stack's pieces needs a mask, so each element would read them all.
+            is_stack = is_new and _are_large(step.pieces) and _are_slabs(step)
+            is_late = step.pieces and follows and out in stored
+            if len(step.pieces) > SELECTED_PIECES or is_late or is_stack:
                 steps += _apart(step)
                 continue
             if step.folded or follows:
@@ -115,13 +119,21 @@ def _covering(patches: Sequence[Store], whole: Value) -> tuple[Store, ...]:
     return (*patches,) if fills and all(precedes(a, b) or precedes(b, a) for a, b in pairs) else ()
 
 
-def _share(pieces: Sequence[Store], makers: Mapping[Value, Stage]) -> bool:
-    """Whether they are large and alike, and are all computed from some value of their size."""
+def _are_large(pieces: Sequence[Store]) -> bool:
+    """And alike, with long runs."""
     if len(pieces) < 2 or len({piece.axes for piece in pieces}) > 1:
         return False
-    first, points = pieces[0], volume(pieces[0].axes)
-    if points < MANY_ELEMENTS or volume(ex.axes_of(first.coords[-1])) < SHORTEST_RUN:
-        return False
+    run = volume(ex.axes_of(pieces[0].coords[-1]))
+    return volume(pieces[0].axes) >= MANY_ELEMENTS and run >= SHORTEST_RUN
+
+
+def _are_slabs(stage: Stage) -> bool:
+    return len(stage.pieces[0].axes) < len(stage.store.axes)
+
+
+def _share(pieces: Sequence[Store], makers: Mapping[Value, Stage]) -> bool:
+    """Whether they are all computed from some value of their size."""
+    points = volume(pieces[0].axes)
 
     def behind(piece: Store) -> set[Value]:
         found = [node.value for node in walk([piece.body]) if isinstance(node, Load)]

@@ -14,6 +14,7 @@ from braze import sizes
 from braze.ir.expr import Dot, Expr, Fold, Reduce, Scan, Value
 from braze.ir.kernel import Kernel, Visit
 from braze.ir.ops import MAX, SUM, Fault
+from braze.ir.program import ALIGNMENT
 from braze.ir.store import Store
 from braze.sizes import Axis, Size, Symbol
 
@@ -89,7 +90,7 @@ class Schedule:
     hoists: bool = False  # the loads that need no loop and no total come first
     keeps: bool = False  # later passes recall costly values instead of recomputing them
     prefetches: bool = False  # a row's costliest pass, or a transposing loop, fetches ahead
-    multiples: tuple[Symbol, ...] = ()  # symbols that it pays to know are multiples of 16
+    multiples: tuple[Symbol, ...] = ()  # symbols whose `likely_factor` it pays to know
     grain: Size = 1  # the fewest programs that are worth a thread of the host
 
     @property
@@ -170,6 +171,10 @@ class Schedule:
             height = self.band if is_full else sizes.minimum(m.count - band * self.band, self.band)
         column, row = _divmod(within, height)
         return blocks | {m.axis: band * self.band + row, n.axis: column}
+
+
+def likely_factor(symbol: Symbol) -> int:
+    return math.gcd(symbol.hint, ALIGNMENT)
 
 
 def _divmod(n: Size, d: Size) -> tuple[Size, Size]:

@@ -35,6 +35,8 @@ from braze.sizes import Size, floordiv
 aten = torch.ops.aten
 RULES = Rules()
 
+LONG_CHANNEL = 256  # pixels, that fill a warp
+
 
 def _exponentials(b: Builder, x: View, dim: int, is_quick: bool) -> tuple[View, View, View]:
     """Each row's maximum, the exponentials of the row less that, and their sum."""
@@ -243,14 +245,15 @@ def _has_channels_last(b: Builder, x: View) -> bool:
     return x.numel != x.shape[0] * x.shape[1] and b.is_innermost(x, 1)
 
 
-def _for_each_channel(b: Builder, x: View, statistic: View) -> View:
+def _for_each_channel(b: Builder, statistic: View, grouped: Shape, channels: Size) -> View:
     """A group's number, stored for each of its channels, so that reading it takes no division."""
-    return b.laid_out(lazy((*x.shape[:3], 1), statistic.at), range(4))
+    spread = lazy((*grouped[:3], 1), statistic.at).reshaped((grouped[0], channels, 1))
+    return b.laid_out(spread, range(3))
 
 
-def _group_moments(b: Builder, x: View) -> tuple[View, View]:
+def _group_moments(b: Builder, x: View, grouped: Shape) -> tuple[View, View]:
     """From those of each channel."""
-    centers, spreads = moments(b, x, (3,))
+    centers, spreads = (each.reshaped((*grouped[:3], 1)) for each in moments(b, x, (2,)))
     mean, between = moments(b, centers, (2,))
     within = mean_of(b, spreads.shape, (2,), spreads.at)
     return mean, lazy(mean.shape, lambda i: within.at(i) + between.at(i))
@@ -260,44 +263,45 @@ def _group_moments(b: Builder, x: View) -> tuple[View, View]:
 def group_norm(
     b: Builder, x: View, weight: View | None, bias: View | None, *rest: Any
 ) -> Sequence[Result]:
-    shape, eps, by_channel = _grouped(*rest[:4]), rest[4], _has_channels_last(b, x)
-    x, per_channel = x.reshaped(shape), (*shape[1:3], 1)
-    mean, variance = _group_moments(b, x) if by_channel else moments(b, x, (2, 3))
-    rstd = _inverse_deviation(b, variance, eps)
-    spread = (_for_each_channel(b, x, each) if by_channel else each for each in (mean, rstd))
-    y = _affine(
-        _standardised(x, *spread), _reshaped(weight, per_channel), _reshaped(bias, per_channel)
-    )
-    return _as_traced(b, [y, mean, rstd])
+    grouped, by_channel = _grouped(*rest[:4]), _has_channels_last(b, x)
+    x = x.reshaped(rest[:3] if by_channel else grouped)
+    mean, variance = _group_moments(b, x, grouped) if by_channel else moments(b, x, (2, 3))
+    rstd = _inverse_deviation(b, variance, rest[4])
+    spread = (_for_each_channel(b, s, grouped, rest[1]) if by_channel else s for s in (mean, rstd))
+    weight, bias = (_reshaped(each, (*x.shape[1:-1], 1)) for each in (weight, bias))
+    return _as_traced(b, [_affine(_standardised(x, *spread), weight, bias), mean, rstd])
 
 
 @RULES.lowers(aten.native_group_norm_backward.default)
 def group_norm_backward(
     b: Builder, grad: View, x: View, mean: View, rstd: View, weight: View | None, *rest: Any
 ) -> Sequence[Result]:
-    shape, by_channel = _grouped(*rest[:4]), _has_channels_last(b, x)
-    grad, x, weight = grad.reshaped(shape), x.reshaped(shape), _reshaped(weight, (*shape[1:3], 1))
-    mean, rstd = (each.reshaped((*shape[:2], 1, 1)) for each in (mean, rstd))
+    grouped = _grouped(*rest[:4])
+    # A GPU's rows would gather the weights, and the parameters' sums take a pass of their own.
+    are_long = b.traits.tiles_have_planes and sizes.hint(grouped[3]) >= LONG_CHANNEL
+    by_channel = are_long or _has_channels_last(b, x)
+    grad, x = (each.reshaped(rest[:3] if by_channel else grouped) for each in (grad, x))
+    weight = _reshaped(weight, (*x.shape[1:-1], 1))
+    mean, rstd = (each.reshaped((*grouped[:2], 1, 1)) for each in (mean, rstd))
     if by_channel:
-        return _as_traced(b, _group_gradients(b, grad, x, mean, rstd, weight))
+        return _as_traced(b, _group_gradients(b, grad, x, (mean, rstd), weight, grouped))
     unit = _standardised(x, mean, rstd)
     dx = _gradients(b, grad, unit, rstd, weight, (2, 3))
     return _as_traced(b, [dx, *_parameter_gradients(b, grad, unit, (0, 3))])
 
 
 def _group_gradients(
-    b: Builder, grad: View, x: View, mean: View, rstd: View, weight: View | None
+    b: Builder, grad: View, x: View, saved: Sequence[View], weight: View | None, grouped: Shape
 ) -> list[View]:
     """All three, from two sums for each channel of each image."""
-    mean, rstd = (_for_each_channel(b, x, each) for each in (mean, rstd))
-    unit, area = _standardised(x, mean, rstd), ex.index(x.shape[3], x.type)
-    sums = _parameter_gradients(b, grad, unit, (3,))
+    mean, rstd = (_for_each_channel(b, each, grouped, x.shape[1]) for each in saved)
+    unit, area = _standardised(x, mean, rstd), ex.index(x.shape[2], x.type)
+    sums = _parameter_gradients(b, grad, unit, (2,))
 
     def group_mean(totals: View) -> View:
-        scaled = _affine(totals, weight)
-        return _for_each_channel(
-            b, x, mean_of(b, scaled.shape, (2,), lambda i: scaled.at(i) / area)
-        )
+        scaled = _affine(totals, weight).reshaped((*grouped[:3], 1))
+        means = mean_of(b, scaled.shape, (2,), lambda i: scaled.at(i) / area)
+        return _for_each_channel(b, means, grouped, x.shape[1])
 
     dx = _input_gradient(_affine(grad, weight), unit, rstd, *map(group_mean, sums))
     return [dx, *(b.reduce(SUM, totals.shape, (0,), totals.at) for totals in sums)]
@@ -388,13 +392,16 @@ def normalised(
     if kind == "batch":
         mean, rstd, weight, bias = _by_channel(x, mean, rstd, weight, bias)
     elif kind == "group":
-        shape = _grouped(x.shape[0], x.shape[1], sizes.product(x.shape[2:]), mean.shape[1])
-        by_channel, x = _has_channels_last(b, x), x.reshaped(shape)
-        mean, rstd = (each.reshaped((*shape[:2], 1, 1)) for each in (mean, rstd))
-        mean, rstd = (
-            _for_each_channel(b, x, each) if by_channel else each for each in (mean, rstd)
+        flat = (*x.shape[:2], sizes.product(x.shape[2:]))
+        grouped, by_channel = (
+            _grouped(flat[0], flat[1], flat[2], mean.shape[1]),
+            _has_channels_last(b, x),
         )
-        weight, bias = (_reshaped(each, (*shape[1:3], 1)) for each in (weight, bias))
+        x = x.reshaped(flat if by_channel else grouped)
+        mean, rstd = (each.reshaped((*grouped[:2], 1, 1)) for each in (mean, rstd))
+        if by_channel:
+            mean, rstd = (_for_each_channel(b, each, grouped, flat[1]) for each in (mean, rstd))
+        weight, bias = (_reshaped(each, (*x.shape[1:-1], 1)) for each in (weight, bias))
     return _as_traced(b, [_affine(_standardised(x, mean, rstd), weight, bias)])
 
 

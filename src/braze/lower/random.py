@@ -80,14 +80,27 @@ def _next_key(b: Builder) -> Expr:
     return seed.element + ex.const(next(numbers) * _KEY_STEP % 2**64 - 2**63, I64)
 
 
-def _random_words(b: Builder, generator: object = None) -> Formula:
-    """32 random bits for each element of the result."""
+def _random_words(b: Builder, generator: object = None, share: int = 1) -> Formula:
+    """32 random bits for each `share` elements of the result."""
     if b.options.eager_random:
         raise Unsupported("eager_random is set")
     if generator is not None:
         raise Unsupported("it draws from a generator of its own")
     key, shape = _next_key(b), b.like.shape
-    return lambda i: apply("splitmix", key, ex.index(sizes.flatten(i, shape)))
+    return lambda i: apply(
+        "splitmix", key, ex.index(sizes.floordiv(sizes.flatten(i, shape), share))
+    )
+
+
+def _random_halves(b: Builder) -> Formula:
+    """16 random bits for each element. A GPU's thread hashes once for two neighbours."""
+    word, shape = _random_words(b, share=2), b.like.shape
+
+    def half(i: Coords) -> Expr:
+        shift = ex.index(sizes.mod(sizes.flatten(i, shape), 2) * 16, I32)
+        return apply("shr", word(i), shift) & 0xFFFF
+
+    return half
 
 
 def _random_bits(b: Builder, bits: int, generator: object = None) -> Formula:
@@ -236,8 +249,10 @@ RULES[aten.bernoulli.default] = lambda b, p, generator=None: bernoulli(b, p, p, 
 def dropout(b: Builder, x: View, p: Scalar, train: bool | None) -> Sequence[Result]:
     if train is False:
         return x, lambda i: ex.TRUE
-    draw, type = _random_bits(b, 24), type_of(b.like.dtype)
-    least = ex.cast(apply("ceil", number(p, F32) * 2.0**24), I32)
+    is_coarse = b.takes_quick_math and isinstance(p, float) and 1 / 64 <= p <= 63 / 64
+    is_even = x.ndim > 0 and sizes.known_factor(x.shape[-1]) % 2 == 0
+    draw, bits = (_random_halves(b), 16) if is_coarse and is_even else (_random_bits(b, 24), 24)
+    type, least = type_of(b.like.dtype), ex.cast(apply("ceil", number(p, F32) * 2.0**bits), I32)
     kept = b.compute(x.shape, lambda i: draw(i) >= least)
     scale = _keeping_the_mean(p, type)
     return (lambda i: ex.cast(x.at(i), type) * ex.cast(kept.at(i), type) * scale), kept

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from braze import sizes
 from braze.ir.expr import INT32_LIMIT
 from braze.ir.program import ALIGNMENT, Step
-from braze.ir.tile import Schedule, TileCode
+from braze.ir.tile import Schedule, TileCode, likely_factor
 from braze.runtime.emitter import Emitter
 from braze.sizes import Atom, Binary, Div, Leaf, Mod, Position, Size, Symbol
 from braze.targets.protocol import INDIVISIBLE, LONG, MISALIGNED, VARIANTS, WIDE
@@ -59,7 +59,8 @@ class Conditions:
             largest = out.combine(Step.MAX, values(self.magnitudes))
             bits.append(bit(WIDE, out.combine(Step.LESS, [out.size(INT32_LIMIT - 1), largest])))
         if self.multiples:
-            bits.append(bit(INDIVISIBLE, any_remainder(values(self.multiples))))
+            scaled = [symbol * (ALIGNMENT // likely_factor(symbol)) for symbol in self.multiples]
+            bits.append(bit(INDIVISIBLE, any_remainder(values(scaled))))
         if self.excess is not None:
             largest = out.combine(Step.MAX, values([self.excess]))
             bits.append(bit(LONG, out.combine(Step.LESS, [out.size(0), largest])))

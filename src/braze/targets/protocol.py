@@ -32,7 +32,7 @@ class Variant:
 
     aligned: bool = True  # every pointer is a multiple of ALIGNMENT
     narrow: bool = True  # every index fits 32 bits
-    divisible: bool = True  # the schedule's `multiples` are multiples of ALIGNMENT
+    divisible: bool = True  # the schedule's `multiples` have their likely factors
     short: bool = True  # the schedule's `excess` is not positive
 
     @staticmethod

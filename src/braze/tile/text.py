@@ -71,7 +71,7 @@ def spell_size(
             return leaf(atom)
         assert isinstance(atom, Binary)
         plain = isinstance(atom, Div | Mod) and sizes.proves_le(0, atom.left)
-        table = truncating if plain and sizes.proves_le(1, atom.right) else functions
+        table = truncating if plain and sizes.proves_le(0, atom.right) else functions
         return table[type(atom)].format(operand(atom.left), operand(atom.right))
 
     return sizes.spell(size, {atom: atom_text(atom) for atom in sizes.atoms_of(size)})

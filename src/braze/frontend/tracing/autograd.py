@@ -39,13 +39,13 @@ from braze.frontend.tracing.collectives import WITH_CONTIGUOUS_OPERANDS, overlap
 from braze.frontend.tracing.decompositions import FOR_TRAINING
 from braze.frontend.tracing.partition import partition
 from braze.frontend.tracing.passes import run_passes
+from braze.frontend.tracing.tangents import follow_outputs
 from braze.frontend.tracing.traced import Boxed, Wrapped, collecting_entries
 from braze.frontend.windows import mark_windows
 
 _SETTINGS = {
     "cse": False,  # torch's imports all of Inductor, which takes a second
     "graphsafe_rng_functionalization": False,  # one way to replay a generator on all devices
-    "guess_tangent_strides_as_outputs": False,  # an output's may overlap, as `unfold`'s do
     "force_non_lazy_backward_lowering": True,  # so that the kernels of both graphs build at once
 }
 # That pass refuses a checkpoint with random ops, even in a graph that has nothing to recompute for.
@@ -119,6 +119,7 @@ def trace(
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
     with (
         private.patched(config, _SETTINGS),
+        private.patched(config, {"guess_tangent_strides_as_outputs": follow_outputs(module)}),
         private.patched(config, {} if _differentiates(module) else _WITHOUT_BACKWARD),
         autocast.forward_only(module),
         carries.differentiated(module),  # after autocast, which looks for loops

@@ -38,13 +38,18 @@ class Folds:
         name, tiles = self._text.name, self._tiles
         whole = isinstance(fold, Reduce) and not self._folds_each_tile(fold)
         shape = tiles.shape(fold.arg.axes | {*fold.over} if whole else fold.arg.axes - {*fold.over})
+        row = tiles.shape(fold.arg.axes - {*fold.over})
+        if self._is_by_thread(fold):
+            shape = self._by_thread(fold)[:-3] + self._by_thread(fold)[-2:-1]
         if isinstance(fold, OnlineSum):
-            zero, row = const(0, fold.type), tiles.shape(fold.arg.axes - {*fold.over})
+            zero = const(0, fold.type)
             self._text.line(f"{name(fold)} = {full(zero, shape)}")
             if fold.monoid is SUM:
                 self._text.line(f"{name(fold)}_pivot = {full(zero, row)}")
                 self._text.line(f"{name(fold)}_total = {full(zero, shape)}")
                 self._text.line(f"{name(fold)}_seen = {full(const(0, tiles.index_type))}")
+            elif self._is_by_thread(fold):
+                self._text.line(f"{name(fold)}_tops = {full(_identity(fold), shape)}")
             self._text.line(f"{name(fold.leader)} = {full(_identity(fold), row)}")
         else:
             self._text.line(f"{name(fold)}_acc = {full(_identity(fold), shape)}")
@@ -56,13 +61,14 @@ class Folds:
         name, term = f"{self._text.name(fold)}_acc", self._term(fold)
         if self._span(fold).loops:
             term = self._reduced(fold, term) if self._folds_each_tile(fold) else term
+            term = self._owned(fold, term)
             term = applied(fold.monoid.op, fold.type, [name, term])
         self._text.line(f"{name} = {term}")
 
     def finish(self, fold: Reduce) -> None:
         if isinstance(fold, OnlineSum):
             if not self._folds_each_tile(fold):
-                self._finish_squares(fold)
+                (self._finish_exponentials if fold.monoid is MAX else self._finish_squares)(fold)
             drift = fold.results[-1]
             if isinstance(drift, Drift) and drift in self._tiles.schedule.kernel.nodes:
                 self._find_drift(fold, drift)
@@ -86,17 +92,27 @@ class Folds:
 
     def _exponentials(self, fold: OnlineSum) -> None:
         """The quick exponential is least accurate for the terms that count least."""
-        line, name, top = self._text.line, self._text.name(fold), self._text.name(fold.leader)
-
-        def exp(x: str) -> str:
-            return applied(OPS["quick_exp"], fold.type, [f"{x} - {name}_shift"])
-
+        line, name, by_thread = self._text.line, self._text.name(fold), self._is_by_thread(fold)
+        top = f"{name}_tops" if by_thread else self._text.name(fold.leader)
+        folded = self._owned if by_thread else self._reduced
         line(f"{name}_in = {self._term(fold)}")
-        line(f"{name}_top = {applied(MAX.op, fold.type, [top, self._reduced(fold, f'{name}_in')])}")
-        line(f"{name}_shift = tl.where(tl.abs({name}_top) == float('inf'), 0.0, {name}_top)")
-        line(f"{name}_fade, {name}_terms = {exp(top)}, {exp(f'{name}_in')}")
-        line(f"{name} = {name} * {name}_fade + {self._reduced(fold, f'{name}_terms', SUM)}")
+        line(f"{name}_top = {applied(MAX.op, fold.type, [top, folded(fold, f'{name}_in')])}")
+        line(f"{name}_shift = {_finite(f'{name}_top')}")
+        terms, shift = f"{name}_in", f"{name}_shift"
+        line(f"{name}_fade = {_exp(fold, top, shift)}")
+        if by_thread:
+            terms = f"tl.reshape({terms}, {self._by_thread(fold)})"
+            shift = f"tl.expand_dims({shift}, (-3, -1))"
+        line(f"{name}_terms = {_exp(fold, terms, shift)}")
+        line(f"{name} = {name} * {name}_fade + {folded(fold, f'{name}_terms', SUM)}")
         line(f"{top} = {name}_top")
+
+    def _finish_exponentials(self, fold: OnlineSum) -> None:
+        """Joins all threads."""
+        name, top = self._text.name(fold), self._text.name(fold.leader)
+        self._text.line(f"{top} = {self._reduced(fold, f'{name}_tops')}")
+        faded = f"{name} * {_exp(fold, f'{name}_tops', _finite(top))}"
+        self._text.line(f"{name} = {self._reduced(fold, faded, SUM)}")
 
     def _squares(self, fold: OnlineSum) -> None:
         """Welford's update in the form that joins two sets: all so far, and one tile.
@@ -119,7 +135,9 @@ class Folds:
             line(f"{pivot} = tl.where(tl.abs({pivot}) < float('inf'), {pivot}, 0.0)")
         if not self._folds_each_tile(fold):
             line(f"{name}_off = {self._term(fold, f' - {pivot}')}")
-            if _is_of_halves(fold):
+            if self._is_by_thread(fold):
+                line(f"{name} += {self._owned(fold, f'{name}_off * {name}_off')}")
+            elif _is_of_halves(fold):
                 line(f"{name} = tl.fma({name}_off, {name}_off, {name})")
             else:
                 line(f"{name}_n = {self._count_by_place(fold)}")
@@ -127,7 +145,7 @@ class Folds:
                 line(f"{name}_gap = {self._term(fold, f' - {pivot} - {mean}')}")
                 line(f"{name}_weight = {name}_n / ({name}_n + 1)")
                 line(f"{name} = tl.fma({name}_gap * {name}_weight, {name}_gap, {name})")
-            line(f"{total} += {name}_off")
+            line(f"{total} += {self._owned(fold, f'{name}_off')}")
             line(f"{seen} += {count}")
             return
         line(f"{name}_sum = {self._reduced(fold, self._term(fold, f' - {pivot}'))}")
@@ -178,8 +196,34 @@ class Folds:
         """It saves registers across rows, and is free where a thread holds whole columns."""
         kernel, inner = self._tiles.schedule.kernel, self._tiles.schedule.spans[-1]
         if fold not in kernel.mix_order:
-            return bool(kernel.scores) or (isinstance(fold, OnlineSum) and not kernel.across_rows)
+            is_apart = kernel.across_rows or self._is_by_thread(fold)
+            return bool(kernel.scores) or (isinstance(fold, OnlineSum) and not is_apart)
         return kernel.across_rows or inner.tile >= self._threads * PER_THREAD
+
+    def _is_by_thread(self, fold: Fold) -> bool:
+        """Whether each thread keeps one total of its own elements, and exchanges none in the loop.
+
+        Wider floats have their squares joined a whole tile at a time.
+        """
+        is_squares = isinstance(fold, OnlineSum) and fold.monoid is SUM
+        is_able = isinstance(fold, Reduce) and (not is_squares or _is_of_halves(fold))
+        schedule, span = self._tiles.schedule, self._span(fold)
+        return is_able and span.loops and span is schedule.spans[-1] and schedule.run > 1
+
+    def _by_thread(self, fold: Fold) -> list[int]:
+        """The shape of a tile of terms, with the folded axis as turns, threads and their runs."""
+        *rows, width = self._tiles.shape(fold.arg.axes | {*fold.over})
+        run = min(self._tiles.schedule.run, width)
+        threads = min(self._threads, width // run)
+        return [*rows, width // (threads * run), threads, run]
+
+    def _owned(self, fold: Fold, tile: str, monoid: Monoid | None = None) -> str:
+        """`tile`, folded as far as each thread can by itself."""
+        if not self._is_by_thread(fold):
+            return tile
+        combine, shape = f"{(monoid or fold.monoid).name}_{fold.type.value}", self._by_thread(fold)
+        turns = f"tl.reduce(tl.reshape({tile}, {shape}), {len(shape) - 3}, {combine})"
+        return f"tl.reduce({turns}, {len(shape) - 2}, {combine})"
 
     def _term(self, fold: Fold, adjustment: str = "") -> str:
         """The operand of `fold` over a whole tile, with the identity where the axis has ended."""
@@ -208,6 +252,14 @@ class Folds:
         if is_of_product or self._tiles.shape(fold.arg.axes - set(fold.over)):
             return f"tl.reduce({tile}, {tiled.index(span)}, {combine}, keep_dims=True)"
         return f"tl.reduce({tile}, {0 if len(tiled) == 1 else None}, {combine})"
+
+
+def _exp(fold: Fold, x: str, shift: str) -> str:
+    return applied(OPS["quick_exp"], fold.type, [f"{x} - {shift}"])
+
+
+def _finite(top: str) -> str:
+    return f"tl.where(tl.abs({top}) == float('inf'), 0.0, {top})"
 
 
 def _is_of_halves(fold: Fold) -> bool:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from braze import sizes
 from braze.ir.expr import axes_of, lookups_in
-from braze.ir.kernel import Kernel, step_along, traffic
+from braze.ir.kernel import Kernel, has_runs, step_along, traffic
 from braze.ir.program import ALIGNMENT
-from braze.ir.tile import Span
-from braze.sizes import Axis, Leaf, Size, Symbol
+from braze.ir.tile import Span, likely_factor
+from braze.sizes import Axis, Div, Leaf, Mod, Size, Symbol
 from braze.tile.anonymise import Binding
 
+SHORTEST_VECTOR = 4  # elements
 SHORTEST_PEELED = 256  # elements of an unaligned run that are worth aligning tiles to
 
 
@@ -32,13 +33,14 @@ class Plane:
 
     def is_even(self, size: Size, group: int) -> bool:
         """Whether `size` is likely to be known as a multiple of `group`."""
-        scaled: dict[Leaf, Size] = {symbol: symbol * ALIGNMENT for symbol in self.multiples}
+        scaled: dict[Leaf, Size] = {s: s * likely_factor(s) for s in self.multiples}
         return sizes.known_factor(sizes.substitute(size, scaled)) % group == 0
 
     @property
     def loses_vectors(self) -> bool:
         """Whether a contiguous access is not aligned to the tiles, and so goes by elements."""
-        return not all(
+        runs = (x for _, at in self.kernel.accesses for x in _runs_in(at, self.inner))
+        return not all(self.is_even(run, SHORTEST_VECTOR) for run in runs) or not all(
             self.is_even(at - axis - self.origin, ALIGNMENT // value.dtype.itemsize)
             for value, at in self.kernel.accesses
             for axis in self.kernel.axes
@@ -61,13 +63,19 @@ class Plane:
         return Span(self.inner, 1, 1, self.group, self.origin).reach
 
 
+def _runs_in(offset: Size, axis: Axis | None) -> list[Size]:
+    """The lengths of the contiguous runs of an access along an axis that joins several."""
+    parts = (x for x in sizes.atoms_of(offset) if isinstance(x, Div | Mod) and x.left is axis)
+    return [x.right for x in parts] if axis is not None and has_runs(offset, axis) else []
+
+
 def likely_multiples(binding: Binding) -> tuple[Symbol, ...]:
-    """The symbols that alignment hangs on, if they are likely to be multiples of 16."""
+    """The symbols that alignment hangs on, if they are likely to be multiples of 8."""
     kernel = binding.kernel
     deciding = [*kernel.indices, *(a.extent for a in kernel.axes if kernel.contiguous_bytes(a))]
     uneven = (atoms for size in deciding for atoms, n in sizes.terms(size) if n % ALIGNMENT)
     found = {leaf for atoms in uneven for atom in atoms for leaf in sizes.leaves(atom)}
-    likely = (s for s in binding.symbols if s in found and s.hint % ALIGNMENT == 0)
+    likely = (s for s in binding.symbols if s in found and likely_factor(s) >= ALIGNMENT // 2)
     return () if binding.packed else tuple(likely)
 
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from braze import sizes
 from braze.hardware import Gpu
 from braze.ir.expr import (
     UNMASKED,
@@ -24,8 +25,9 @@ from braze.ir.expr import (
     Value,
     const,
     is_converted_byte,
+    is_op,
 )
-from braze.ir.kernel import step_along
+from braze.ir.kernel import step_along, volume
 from braze.ir.ops import MAX, MIN, SUM
 from braze.ir.program import ALIGNMENT
 from braze.ir.store import Store
@@ -47,10 +49,11 @@ from braze.ir.tile import (
     TileCode,
     bodies_of,
 )
-from braze.ir.types import BOOL, LOADABLE
+from braze.ir.types import BOOL, F32, LOADABLE
 from braze.ir.walk import walk
+from braze.sizes import Axis, Mod, Size
 from braze.targets.gpu import dependent_launch as overlap
-from braze.targets.gpu import instructions
+from braze.targets.gpu import division, instructions
 from braze.targets.gpu.dots import LOAD_SHIFTED, Dots
 from braze.targets.gpu.folds import PER_THREAD, Folds
 from braze.targets.gpu.pairs import PICK_MEMBERS, picked
@@ -87,6 +90,13 @@ _ATOMICS = {SUM: "tl.atomic_add", MAX: "tl.atomic_max", MIN: "tl.atomic_min"}
 
 def print_triton(code: TileCode[GpuSchedule], variant: Variant, gpu: Gpu) -> str:
     return _Printer(code, variant, gpu).run()
+
+
+def _step(size: Size, axis: Axis) -> Size | None:
+    """Along `axis`, or along the innermost one joined in it, if that is longer than a vector."""
+    inner = (x for x in sizes.atoms_of(size) if isinstance(x, Mod) and x.left is axis)
+    run = next((x for x in inner if sizes.hint(x.right) > PER_THREAD), None)
+    return step_along(size, axis) if run is None else sizes.coefficient(size, run)
 
 
 def _widened(node: Load, stored: str) -> str:
@@ -135,6 +145,7 @@ class _Printer:
             **instructions.definitions(self._gpu, code.schedule.multiplies),
             "prefetch(": overlap.PREFETCH,
             "find_row(": _FIND_ROW,
+            "divide(": division.DIVIDE,
             "power(": POWER,
             "load_shifted(": LOAD_SHIFTED,
             "pick_members(": PICK_MEMBERS,
@@ -261,6 +272,13 @@ class _Printer:
             return full(node)
         if is_converted_byte(node):
             return _BYTE_TO_FLOAT.format(self._use(node.operands[0]))
+        if (
+            is_op(node, "div")
+            and node.type is F32
+            and self._has_packs(node)
+            and node.operands[0].axes
+        ):
+            return f"divide({', '.join(map(self._use, node.operands))})"
         if isinstance(node, Apply):
             return applied(node.op, node.args[-1].type, list(map(self._use, node.args)))
         if isinstance(node, Load):
@@ -268,7 +286,7 @@ class _Printer:
         if isinstance(node, Index):
             return f"({tiles.size(node.size)}).to({TYPES[node.type]})"
         if isinstance(node, Test):
-            steps = {step_along(node.size, span.axis) for span in tiles.tiled}
+            steps = {_step(node.size, span.axis) for span in tiles.tiled}
             if not node.exact and -1 in steps and 1 not in steps:
                 # Only for a rising index does Triton see that whole vectors share a mask.
                 return f"{tiles.size(-node.size - 1)} < 0"
@@ -281,6 +299,12 @@ class _Printer:
         shape = tiles.shape(node.axes)
         grows = shape != tiles.shape(node.arg.axes)
         return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
+
+    def _has_packs(self, node: Expr) -> bool:
+        each = math.prod(self._tiles.shape(node.axes)) // (
+            self._code.schedule.warps * self._gpu.warp
+        )
+        return self._gpu.backend == "cuda" and each >= division.PACK
 
     def _load(self, node: Load, stop: str | None = None) -> str:
         return _widened(node, picked(node, self._tiles, self._stored) or self._stored(node, stop))
@@ -299,7 +323,9 @@ class _Printer:
         zero = "0.0" if node.type.is_float else "0"
         operands += "" if mask is None else f", {mask}, other={zero}"
         if self._loop is not None and node.value in self._reread:
-            shared = not node.axes.issuperset(self._code.schedule.kernel.axes)
+            low, high = sizes.bounds(offset)
+            axes = self._code.schedule.kernel.axes
+            shared = not node.axes.issuperset(axes) or high - low < volume(axes) // PER_THREAD
             policy = "last" if shared or node.value in self._loop.again else "first"
             operands += f", eviction_policy='evict_{policy}'"
         return f"tl.load({operands})"

@@ -36,6 +36,7 @@ class GpuSchedule(Schedule):
     warps: int  # per program
     stages: int = 1  # tiles that a loop has loaded ahead, plus one
     vector: int = ALIGNMENT  # the most neighbouring elements that a thread takes
+    run: int = 1  # the neighbours along a folded row that a thread is known to take at most
     registers: int | None = None  # the most that a thread may take
     resident: Size = 0  # if not 0, at most so many programs are launched, and they are persistent
     descriptors: tuple[Matrix, ...] = ()  # the accesses that TMA makes

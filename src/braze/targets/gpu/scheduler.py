@@ -8,9 +8,10 @@ from dataclasses import replace
 from braze import sizes
 from braze.hardware import Gpu
 from braze.ir.expr import Scan
-from braze.ir.kernel import Kernel
+from braze.ir.kernel import Kernel, has_runs
+from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Span
-from braze.sizes import Symbol
+from braze.sizes import Axis, Symbol
 from braze.targets.gpu.attention import attention_schedules
 from braze.targets.gpu.online import with_fewer_sweeps
 from braze.targets.gpu.pairs import along_pairs
@@ -18,6 +19,9 @@ from braze.targets.gpu.plane import Plane, likely_multiples, peeled
 from braze.targets.gpu.products import product_schedule
 from braze.targets.gpu.schedule import GpuSchedule
 from braze.targets.gpu.tilings import (
+    NARROWEST_COLUMNS,
+    ROW_TILE,
+    SHORT_COLUMN,
     Tiling,
     for_columns,
     for_mix_order,
@@ -25,6 +29,7 @@ from braze.targets.gpu.tilings import (
     for_rows,
     is_held,
     near,
+    reads_across,
 )
 from braze.targets.gpu.vectors import vector_length
 from braze.tile.anonymise import Binding
@@ -62,20 +67,44 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
     if not kernel.folded:
         return for_points(along_pairs(kernel), gpu, multiples)
     across = kernel.across_rows
-    kernel = kernel if kernel.mix_order else kernel.flattened(kernel.rows)
+    if not kernel.mix_order:
+        is_apart = across and _has_own_tiles(kernel.rows[-1])
+        kernel = kernel.flattened(kernel.rows[:-1] if is_apart else kernel.rows)
     plane = Plane(kernel, next(reversed(kernel.rows), None), kernel.folded[0], multiples)
     if any(isinstance(node, Scan) and plane.outer not in node.axes for node in kernel.nodes):
         # Triton scans wrongly when a tile's rows are copies of one row.
         plane, across = replace(plane, outer=None), False
     if kernel.mix_order:
         return plane, for_mix_order(plane, gpu)
-    if across:
+    if across or (reads_across(plane) and sizes.hint(plane.length) > SHORT_COLUMN):
         return plane, for_columns(plane, gpu)
     aligned = peeled(plane)
     longest, most = (sizes.bounds(p.length)[1] for p in (aligned, plane))
-    doubles = is_held(plane, gpu) and sizes.power_of_two(int(longest)) >= 2 * most
-    plane = plane if doubles or (kernel.split and aligned.is_skewed) else aligned
+    # In a short row, the elements at the two ends cost more than the vectors between them save.
+    is_plain = is_held(plane, gpu) and (
+        sizes.power_of_two(int(longest)) >= 2 * most
+        or (any(map(kernel.is_wide, kernel.stores)) and most <= ROW_TILE * (1 + (most % 2 == 0)))
+    )
+    plane = plane if is_plain or (kernel.split and aligned.is_skewed) else aligned
     return plane, for_rows(plane, gpu)
+
+
+def _has_own_tiles(columns: Axis) -> bool:
+    """A tile then lies within one member of the batch, so that no column needs a division."""
+    count = sizes.hint(columns.extent)
+    fewest = NARROWEST_COLUMNS * (6 if isinstance(columns.extent, int) else 1)
+    return count % NARROWEST_COLUMNS == 0 or count >= fewest
+
+
+def _run(plane: Plane, tiling: Tiling, gpu: Gpu) -> int:
+    """Triton gives a thread 16 bytes of the narrowest access, where the tile has enough for all."""
+    kernel = plane.kernel
+    has_two_layouts = kernel.across_rows or reads_across(plane)
+    if not kernel.folded or kernel.mix_order or has_two_layouts or plane.loses_vectors:
+        return 1
+    widths = (x.dtype.itemsize for x, at in kernel.accesses if has_runs(at, kernel.folded[0]))
+    share = tiling.height * tiling.width // (tiling.warps * gpu.warp)
+    return min(ALIGNMENT // min(widths, default=ALIGNMENT), share)
 
 
 def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
@@ -89,12 +118,14 @@ def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
             rows = axis.extent if kernel.split is None else kernel.split.chunk
             sweeps = any(axis in fold.over for fold in kernel.mix_order)
             spans.append(Span(axis, tile, rows if sweeps else tile))
+    vector = vector_length(plane, spans, gpu.warp)
     schedule = GpuSchedule(
         kernel,
         tuple(spans),
         warps=tiling.warps,
         stages=tiling.stages,
-        vector=vector_length(plane, spans, gpu.warp),
+        vector=vector,
+        run=min(vector, _run(plane, tiling, gpu)),
         multiples=plane.multiples,
     )
     if not spans or not (row := spans[-1]).loops:

@@ -11,7 +11,7 @@ from braze.hardware import Gpu
 from braze.ir.kernel import Kernel
 from braze.ir.program import ALIGNMENT
 from braze.ir.template import Template
-from braze.ir.tile import TileCode
+from braze.ir.tile import TileCode, likely_factor
 from braze.ir.types import LOADABLE
 from braze.options import Options
 from braze.targets.gpu import shared_memory
@@ -141,6 +141,9 @@ def _signature(code: TileCode[GpuSchedule], variant: Variant) -> list[tuple[str,
             (str(v), f"*{_POINTEES.get(name, name)}", code.schedule.alignment(v) * variant.aligned)
             for v, name in formats.items()
         ),
-        *((str(symbol), index, ALIGNMENT * (symbol in multiples)) for symbol in code.symbols),
+        *(
+            (str(symbol), index, likely_factor(symbol) * (symbol in multiples))
+            for symbol in code.symbols
+        ),
         *((str(symbol), "i64", 0) for symbol in code.scalars),
     ]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from braze import sizes
 from braze.hardware import Gpu
-from braze.ir.expr import Reduce
-from braze.ir.kernel import Kernel, planned, traffic, volume
+from braze.ir.expr import Expr, Reduce
+from braze.ir.kernel import Kernel, has_runs, planned, step_along, traffic, volume
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.walk import cost
 from braze.sizes import Axis, Symbol
@@ -26,11 +26,14 @@ ROW_TILE = 2048
 LOOP_TILE = 4096
 PER_FOLDING_THREAD = 32  # elements; with fewer, a reduction waits for its barriers
 HELD_BYTES = 128 << 10  # of a row's operands, that stay in registers across passes
+KEPT_BYTES = 192 << 10  # of the values computed from them; a multiprocessor has 256 KB
 THREAD_BYTES = 256  # of operands, that a thread holds at once
 TRANSPOSE_TILE = 64
 COLUMN_TILE = 64  # columns; twice as many where the terms are stored too
 OWN_COLUMNS = 512  # of a tile whose threads share no column, and so exchange nothing
 NARROWEST_COLUMNS = 32  # that a tile shrinks to, so as to fit the columns
+MANY_LOADS = 6  # for each point; if they are strided, a thread has registers for few points
+SHORT_COLUMN = 512  # terms, beside which the exchange between warps at the end is costly
 MOST_THREADS = 1024
 STAGES = 3
 PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
@@ -59,7 +62,11 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         height, width = (_fitted(TRANSPOSE_TILE, sizes.hint(a.extent)) for a in (outer, inner))
         height = _fitted(max(height, size // width), sizes.hint(outer.extent))  # beside few columns
         width = _fitted(max(width, size // height), sizes.hint(inner.extent))
-    elif len(kernel.rows) > 1 and (even := _even_width(kernel.rows[-1], size)) is not None:
+        return plane, _transposing(plane, height, width, size, gpu)
+    gathers = sum(step_along(x.coords[0], a) != 0 for x in kernel.loads for a in kernel.rows[-1:])
+    is_strided = gathers >= MANY_LOADS and _is_strided(kernel)
+    size = min(size, 256) if is_strided else size
+    if len(kernel.rows) > 1 and (even := _even_width(kernel.rows[-1], size)) is not None:
         kernel = kernel.flattened(kernel.rows[:-1])
         plane, width = peeled(Plane(kernel, kernel.rows[0], kernel.rows[1], multiples)), even
         rows = planned(kernel.rows[:1], kernel.rows[1:], False)[0]
@@ -73,8 +80,28 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
     fewest = PER_THREAD if plane.is_skewed and points >= 64 * width * gpu.cores else 2
     tile = height * width
     warps = max(_warps(tile, 2 * PER_THREAD, gpu), min(4, _warps(tile, fewest, gpu)))
+    warps = _warps(tile, PER_THREAD // (1 + (height == 1)), gpu) if is_strided else warps
     steps = _fitted(PEELED_STEPS, points // (64 * width * gpu.cores)) if plane.is_skewed else 1
     return plane, Tiling(height, width, warps, steps=steps)
+
+
+def _is_strided(kernel: Kernel) -> bool:
+    """Whether most loads skip or repeat elements along the innermost axis, as in pooling."""
+    runs = [
+        has_runs(x.coords[0], kernel.rows[-1]) for x in kernel.loads if kernel.rows[-1] in x.axes
+    ]
+    return sum(runs) * 2 < len(runs)
+
+
+def _transposing(plane: Plane, height: int, width: int, size: int, gpu: Gpu) -> Tiling:
+    """Unaligned accesses take many registers, and a warp alone exchanges its tile soonest."""
+    if plane.loses_vectors and height * width > 1024:
+        height = max(min(height, 16), 1024 // width)
+    is_light = sum(plane.streams) <= (4 if plane.loses_vectors else 2)
+    is_large = height * width >= 1024 and size >= 1024
+    share = PER_FOLDING_THREAD if is_light and is_large else 2 * PER_THREAD
+    fewest = 1 if plane.loses_vectors and is_large else min(4, _warps(height * width, 2, gpu))
+    return Tiling(height, width, max(_warps(height * width, share, gpu), fewest))
 
 
 def _even_width(axis: Axis, size: int) -> int | None:
@@ -90,15 +117,25 @@ def _even_width(axis: Axis, size: int) -> int | None:
 def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
     rows, scalar = volume(plane.kernel.rows), plane.loses_vectors
     stores = not plane.kernel.revisits and any(map(plane.kernel.is_wide, plane.kernel.stores))
-    height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE * (1 + stores), rows)
-    while height > NARROWEST_COLUMNS and -rows % height > rows // 6:
+    columns = 1 if plane.outer is None else sizes.hint(plane.outer.extent)
+    height = _fitted(COLUMN_TILE // 2 if scalar else COLUMN_TILE * (1 + stores), columns)
+    while height > NARROWEST_COLUMNS and not _fills(columns, height):
         height //= 2  # the last tile's idle threads would still take their share of instructions
-    if not plane.kernel.revisits and rows >= OWN_COLUMNS * 8 * gpu.cores:
+    if (
+        not plane.kernel.revisits
+        and rows >= OWN_COLUMNS * 8 * gpu.cores
+        and _fills(columns, OWN_COLUMNS)
+    ):
         return Tiling(OWN_COLUMNS, 4, OWN_COLUMNS // (PER_THREAD * gpu.warp))
     lowest = 8 if min(plane.streams, default=1) >= 4 else 16  # floats fill a sector of 32 bytes
     while height > lowest and rows * _parts(plane.kernel, gpu) < height * gpu.cores:
         height //= 2
     length = _likely_length(plane)
+    is_one_sweep = not with_fewer_sweeps(plane.kernel).revisits
+    if length <= SHORT_COLUMN and rows >= 16 * height * gpu.cores and is_one_sweep:
+        width = max(2, _fitted(16, length))
+        share = PER_THREAD if scalar else _within_registers(plane, PER_FOLDING_THREAD, 64)
+        return Tiling(height, width, _warps(height * width, share, gpu))
     width = max(2, _fitted(ROW_TILE // height, length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
     share = _share(plane, rows, height, gpu) // (2 if scalar or stores or _folds(plane) > 1 else 1)
@@ -113,34 +150,68 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
     elif _fits_registers(plane, length := _likely_length(plane), gpu):
         width = sizes.power_of_two(length)  # and a variant with a loop serves longer rows
     elif length > LOOP_TILE and _needs_cache(plane):
-        return _revisited(plane, length, gpu)
+        return _revisited(plane, rows, length, gpu)
     else:
         width = _fitted(LOOP_TILE, length)
+        if length > 2 * LOOP_TILE:
+            return _streaming(plane, rows, gpu)
     shares = any(plane.outer not in n.axes for n in kernel.loads if plane.inner in n.axes)
     size = _shared_tile(width) if shares else ROW_TILE
     if plane.loses_vectors and (shares or width > gpu.warp):
         size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
     elif shares and len(plane.streams) > 1 and width >= 1024:
         size //= 2  # as after a residual addition, whose two rows take twice the registers
+    if is_mixed := reads_across(plane):
+        size = max(16 * width, PER_FOLDING_THREAD * gpu.warp)  # a sector of each column
+    elif kernel.scans:
+        size = min(size, PER_FOLDING_THREAD * gpu.warp)
     height = 1 if plane.is_skewed or plane.outer is None else _fitted(size // width, rows)
     while height > 1 and rows * _parts(kernel, gpu) < 2 * height * gpu.cores:
         height //= 2
     width = max(width, 2)
-    most = PER_FOLDING_THREAD if plane.loses_vectors and width > gpu.warp else _per_thread(width)
+    is_alone = is_mixed or (plane.loses_vectors and width > gpu.warp)
+    most = PER_FOLDING_THREAD if is_alone else _per_thread(width)
     share = min(_share(plane, rows, height, gpu), most)
     return Tiling(height, width, _warps(height * width, share, gpu))
 
 
-def _revisited(plane: Plane, length: int, gpu: Gpu) -> Tiling:
-    """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache."""
+def reads_across(plane: Plane) -> bool:
+    """Whether a whole operand is contiguous from row to row, as for a norm over channels."""
+    wide = (x for x in plane.kernel.loads if {plane.outer, plane.inner} <= x.axes)
+    return any(plane.outer is not None and has_runs(x.coords[0], plane.outer) for x in wide)
+
+
+def _streaming(plane: Plane, rows: int, gpu: Gpu) -> Tiling:
+    """For long rows. Memory is kept busy by about as many threads as a device holds."""
+    programs = rows * _parts(plane.kernel, gpu)
+    threads = min(max(sizes.power_of_two(MOST_THREADS * gpu.cores // programs), 128), 512)
+    share = 2 * PER_THREAD if plane.is_skewed or plane.loses_vectors else PER_FOLDING_THREAD
+    return Tiling(1, min(threads * share, LOOP_TILE), threads // gpu.warp)
+
+
+def _revisited(plane: Plane, rows: int, length: int, gpu: Gpu) -> Tiling:
+    """With more threads to a row, fewer rows are in flight, and those stay in the L2 cache.
+
+    But a program that fills a multiprocessor leaves memory idle whenever it computes.
+    """
     crowding = gpu.cores * length * sum(plane.streams) / (0.7 * gpu.l2_bytes)
     most = MOST_THREADS // 2 if plane.is_skewed else MOST_THREADS
     fewest, share = 512, 2 * PER_THREAD
     if len(plane.streams) < 2:  # many warps merge one sum quickly, but two folds slowly
         fewest, share = (256, PER_FOLDING_THREAD) if _folds(plane) > 1 else (MOST_THREADS, share)
     threads = min(max(sizes.power_of_two(int(MOST_THREADS * crowding)), fewest), most)
-    width = _fitted(threads * (PER_THREAD if plane.loses_vectors else share), length)
+    if rows >= 4 * gpu.cores and _gathers(plane):
+        threads, share = 256, 2 * PER_THREAD
+    width = _fitted(
+        min(threads * (PER_THREAD if plane.loses_vectors else share), 4 * LOOP_TILE), length
+    )
     return Tiling(1, width, threads // gpu.warp)
+
+
+def _gathers(plane: Plane) -> bool:
+    """Whether a load along the row goes by elements, as that of a group norm's weights does."""
+    along = (x for x in plane.kernel.loads if plane.inner in x.axes)
+    return any(plane.inner is not None and not has_runs(x.coords[0], plane.inner) for x in along)
 
 
 def for_mix_order(plane: Plane, gpu: Gpu) -> Tiling:
@@ -154,13 +225,14 @@ def for_mix_order(plane: Plane, gpu: Gpu) -> Tiling:
     height = _fitted(height, planned(kernel.rows[-1:], kernel.folded, False)[0])
     share = _within_registers(plane, _per_thread(width))
     height = max(1, height * share // _per_thread(width))
+    share = _within_registers(plane, PER_FOLDING_THREAD) if reads_across(plane) else share
     stages = _stages(plane, height * width, gpu.shared_bytes * 3 // 5)
     return Tiling(height, width, _warps(height * width, share, gpu), stages)
 
 
-def _within_registers(plane: Plane, share: int) -> int:
+def _within_registers(plane: Plane, share: int, room: int = THREAD_BYTES) -> int:
     """At most `share` elements for each thread, and fewer if each has many bytes of operands."""
-    while share > PER_THREAD and share * sum(plane.streams) > THREAD_BYTES:
+    while share > PER_THREAD and share * sum(plane.streams) > room:
         share //= 2
     return share
 
@@ -182,6 +254,10 @@ def near(plane: Plane, first: Tiling, gpu: Gpu) -> Iterator[Tiling]:
                 yield Tiling(height, width, warps, STAGES)
             if plane.is_skewed and not kernel.folded:
                 yield Tiling(height, width, warps, steps=PEELED_STEPS)
+
+
+def _fills(extent: int, tile: int) -> bool:
+    return -extent % tile <= extent // 6
 
 
 def _folds(plane: Plane) -> int:
@@ -230,9 +306,20 @@ def _fits_registers(plane: Plane, longest: float, gpu: Gpu) -> bool:
         return longest <= ROW_TILE
     width = sizes.power_of_two(int(longest))
     fits = width * each <= HELD_BYTES and width * 4 <= gpu.shared_bytes
+    fits = fits and width * 4 * _most_kept(plane.kernel) <= KEPT_BYTES
     costly = any(cost([n]) >= TRANSCENDENTAL for n in plane.kernel.nodes if plane.inner in n.axes)
     brief = width <= (2 if costly else 4) * LOOP_TILE  # else programs must overlap their passes
     return fits and (brief or longest * each > HELD_BYTES // 2)
+
+
+def _most_kept(kernel: Kernel) -> int:
+    """How many values of each element wait at once for a reduction to finish."""
+    last: dict[Expr, int] = {}
+    for node in kernel.nodes:
+        for x in (x for x in node.operands if x.axes.issuperset(kernel.axes)):
+            last[x] = max(last.get(x, 0), kernel.passes[node] - isinstance(node, Reduce))
+    ends = range(max(kernel.passes.values()))
+    return max((sum(kernel.passes[x] <= k < last[x] for x in last) for k in ends), default=0)
 
 
 def _shared_tile(width: int) -> int:
