@@ -1,6 +1,6 @@
-"""A backward graph, which is compiled again for each set of results that a loss leaves unused.
+"""A backward graph, of which each part that a backward pass needs alone is compiled again.
 
-A warm start imports this, so the compiler is imported only when one more set is met.
+A warm start imports this, so the compiler is imported only when one more part is met.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule
@@ -21,55 +21,69 @@ from torch.fx import Graph, GraphModule
 from braze import warm
 from braze.build import cache
 from braze.errors import Unstorable
-from braze.frontend.corrections import fake_kernels, unused_results
+from braze.frontend.corrections import detours, earlier_results, fake_kernels, unused_results
 from braze.frontend.phases import Executable, Phase
 from braze.options import Options
 
 log = logging.getLogger("braze")
 
-Missing = tuple[int, ...]
-"""The positions of the tangents that are None."""
-
 _Compiler = Callable[[GraphModule], Executable]
+
+
+class _Part(NamedTuple):
+    missing: tuple[int, ...]  # the positions of the tangents that are None
+    given: detours.Given
+    wanted: int | None  # the result whose gradient it gives, in place of the inputs'
 
 
 class Backward:
     def __init__(
-        self, whole: Executable, tangents: Missing, results: int, source: _Traced | _Stored | None
+        self,
+        whole: Executable,
+        tangents: tuple[int, ...],
+        results: int,
+        source: _Traced | _Stored | None,
     ) -> None:
-        """With a single tangent there is nothing more to compile, and so no `source`."""
-        self._whole, self._tangents, self._results, self._source = whole, tangents, results, source
-        self._others: dict[Missing, Executable] = {}
+        """A graph that has no parts needs no `source`."""
+        self._whole, self.tangents, self._results, self._source = whole, tangents, results, source
+        self._parts: dict[_Part, Executable] = {}
         self._compiling = threading.Lock()
 
     @staticmethod
     def of(module: GraphModule, options: Options, compiler: _Compiler) -> Backward:
         tangents = unused_results.tangents_of(module.graph)
-        source = _Traced(module, options, compiler) if len(tangents) > 1 else None
+        has_parts = len(tangents) > 1 or earlier_results.is_marked(module.graph)
+        source = _Traced(module, options, compiler) if has_parts else None
         results: Any = module.graph.output_node().args[0]
         return Backward(compiler(module), tangents, len(results), source)
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        missing = tuple([k for k in self._tangents if inputs[k] is None])
-        if not missing:
+        detour = detours.take()
+        return self.run_part(inputs) if detour is None else detour(self, inputs)
+
+    def run_part(
+        self, inputs: list[Any], given: detours.Given = (), wanted: int | None = None
+    ) -> Sequence[Any]:
+        missing = tuple([k for k in self.tangents if inputs[k] is None])
+        if not missing and not given and wanted is None:
             return self._whole.run(inputs)
-        if missing == self._tangents or self._source is None:
-            return [None] * self._results
+        if missing == self.tangents or self._source is None:
+            return [None] * (self._results if wanted is None else 1)
         for k in reversed(missing):
             del inputs[k]
-        if missing not in self._others:
+        if (part := _Part(missing, given, wanted)) not in self._parts:
             with self._compiling:
-                self._others[missing] = self._others.get(missing) or self._fetch(missing, inputs)
-        return self._others[missing].run(inputs)
+                self._parts[part] = self._parts.get(part) or self._fetch(part, inputs)
+        return self._parts[part].run(inputs)
 
-    def _fetch(self, missing: Missing, inputs: Sequence[Any]) -> Executable:
+    def _fetch(self, part: _Part, inputs: Sequence[Any]) -> Executable:
         assert self._source is not None
         devices = dict.fromkeys(x.device for x in inputs if isinstance(x, Tensor))
-        key = self._source.name, missing, warm.machine(devices)
+        key = self._source.name, *part, warm.machine(devices)
         if self._source.name and (content := cache.current().read(key, warm.SUFFIX)) is not None:
             return pickle.loads(content)  # type: ignore[no-any-return]
-        log.info("compiling a backward graph without %d of its tangents", len(missing))
-        executable = self._source.compiled(missing)
+        log.info("compiling part of a backward graph, without %d tangents", len(part.missing))
+        executable = self._source.compiled(part)
         if self._source.name:
             with contextlib.suppress(Unstorable):
                 cache.current().write(key, warm.SUFFIX, pickle.dumps(executable))
@@ -77,7 +91,7 @@ class Backward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._source and self._source.stored()
-        return Backward, (self._whole, self._tangents, self._results, source)
+        return Backward, (self._whole, self.tangents, self._results, source)
 
 
 class _Traced:
@@ -89,8 +103,8 @@ class _Traced:
         unused_results.mark_reached(self._graph)
         self.name = ""
 
-    def compiled(self, missing: Missing) -> Executable:
-        return _pruned(self._module, self._graph, missing, self._compiler)
+    def compiled(self, part: _Part) -> Executable:
+        return _pruned(self._module, self._graph, part, self._compiler)
 
     def stored(self) -> _Stored:
         from braze.debug import repro
@@ -119,7 +133,7 @@ class _Stored:
     constants: Mapping[str, Tensor]
     notes: Mapping[str, Mapping[str, int]]
 
-    def compiled(self, missing: Missing) -> Executable:
+    def compiled(self, part: _Part) -> Executable:
         from braze.debug.case import Case
         from braze.debug.repro import Repro
         from braze.pipeline import compile_graph, native_target
@@ -134,14 +148,18 @@ class _Stored:
                 compile_graph(module, case.phase, case.options, native_target).program
             )
 
-        return _pruned(case.module, case.module.graph, missing, compiler)
+        return _pruned(case.module, case.module.graph, part, compiler)
 
     def stored(self) -> _Stored:
         return self
 
 
-def _pruned(module: GraphModule, graph: Graph, missing: Missing, compiler: _Compiler) -> Executable:
+def _pruned(module: GraphModule, graph: Graph, part: _Part, compiler: _Compiler) -> Executable:
     from braze.frontend.tracing.fakes import resumed
 
     with resumed(graph):
-        return compiler(unused_results.without_tangents(module, graph, missing))
+        pruned = Graph()
+        pruned.output(pruned.graph_copy(graph, {}))
+        earlier_results.cut(pruned, part.given, part.wanted)
+        unused_results.drop_tangents(pruned, part.missing)
+        return compiler(GraphModule(module, pruned))

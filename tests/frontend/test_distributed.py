@@ -200,6 +200,30 @@ def fsdp2_trains_compiled_blocks(engine):
     assert_trains_like_one_process(engine, model, model, reference, graphs)
 
 
+def sharded_blocks_may_have_unused_and_earlier_results(engine):
+    class Block(Mlp):
+        def forward(self, x):
+            hidden = self.up(x)
+            return hidden, self.down(hidden.tanh())
+
+    mesh, graphs = init_device_mesh(engine.device, (dist.get_world_size(),)), []
+    reference, x = Block(engine), torch.randn(4, 16).to(engine.device)
+    model = copy.deepcopy(reference)
+    model.compile(backend=engine.backend(graphs.append))
+    fully_shard(model, mesh=mesh)
+    sum(y.square().sum() for each in (model, reference) for y in each(x)).backward()
+    assert_gradients_match(model, reference)
+    assert phases(graphs) == ["forward", "backward"]
+
+    def roots(a, b):
+        return (a + 1).sqrt(), b.sqrt().redistribute(placements=[Replicate()])
+
+    zeros = torch.zeros(4, 4, device=engine.device)
+    a, b = (distribute_tensor(zeros, mesh, [Shard(0)]).requires_grad_() for _ in "ab")
+    engine.compile(roots)(a, b)[0].sum().backward()
+    torch.testing.assert_close((whole(a.grad), b.grad), (zeros + 0.5, None))
+
+
 PROCESSES = {
     collectives_match_eager: 2,
     collectives_are_issued_early_and_awaited_late: 2,
@@ -209,6 +233,7 @@ PROCESSES = {
     a_parallel_mlp_on_a_2d_mesh_takes_any_batch: 4,
     ddp_trains_with_a_graph_per_bucket: 2,
     fsdp2_trains_compiled_blocks: 2,
+    sharded_blocks_may_have_unused_and_earlier_results: 2,
 }
 QUICK = (
     collectives_match_eager,

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Engine, randn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from braze.debug import case
@@ -51,6 +52,63 @@ def test_a_formula_runs_whole_if_any_of_its_results_is_used():
         return *Affine.apply(x, y), z.sin()
 
     assert_same(torch.compile(fn, backend="braze"), fn, [randn(4) for _ in "xyz"], [0], [2])
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(root := x.sqrt())
+        return root
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return tangent / (2 * ctx.saved_tensors[0])
+
+
+class Announced(Root):
+    @staticmethod
+    def backward(ctx, tangent):
+        torch.ops.aten._print("announced")
+        return tangent / (2 * ctx.saved_tensors[0])
+
+
+@pytest.mark.parametrize("function", [Root, Announced])
+def test_each_call_of_a_function_is_a_formula_with_its_own_effects(function, capfd):
+    def fn(x, y):
+        return function.apply(x + 1), function.apply(y)
+
+    assert_same(torch.compile(fn, backend="braze", fullgraph=True), fn, with_zeros(4), [0], [1])
+    assert capfd.readouterr().out.count("announced") == (4 if function is Announced else 0)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: torch.linalg.eigh(x + y),  # whose eigenvalues repeat
+        pytest.param(lambda x, y: torch.linalg.svd(x + y)[1::-1], marks=pytest.mark.slow),
+        lambda x, y: torch._foreach_sqrt([x + 1, y]),
+        pytest.param(lambda x, y: torch.var_mean((x + y).log())[::-1], marks=pytest.mark.slow),
+    ],
+)
+def test_one_op_may_give_a_used_and_an_unused_result(fn):
+    args = [torch.eye(3), torch.zeros(3, 3)]
+    got, want = (gradients(each, args, [0]) for each in (torch.compile(fn, backend="braze"), fn))
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_graph_with_tensor_subclasses_is_pruned(dynamic):
+    def fn(x, y, z):
+        return x.sqrt(), y.sqrt(), z.sqrt() + 1
+
+    def leaves(each, used):
+        x, z = with_zeros(4)
+        found = gradients(each, [TwoTensor(x, x * 2), z, TwoTensor(z, z + 1)], used)
+        return [(g.a, g.b) if isinstance(g, TwoTensor) else g for g in found]
+
+    compiled = torch.compile(fn, backend="braze", dynamic=dynamic)
+    for used in ([0], [1], [0, 2]):
+        torch.testing.assert_close(leaves(compiled, used), leaves(fn, used))
 
 
 def test_no_gradient_passes_a_graph_break_as_none():

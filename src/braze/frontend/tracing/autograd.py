@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +12,18 @@ from torch._functorch import config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from braze.frontend import nodes, overrides, private
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.corrections import (
     autocast,
     carries,
+    earlier_results,
     fake_kernels,
     interpolation,
     second_derivatives,
+    unused_results,
 )
 from braze.frontend.corrections.aliases import Histories, take_views_of_inputs
 from braze.frontend.corrections.gradients import (
@@ -126,6 +130,7 @@ def trace(
         interpolation.as_in_eager(),
         fake_kernels.corrected(),
         second_derivatives.refused() as functions,
+        _marking_gradients(module) as noted,
         collecting_entries(storable and not nested) as entries,
     ):
         if nested:
@@ -137,9 +142,31 @@ def trace(
         next(iter(entries), None),
         sharing(everything, _mutated(len(everything), written_later), written_later),
         is_autocasting(),
+        tuple(noted),
         compiled,
         tuple(functions),
     )
+
+
+@contextlib.contextmanager
+def _marking_gradients(module: GraphModule) -> Iterator[list[earlier_results.Noted]]:
+    """Ends the graph with a call that sees autograd's own graph, before its backward is traced."""
+    noted: list[earlier_results.Noted] = []
+
+    def mark(inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        if (mode := get_proxy_mode()) is not None:
+            earlier_results.mark(noted, mode.tracer, inputs, results)
+            unused_results.mark_formulas(mode.tracer.graph, (*inputs, *results))
+
+    graph, output = module.graph, module.graph.output_node()
+    with graph.inserting_before(output):
+        arguments = graph.find_nodes(op="placeholder"), nodes.leaves(output.args[0])
+        marking = graph.call_function(mark, arguments)
+    try:
+        yield noted
+    finally:
+        graph.erase_node(marking)
+        module.recompile()
 
 
 def trains(inputs: Sequence[Any]) -> bool:

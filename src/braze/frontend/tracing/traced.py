@@ -19,9 +19,10 @@ from torch.fx import GraphModule
 
 from braze.errors import Unstorable
 from braze.frontend import private
-from braze.frontend.corrections import second_derivatives, unused_results
+from braze.frontend.corrections import gradient_readers, second_derivatives, unused_results
 from braze.frontend.corrections.aliases import Histories
 from braze.frontend.corrections.dispatch import refuse_tangents
+from braze.frontend.corrections.earlier_results import Noted
 from braze.frontend.corrections.inference_tensors import refusing_inference_tensors
 from braze.frontend.corrections.overlap import Sharing
 from braze.frontend.inputs import bound
@@ -72,6 +73,7 @@ class Wrapped:
     entry: Any
     sharing: Sharing | None
     under_autocast: bool
+    noted: tuple[Noted, ...]
     compiled: Callable[..., Any] | None = None
     functions: tuple[Any, ...] = ()  # the autograd Functions within `compiled`
 
@@ -98,7 +100,10 @@ class Wrapped:
             for function in functions:
                 unused_results.pass_none(function)
             direct = shortcut.for_training(self.entry, functions)
-            return bound(direct, module) if direct else compiled
+            compiled = bound(direct, module) if direct else compiled
+            for function in functions:
+                compiled = gradient_readers.served(compiled, function, self.noted)
+            return compiled
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.entry is None:
@@ -107,7 +112,7 @@ class Wrapped:
             raise Unstorable("an op in it has an effect, and AOTAutograd cannot restore its token")
         private.require(self.entry, "wrap_post_compile", "sanitized_aot_config")  # for `_rebuilt`
         private.require(torch._guards, "tracing")
-        return Wrapped, (self.entry, self.sharing, self.under_autocast)
+        return Wrapped, (self.entry, self.sharing, self.under_autocast, self.noted)
 
 
 Traced: TypeAlias = Recorded | Wrapped
