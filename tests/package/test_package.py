@@ -454,3 +454,18 @@ def test_masked_attention_may_have_no_keys(tmp_path):
     )
     package = braze.load(braze.package(program, tmp_path / "model.braze"))
     assert torch.equal(package(*inputs(0)), torch.zeros(1, 2, 5, 16))
+
+
+@pytest.mark.parametrize("sized_by_data", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_eager_random_also_makes_the_draws_that_are_not_used(tmp_path, sized_by_data):
+    def fn(x):
+        torch.rand_like(x)
+        return torch.rand_like(x) * (x.nonzero().sum() if sized_by_data else x)
+
+    x, seen = torch.ones(67), []
+    program = torch.export.export(Function(fn), (x,))
+    path = braze.package(program, tmp_path / "draws.braze", options={"eager_random": True})
+    for run in (fn, braze.load(path)):
+        torch.manual_seed(3)
+        seen.append((run(x), torch.rand(3)))
+    torch.testing.assert_close(*seen)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from braze.choose.dispatch import MOST_POINTS
 from braze.errors import InputError, Unstorable
-from braze.frontend import nodes
+from braze.frontend import nodes, settings
 from braze.frontend.phases import Phase
 from braze.frontend.tracing.export import retraced
 from braze.frontend.tracing.user_passes import UserPasses
@@ -40,7 +40,10 @@ def compile_program(
     chosen = archs.checked(wanted, device, many=standalone)
     if device.type == "cuda":
         warm_up()
-    with retraced(program, UserPasses(*graph_passes(options)), MOST_POINTS) as traced:
+    with (
+        settings.keeping_unused_draws(options.eager_random),
+        retraced(program, UserPasses(*graph_passes(options)), MOST_POINTS) as traced,
+    ):
         for arch in chosen:
             compiled = _compile(traced.module, arch, device, options)
             for call in _calls(compiled) if standalone else ():
