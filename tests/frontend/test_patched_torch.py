@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -181,6 +182,25 @@ def test_an_op_that_is_overridden_only_with_out_is_refused(cpu):
     overriding = kernel("cosh.out", "CPU", lambda x, out: out.copy_(x))
     with overriding, pytest.raises(Exception, match=r"overrides aten::cosh\.out for CPU"):
         compiled(randn(4))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Oo]verrid")
+def test_an_op_may_be_overridden_after_compiling(cpu):
+    def fn(x):
+        return x.cosh() + 1
+
+    compiled, x = cpu.compile(fn), randn(4)
+    before = compiled(x)
+    with kernel("cosh", "CPU"), pytest.warns(UserWarning, match="torch.compiler.reset"):
+        torch.testing.assert_close(compiled(x), fn(x))
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(compiled(x), before)
+
+    torch.compiler.reset()
+    with kernel("cosh", "AutogradCPU"):
+        torch.testing.assert_close(compiled(x), fn(x))
+    with pytest.warns(UserWarning, match="torch.compiler.reset"):
+        torch.testing.assert_close(compiled(x), before)
 
 
 EXTENSION = """

@@ -8,7 +8,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -116,6 +116,29 @@ def likely(names: Iterable[str]) -> Iterator[Override]:
     faked = (op for op in fakes if op.startswith("aten::") and fakes[op].fake_impl.kernel)
     for op in sorted({*named, *faked, *_registered_from_python(frozenset(torch.library._impls))}):
         yield from of(op)
+
+
+def watch() -> Callable[[], bool]:
+    """The result tells whether Python has since added one, or removed one that tracing ran.
+
+    It asks the dispatcher only when the number of all kernels from Python has changed.
+    """
+    entries: set[str] = getattr(torch.library, "_impls", set())
+    before = frozenset(entries)
+    count, is_overridden = len(before), False
+
+    def look() -> bool:
+        nonlocal count, is_overridden
+        if len(entries) != count:
+            now = frozenset(entries)
+            added = frozenset(x for x in now - before if not x.endswith("/Meta"))
+            removed = frozenset(x for x in before - now if re.search("/Auto|Implicit", x))
+            is_overridden = any(map(of, _registered_from_python(added)))
+            is_overridden |= bool(_registered_from_python(removed))
+            count = len(now)
+        return is_overridden
+
+    return look
 
 
 def extensions() -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from braze.errors import BrazeError
+from braze.frontend import overrides
 from braze.frontend.corrections import dispatch
 from braze.frontend.corrections.overlap import parts
 from braze.frontend.inputs import held
@@ -28,6 +29,10 @@ TANGENT = (
     "A compiled function is called during forward-mode differentiation, and would lose a tangent.",
     "Compile a function that calls `torch.func.jvp` itself.",
 )
+OVERRIDE = (
+    "The kernel of one of torch's ops has been replaced since a function was compiled.",
+    "Register the kernel before compiling, or call `torch.compiler.reset()` afterwards.",
+)
 
 
 def checked(
@@ -41,9 +46,12 @@ def checked(
     own = () if module is None else tuple(held(module).values())
     find_overlaps = loader.overlap_finder(sharing.mutated if sharing else b"")
     makes_duals = module is not None and dispatch.makes_duals(module)
+    is_overridden = overrides.watch()
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
+        if is_overridden():
+            return uncompiled(module or load_module(), OVERRIDE, *args)
         if dispatch.is_in_dual_level() and (makes_duals or dispatch.has_tangent(own + args)):
             return uncompiled(module or load_module(), TANGENT, *args)
         if sharing is not None:
