@@ -15,6 +15,7 @@ from braze import dumps
 from braze.backward import Backward
 from braze.debug.repro import saving_repro
 from braze.frontend import hints, overrides, settings, weights
+from braze.frontend.corrections import self_overlap
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.tracing import autograd, recording
 from braze.frontend.tracing.traced import Traced
@@ -49,6 +50,7 @@ def compile_module(
         warm_up()
         if options.autotune:
             WORKERS.warm_up()
+    self_overlap.refuse(module)
     hints.note(module, inputs)
     waits = options.build_ahead or observer is not None or targets is not None
     targets = targets or native_target

@@ -190,3 +190,41 @@ def test_the_search_finds_exactly_the_pairs_that_overlap():
             if a and b and a[0] <= b[-1] and b[0] <= a[-1] and (mutated[j] or mutated[k])
         ]
         assert want and sorted(tuple(sorted(pair)) for pair in found) == want
+
+
+def shifted(x):
+    x[1:] = x[:-1]
+
+
+def doubled(x):
+    x[1:] += x[:-1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[1:].add_(x[:-1]),
+        lambda x: (y := x * 2).mul_(y.t()),
+        lambda x: torch.neg(x[:-1], out=x[1:]),
+        lambda x: x.index_add_(0, torch.arange(x.shape[0]), x),
+        lambda x: x[0].expand(3, -1).add_(1),
+        shifted,
+        doubled,
+    ],
+)
+def test_an_op_may_not_write_over_its_operand_where_eager_refuses_that(cpu, fn, dynamic):
+    for each in (fn, cpu.compile(fn, dynamic=dynamic)):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            each(randn(4, 4))
+
+
+def test_it_may_where_eager_allows_it(cpu):
+    def fn(x):
+        x[1] = x[0]
+        x[:, 2] += x[:, 3]
+        x.mul_(x)
+        x[:2].add_(x[2:])
+        return torch.add(x, 1, out=x) * 2
+
+    cpu.matches_eager(fn, randn(4, 4))

@@ -27,7 +27,7 @@ class Sharing:
     def allows(self, inputs: Sequence[Any], overlapping: Iterable[tuple[int, int]]) -> bool:
         """Whether the traced views are as they were, and only they are among the `overlapping`."""
         for offsets in self.views:
-            is_moved = any(_hint(inputs[k].storage_offset()) != n for k, n in offsets.items())
+            is_moved = any(hint(inputs[k].storage_offset()) != n for k, n in offsets.items())
             if is_moved or len({storage_address(inputs[k]) for k in offsets}) > 1:
                 return False
         return all(any(j in views and k in views for views in self.views) for j, k in overlapping)
@@ -50,7 +50,7 @@ def sharing(
         if isinstance(x, Tensor) and x.layout is torch.strided:
             storages.setdefault(storage_address(x), []).append(k)
     views = (
-        {k: _hint(flat[k].storage_offset()) for k in group}
+        {k: hint(flat[k].storage_offset()) for k in group}
         for group in storages.values()
         if len(group) > 1 and any(flags[k] for k in group)
         if not any(k in in_backward for k in group) and not _are_disjoint([flat[k] for k in group])
@@ -80,14 +80,14 @@ def _are_disjoint(views: Sequence[Tensor]) -> bool:
     for x in views:
         length = x.itemsize
         for extent, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
-            if _hint(extent) != 1 and _hint(stride) * x.itemsize != length:
+            if hint(extent) != 1 and hint(stride) * x.itemsize != length:
                 return False
-            length *= _hint(extent)
-        start = _hint(x.storage_offset()) * x.itemsize
+            length *= hint(extent)
+        start = hint(x.storage_offset()) * x.itemsize
         ranges.append((start, start + length))
     return all(end <= start for (_, end), (start, _) in itertools.pairwise(sorted(ranges)))
 
 
-def _hint(size: int | torch.SymInt) -> int:
+def hint(size: int | torch.SymInt) -> int:
     """A subgraph, such as a bucket of DDP's, is compiled for fake tensors. This adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
