@@ -111,6 +111,18 @@ def test_a_graph_with_tensor_subclasses_is_pruned(dynamic):
         torch.testing.assert_close(leaves(compiled, used), leaves(fn, used))
 
 
+@pytest.mark.parametrize("kept", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_region_may_give_a_used_and_an_unused_result(kept):
+    @torch.compiler.nested_compile_region
+    def region(x, y):
+        return x.exp(), y.sqrt()
+
+    def fn(x, y):
+        return [a + b for a, b in zip(region(x, y), region(x * 2, y), strict=True)][:kept]
+
+    assert_same(torch.compile(fn, backend="braze", fullgraph=True), fn, with_zeros(4), [0])
+
+
 def test_no_gradient_passes_a_graph_break_as_none():
     def fn(x, y):
         root = y.sqrt()

@@ -22,6 +22,7 @@ from braze.frontend.corrections import (
     earlier_results,
     fake_kernels,
     interpolation,
+    regions,
     second_derivatives,
     unused_results,
 )
@@ -116,6 +117,7 @@ def trace(
     )
     with private.optional("counting graphs"):  # by which DDP knows to make the first, fake call
         torch._dynamo.utils.counters["aot_autograd"]["total"] += 1
+    regions.inline_partly_used(module)
     keep_equalities(module)
     mark_windows(module)
     keep_history_of_views(module)
