@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,6 +16,8 @@ from braze.targets.cpu.target import CpuTarget
 HALVES = (torch.float16, torch.bfloat16)
 LIBRARY_PRODUCTS = {"matmul_provider": lambda *_: [Vendor()]}  # options, for tests that count calls
 LEVELS = [*(Cpu(width, features, 2) for width, features in X86_LEVELS), Cpu(16, (), 2)]
+# Inputs then stand for large activations, which are saved without a copy.
+as_if_large = mock.patch("braze.frontend.tracing.recompute.ACTIVATION", 0)
 
 
 def randn(*shape, dtype=torch.float32, grad=False):

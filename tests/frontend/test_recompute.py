@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Engine, randn
+from harness import Engine, as_if_large, randn
 
 from braze.frontend.tracing.mincut import SOURCE, Network
 from braze.frontend.tracing.operands import MAX_POOL_BACKWARDS
@@ -16,6 +16,7 @@ SUMS = {"rtol": 1e-4, "atol": 1e-4}
 HALF = {"rtol": 2e-2, "atol": 5e-2}
 
 
+@as_if_large
 def saved_by(engine, fn, *args, limits=SUMS, **settings):
     """The bytes of each storage that is saved and is no input, once `fn` agrees with eager."""
     compiled, saved = engine.compile(fn, **settings), []
@@ -219,6 +220,21 @@ def test_an_input_that_eager_does_not_save_may_change_before_the_backward(cpu, n
     torch.testing.assert_close(
         gradient(cpu.compile(UNSAVED[name])), gradient(UNSAVED[name]), **SUMS
     )
+
+
+@pytest.mark.parametrize("rows", [8, 1024])  # a small tensor, and a large parameter
+def test_so_may_a_weight_even_through_its_data(cpu, rows):
+    def gradient(fn):
+        torch.manual_seed(0)
+        w = randn(rows, 512, grad=True) if rows == 8 else torch.nn.Parameter(randn(rows, 512))
+        loss = fn(w).sum()
+        w.data.clamp_(-0.1, 0.1)
+        return torch.autograd.grad(loss, w)
+
+    def fn(w):
+        return (w * 2).sin()
+
+    torch.testing.assert_close(gradient(cpu.compile(fn)), gradient(fn), **SUMS)
 
 
 def test_a_softmax_along_a_size_from_data_may_be_empty(cpu):

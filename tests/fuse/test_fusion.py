@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import LIBRARY_PRODUCTS, randn
+from harness import LIBRARY_PRODUCTS, as_if_large, randn
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -126,6 +126,7 @@ def test_exact_rounding_rounds_after_every_op(engine):
         engine.matches_eager(fn, *args, atol=0)
 
 
+@as_if_large
 def test_cross_entropy_saves_only_its_input_and_row_statistics(engine):
     x, target = engine.copies(
         (randn(8, 300, dtype=torch.bfloat16, grad=True), torch.randint(300, (8,)))
@@ -136,6 +137,7 @@ def test_cross_entropy_saves_only_its_input_and_row_statistics(engine):
     assert [t.data_ptr() for t in saved if t.numel() > 8] == [x.data_ptr()]
 
 
+@as_if_large
 def test_a_norm_in_float32_saves_its_narrow_input(engine):
     (x,) = engine.copies((randn(8, 300, dtype=torch.bfloat16, grad=True),))
     saved = []

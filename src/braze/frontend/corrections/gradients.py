@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ _WRITTEN = "braze_written_in_backward"
 MAY_CHANGE = "braze_may_change"  # a key of an input's `meta`
 
 
-def mark_changeable(joint: Graph, rereading: Iterable[Node]) -> None:
+def mark_changeable(joint: Graph, rereading: Iterable[Node], costly: Container[Node]) -> None:
     """The caller may update an input before the backward pass, unless eager's nodes reread it.
 
-    That is done to labels and to buffers such as a running mean. An input that needs a gradient
-    is left to autograd's check, since a copy would cost a pass over an activation. So is one whose
-    storage is read, which a copy would not have.
+    That is done to labels, to buffers such as a running mean, and through `.data` to weights. An
+    input that needs a gradient and is `costly` to copy is left to autograd's check. So is one
+    whose storage is read, which a copy would not have.
     """
     roots, output = storage.Roots(), joint.output_node()
     strided = (node for node in joint.nodes if "as_strided" in str(node.target))
@@ -32,7 +32,7 @@ def mark_changeable(joint: Graph, rereading: Iterable[Node]) -> None:
     for node in joint.find_nodes(op="placeholder"):
         is_tensor = isinstance(node.meta.get("val"), Tensor) and "desc" in node.meta
         if is_tensor and node not in reread:
-            node.meta[MAY_CHANGE] = _whole(node.meta["desc"]) not in trained
+            node.meta[MAY_CHANGE] = node not in costly or _whole(node.meta["desc"]) not in trained
 
 
 def _whole(description: Any) -> Any:

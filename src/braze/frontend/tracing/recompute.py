@@ -25,15 +25,19 @@ from braze.frontend.tracing.mincut import SOURCE, Network
 HOLDING = 0.5  # what holding a byte until the backward pass counts for, beside moving one
 ARITHMETIC = 1 / 32  # bytes for each element of each op: only enough to break a tie
 BYTES_PER_SAVE = 64  # so that of two cuts that are as large, the one with fewer tensors wins
+ACTIVATION = 1 << 20  # the bytes above which an input is not copied for fear of a write to it
 SECTOR = 32  # the fewest bytes that reading at an index moves
 
 
-def mark_recomputed(joint: Graph, outputs: int, lowered: Container[Any], *, bans: bool) -> None:
+def mark_recomputed(
+    joint: Graph, outputs: int, weights: Container[int], lowered: Container[Any], *, bans: bool
+) -> None:
     """Tags the nodes that no checkpoint has tagged, for torch's partitioner to obey.
 
-    The first so many `outputs` are the forward's. With `bans`, nothing else may be recomputed.
+    The first so many `outputs` are the forward's, and `weights` are the positions of parameters.
+    With `bans`, nothing else may be recomputed.
     """
-    cut = _Cut(joint, outputs, lowered)
+    cut = _Cut(joint, outputs, weights, lowered)
     chosen = cut.recomputed()
     normalised = {node for node in chosen if statistics.pointwise_operands(node) is not None}
     for node in cut.early:
@@ -56,11 +60,15 @@ def _tag(group: Iterable[Node], policy: CheckpointPolicy) -> None:
 class _Cut:
     """`early` has the tensors that the forward pass could save, in order."""
 
-    def __init__(self, joint: Graph, outputs: int, lowered: Container[Any]) -> None:
+    def __init__(
+        self, joint: Graph, outputs: int, weights: Container[int], lowered: Container[Any]
+    ) -> None:
         late = _after_tangents(joint)
         passes = _passes(joint, outputs, late)
         checkpointed = filter(checkpoints.must_recompute, passes.forward)
-        mark_changeable(joint, (*passes.backward, *checkpointed))
+        inputs = enumerate(joint.find_nodes(op="placeholder"))
+        activations = {x for k, x in inputs if k not in weights and nbytes(x) > ACTIVATION}
+        mark_changeable(joint, (*passes.backward, *checkpointed), activations)
         self.forward, self._mutated = set(passes.forward), storage.mutated_inputs(joint)
         self._forecast = forecast = Forecast(passes, lowered)
         late.update(filter(checkpoints.must_recompute, passes.forward))
