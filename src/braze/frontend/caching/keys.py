@@ -194,8 +194,7 @@ def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
     positions: dict[Node, str] = {}
     yield _meta(module.meta, positions)
     for node in module.graph.nodes:
-        operands = _spelled((node.args, node.kwargs), positions)
-        yield f"{node.op} {_target(module, node, inputs)} {operands} {_meta(node.meta, positions)}"
+        yield line(module, node, positions, inputs)
         if isinstance(example := node.meta.get("example_value"), Tensor):
             yield str(example.device)  # an argument may say just "cuda", for the current one
         positions[node] = f"%{len(positions)}"
@@ -203,6 +202,14 @@ def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
         if not isinstance(child, GraphModule):
             raise Unstorable(f"it holds a {type(child).__name__}")
         yield from (name, *_lines(child), "end")
+
+
+def line(
+    module: GraphModule, node: Node, positions: Mapping[Node, str], inputs: Container[str] = ()
+) -> str:
+    """All that a node says. `positions` name its operands."""
+    operands = _spelled((node.args, node.kwargs), positions)
+    return f"{node.op} {_target(module, node, inputs)} {operands} {_meta(node.meta, positions)}"
 
 
 def _target(module: GraphModule, node: Node, inputs: Container[str]) -> str:

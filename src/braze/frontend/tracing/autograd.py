@@ -39,7 +39,7 @@ from braze.frontend.corrections.strides import WITH_EAGERS_STRIDES
 from braze.frontend.inputs import held
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting
-from braze.frontend.tracing import user_passes
+from braze.frontend.tracing import stand_ins, user_passes
 from braze.frontend.tracing.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.tracing.decompositions import FOR_TRAINING
 from braze.frontend.tracing.partition import partition
@@ -76,6 +76,7 @@ def trace(
 
     def compile_graph(phase: Phase, graph: GraphModule, example_inputs: Any) -> Any:
         if phase is Phase.INFERENCE:
+            stand_ins.expand(graph.graph)
             run_passes(graph)
             passes.on_inference(graph)
         else:
@@ -97,6 +98,7 @@ def trace(
         return boxed
 
     def cut(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        stand_ins.expand(joint.graph)
         passes.on_joint(joint)
         return partition(joint, *args, lowered=lowered, eager_random=eager_random, **kwargs)
 
@@ -137,8 +139,10 @@ def trace(
     ):
         if nested:
             compiled = _flatten_graph_inputs(module, inputs, run_autograd)
-        else:
+        elif _differentiates(module):
             compiled = run_autograd(module, inputs)
+        else:
+            compiled = stand_ins.traced_once(lambda graph: run_autograd(graph, inputs), module)
     everything = (*held(module).values(), *inputs)
     return Wrapped(
         next(iter(entries), None),
