@@ -17,7 +17,7 @@ from braze.frontend import overrides
 from braze.frontend.corrections import dispatch
 from braze.frontend.corrections.overlap import parts
 from braze.frontend.inputs import held
-from braze.frontend.tracing.traced import Traced
+from braze.frontend.tracing.traced import Load, Traced
 from braze.runtime import loader
 
 OVERLAP = (
@@ -38,11 +38,11 @@ OVERRIDE = (
 def checked(
     traced: Traced,
     module: GraphModule | None,
-    load_module: Callable[[], GraphModule | None] = lambda: None,
+    load_module: Load = lambda: None,
 ) -> Callable[..., Any]:
     """A function that was compiled ahead of time has no `module` to run instead, or loads it."""
     load_module = functools.cache(load_module)
-    compiled, sharing = traced.function(module), traced.sharing
+    compiled, sharing = traced.function(module, load_module), traced.sharing
     own = () if module is None else tuple(held(module).values())
     find_overlaps = loader.overlap_finder(sharing.mutated if sharing else b"")
     makes_duals = module is not None and dispatch.makes_duals(module)

@@ -1,4 +1,4 @@
-"""Makes a second derivative through a compiled graph raise, where it would be left out.
+"""Makes a second derivative through a compiled graph raise, where `replays.py` cannot give it.
 
 A compiled backward pass cannot be differentiated. Under `create_graph`, AOTAutograd gives its
 results a history that raises, but links that only to the saved tensors that need a gradient.
@@ -16,49 +16,61 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function
 
+from braze.frontend.corrections import replays
+
 _REFUSAL = (
-    "A function compiled by braze does not support double backward{}. Call the uncompiled "
-    "function where a second derivative is needed, and elsewhere pass create_graph=False."
+    "This compiled function does not support double backward, which create_graph=True prepares "
+    "for, since {}. Take the first derivative with `torch.func.grad` inside the function, or call "
+    "the uncompiled function."
 )
 
 
 @contextlib.contextmanager
-def refused() -> Iterator[list[Any]]:
+def guarded() -> Iterator[list[Any]]:
     """Applies to the autograd Functions that AOTAutograd defines within this, and lists them."""
     before, defined = set(Function.__subclasses__()), list[Any]()
     yield defined
     for function in set(Function.__subclasses__()) - before:
         if hasattr(function, "compiled_bw"):
-            function.backward = staticmethod(_guarded(function.backward))  # type: ignore[method-assign]
+            function.backward = staticmethod(_guarded(function))  # type: ignore[method-assign]
             defined.append(function)
 
 
-def _guarded(backward: Callable[..., Any]) -> Callable[..., Any]:
-    def guarded(ctx: Any, *tangents: Any) -> Any:
-        gradients = backward(ctx, *tangents)
-        return _linked(ctx, gradients) if is_grad_enabled() else gradients
+def _guarded(function: Any) -> Callable[..., Any]:
+    torchs, is_boxed = function.backward, getattr(function, "boxed_grads_call", False)
+    replay: Any = torch.compiler.disable(replays.gradients)  # type: ignore[no-untyped-call]
 
-    return guarded
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        if not is_grad_enabled():
+            return torchs(ctx, *tangents)
+        try:
+            return replay(ctx, tangents[0] if is_boxed else tangents)
+        except replays.Impossible as reason:
+            refusal = _REFUSAL.format(reason)
+        return _linked(ctx, torchs(ctx, *tangents), refusal)
+
+    return backward
 
 
-def _linked(forward: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+def _linked(forward: Any, gradients: Sequence[Any], refusal: str) -> tuple[Any, ...]:
     """`forward` is the graph's node in autograd. Of its inputs, only leaves can be had from it."""
     histories = {x.grad_fn for x in gradients if isinstance(x, Tensor) and x.grad_fn}
     linked = {node for history in histories for node, _ in history.next_functions}
-    if forward in linked:
-        return tuple(gradients)
-    missing = {node for node, _ in forward.next_functions if node is not None} - linked
+    earlier = () if forward in linked else forward.next_functions
+    missing = {node for node, _ in earlier if node is not None} - linked
     if not all(hasattr(node, "variable") for node in missing):
-        raise RuntimeError(_REFUSAL.format(", which create_graph=True prepares for"))
+        raise RuntimeError(refusal)
     leaves = [node.variable for node in missing]
-    return tuple(_Refusing.apply(x, *leaves) if isinstance(x, Tensor) else x for x in gradients)
+    refusing = _Refusing.apply
+    return tuple(refusing(x, refusal, *leaves) if isinstance(x, Tensor) else x for x in gradients)
 
 
 class _Refusing(Function):
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, refusal: str, *inputs: Tensor) -> Tensor:
+        ctx.refusal = refusal
         return torch.clone(gradient)  # a view would forbid updating the gradient in place
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> None:
-        raise RuntimeError(_REFUSAL.format(""))
+        raise RuntimeError(ctx.refusal)

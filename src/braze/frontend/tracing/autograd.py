@@ -133,7 +133,7 @@ def trace(
         carries.differentiated(module),  # after autocast, which looks for loops
         interpolation.as_in_eager(),
         fake_kernels.corrected(),
-        second_derivatives.refused() as functions,
+        second_derivatives.guarded() as functions,
         _marking_gradients(module) as noted,
         collecting_entries(storable and not nested) as entries,
     ):

@@ -19,7 +19,7 @@ from torch.fx import GraphModule
 
 from braze.errors import Unstorable
 from braze.frontend import private
-from braze.frontend.corrections import gradient_readers, second_derivatives, unused_results
+from braze.frontend.corrections import gradient_readers, replays, second_derivatives, unused_results
 from braze.frontend.corrections.aliases import Histories
 from braze.frontend.corrections.dispatch import refuse_tangents
 from braze.frontend.corrections.earlier_results import Noted
@@ -29,6 +29,9 @@ from braze.frontend.inputs import bound
 from braze.frontend.phases import Executable
 from braze.frontend.tensors import increment_version, is_autocasting, without_autocast
 from braze.frontend.tracing import shortcut
+
+Load: TypeAlias = Callable[[], GraphModule | None]
+"""Gives Dynamo's graph to a start that did without it, if that was stored."""
 
 _KEY = "braze"
 _BUNDLING = {
@@ -51,7 +54,7 @@ class Recorded:
     under_autocast: bool  # its casts are in the graph, so ops that run in ATen must add none
     mutates_inputs = reshapes_inputs = False  # in no way that depends on their sharing memory
 
-    def function(self, module: GraphModule | None) -> Callable[..., Any]:
+    def function(self, module: GraphModule | None, load: Load = lambda: None) -> Callable[..., Any]:
         run, mutated = refusing_inference_tensors(self.executable.run, self.mutated), self.mutated
 
         def call(*args: Any) -> Any:
@@ -88,7 +91,7 @@ class Wrapped:
     def _inputs(self) -> Sequence[Any]:
         return () if self.entry is None else self.entry.runtime_metadata.input_info
 
-    def function(self, module: GraphModule | None) -> Callable[..., Any]:
+    def function(self, module: GraphModule | None, load: Load = lambda: None) -> Callable[..., Any]:
         # Wrappers turn autocast off only if it is on as they are made, and loading may come first.
         with torch.autocast("cpu", torch.bfloat16, enabled=self.under_autocast):
             if direct := shortcut.for_inference(self.entry):
@@ -99,6 +102,7 @@ class Wrapped:
                 compiled = bound(rebuilt, module)
             for function in functions:
                 unused_results.pass_none(function)
+                replays.prepare(function, lambda: module or load())
             direct = shortcut.for_training(self.entry, functions)
             compiled = bound(direct, module) if direct else compiled
             for function in functions:
@@ -187,6 +191,6 @@ def _key(*details: Any) -> tuple[str, list[str]]:
 
 def _rebuilt(entry: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     context = TracingContext.try_get() or TracingContext(None)
-    with second_derivatives.refused() as functions, torch._guards.tracing(context):
+    with second_derivatives.guarded() as functions, torch._guards.tracing(context):
         boxed = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
     return lambda *args: boxed(list(args)), tuple(functions)
