@@ -82,9 +82,10 @@ def _quick_backward(function: Any) -> Callable[..., Any]:
     torchs, run, metadata = function.backward, function.compiled_bw, function.metadata
     outputs = enumerate(metadata.output_info)
     positions = [k for k, x in outputs if getattr(x, "requires_grad_for_backward", x.requires_grad)]
-    formats = [meta.memory_format.memory_format for meta in metadata.subclass_tangent_meta]
+    formats = [meta.memory_format for meta in metadata.subclass_tangent_meta]
     if run is None or None in formats or len(formats) != len(positions):
         return torchs  # type: ignore[no-any-return]
+    coerce = torch._functorch._aot_autograd.runtime_wrappers.coerce_to_expected_memory_format
     wanted = list(zip(positions, formats, strict=True))
     is_boxed = getattr(function, "boxed_grads_call", False)  # the tangents come as one list
     unusual = (
@@ -104,7 +105,7 @@ def _quick_backward(function: Any) -> Callable[..., Any]:
         ):
             return torchs(ctx, *arguments)
         inputs = [*ctx.symints, *ctx.saved_tensors]
-        inputs += [_in_format(tangents[k], format) for k, format in wanted]
+        inputs += [None if tangents[k] is None else coerce(tangents[k], x) for k, x in wanted]
         if is_boxed:
             tangents.clear()
         ctx.maybe_clear_saved_tensors()
@@ -113,10 +114,6 @@ def _quick_backward(function: Any) -> Callable[..., Any]:
         return tuple(context.copy().run(run, inputs) if context else run(inputs))
 
     return torch.compiler.disable(backward)  # type: ignore[no-untyped-call, no-any-return]
-
-
-def _in_format(tangent: Tensor | None, format: torch.memory_format) -> Tensor | None:
-    return None if tangent is None else tangent.contiguous(memory_format=format)
 
 
 def _is_plain(entry: Any) -> bool:
