@@ -258,6 +258,12 @@ class Kernel:
         return runs_across_rows(self.rows, self.folded, self.accesses)
 
     @derived
+    def reads_across(self) -> bool:
+        """Whether even one whole operand is so, as for a norm that changes the layout."""
+        whole = (x.coords[0] for x in self.loads if x.axes.issuperset(self.axes))
+        return any(has_runs(offset, axis) for offset in whole for axis in self.rows[-1:])
+
+    @derived
     def transposed_axis(self) -> Axis | None:
         """An outer axis along which much of what is strided along the innermost is contiguous."""
 

@@ -12,7 +12,15 @@ from braze.sizes import Axis, Size
 from braze.targets.protocol import MOST_PARTS
 
 COLUMNS = 64  # rows that one program takes when they are neighbours in memory
+LONGEST_HELD_COLUMN = 512
 SHARE = 16384  # elements that one program folds in about the time of a launch
+
+
+def takes_columns(kernel: Kernel) -> bool:
+    """Whether a tile has many rows. A sector of each column must then fit beside a row's length."""
+    return kernel.across_rows or (
+        kernel.reads_across and volume(kernel.folded) > LONGEST_HELD_COLUMN
+    )
 
 
 @dataclass(frozen=True)
@@ -25,10 +33,11 @@ class GpuReductions:
         return programs < 2 * self.gpu.cores and length * width > 2 * SHARE * max(1, programs // 32)
 
     def chunk(self, kernel: Kernel) -> Size | None:
-        rows, length = planned(kernel.rows, kernel.folded, kernel.across_rows)
-        if not self.starves(rows, length, kernel.across_rows):
+        across = takes_columns(kernel)
+        rows, length = planned(kernel.rows, kernel.folded, across)
+        if not self.starves(rows, length, across):
             return None
-        width = min(rows, COLUMNS) if kernel.across_rows else 1
+        width = min(rows, COLUMNS) if across else 1
         filling = -(-8 * self.gpu.cores * width // rows)
         parts = min(filling, length * width // (SHARE // 2), MOST_PARTS)
         step = max(16, 4096 // sizes.power_of_two(width))  # so that tiles fill a chunk

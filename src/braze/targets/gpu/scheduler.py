@@ -17,11 +17,11 @@ from braze.targets.gpu.online import with_fewer_sweeps
 from braze.targets.gpu.pairs import along_pairs
 from braze.targets.gpu.plane import Plane, likely_multiples, peeled
 from braze.targets.gpu.products import product_schedule
+from braze.targets.gpu.reductions import takes_columns
 from braze.targets.gpu.schedule import GpuSchedule
 from braze.targets.gpu.tilings import (
     NARROWEST_COLUMNS,
     ROW_TILE,
-    SHORT_COLUMN,
     Tiling,
     for_columns,
     for_mix_order,
@@ -29,7 +29,6 @@ from braze.targets.gpu.tilings import (
     for_rows,
     is_held,
     near,
-    reads_across,
 )
 from braze.targets.gpu.vectors import vector_length
 from braze.tile.anonymise import Binding
@@ -66,7 +65,7 @@ def _ragged(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> GpuSched
 def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple[Plane, Tiling]:
     if not kernel.folded:
         return for_points(along_pairs(kernel), gpu, multiples)
-    across = kernel.across_rows
+    across = takes_columns(kernel)
     if not kernel.mix_order:
         is_apart = across and _has_own_tiles(kernel.rows[-1])
         kernel = kernel.flattened(kernel.rows[:-1] if is_apart else kernel.rows)
@@ -76,7 +75,7 @@ def _preferred(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         plane, across = replace(plane, outer=None), False
     if kernel.mix_order:
         return plane, for_mix_order(plane, gpu)
-    if across or (reads_across(plane) and sizes.hint(plane.length) > SHORT_COLUMN):
+    if across:
         return plane, for_columns(plane, gpu)
     aligned = peeled(plane)
     longest, most = (sizes.bounds(p.length)[1] for p in (aligned, plane))
@@ -99,7 +98,7 @@ def _has_own_tiles(columns: Axis) -> bool:
 def _run(plane: Plane, tiling: Tiling, gpu: Gpu) -> int:
     """Triton gives a thread 16 bytes of the narrowest access, where the tile has enough for all."""
     kernel = plane.kernel
-    has_two_layouts = kernel.across_rows or reads_across(plane)
+    has_two_layouts = kernel.across_rows or kernel.reads_across
     if not kernel.folded or kernel.mix_order or has_two_layouts or plane.loses_vectors:
         return 1
     widths = (x.dtype.itemsize for x, at in kernel.accesses if has_runs(at, kernel.folded[0]))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from braze import sizes
 from braze.hardware import Gpu
 from braze.ir.expr import Expr, Reduce
-from braze.ir.kernel import Kernel, has_runs, planned, step_along, traffic, volume
+from braze.ir.kernel import Kernel, has_runs, planned, traffic, volume
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.walk import cost
 from braze.sizes import Axis, Symbol
@@ -62,9 +62,8 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         height, width = (_fitted(TRANSPOSE_TILE, sizes.hint(a.extent)) for a in (outer, inner))
         height = _fitted(max(height, size // width), sizes.hint(outer.extent))  # beside few columns
         width = _fitted(max(width, size // height), sizes.hint(inner.extent))
-        return plane, _transposing(plane, height, width, size, gpu)
-    gathers = sum(step_along(x.coords[0], a) != 0 for x in kernel.loads for a in kernel.rows[-1:])
-    is_strided = gathers >= MANY_LOADS and _is_strided(kernel)
+        return plane, _transposing(plane, height, width, gpu)
+    is_strided = _strided_loads(kernel) >= MANY_LOADS
     size = min(size, 256) if is_strided else size
     if len(kernel.rows) > 1 and (even := _even_width(kernel.rows[-1], size)) is not None:
         kernel = kernel.flattened(kernel.rows[:-1])
@@ -79,29 +78,31 @@ def for_points(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) -> tuple
         height, width = 1, _fitted(size, points)
     fewest = PER_THREAD if plane.is_skewed and points >= 64 * width * gpu.cores else 2
     tile = height * width
-    warps = max(_warps(tile, 2 * PER_THREAD, gpu), min(4, _warps(tile, fewest, gpu)))
+    warps = _pointwise_warps(tile, fewest, gpu)
     warps = _warps(tile, PER_THREAD // (1 + (height == 1)), gpu) if is_strided else warps
     steps = _fitted(PEELED_STEPS, points // (64 * width * gpu.cores)) if plane.is_skewed else 1
     return plane, Tiling(height, width, warps, steps=steps)
 
 
-def _is_strided(kernel: Kernel) -> bool:
-    """Whether most loads skip or repeat elements along the innermost axis, as in pooling."""
-    runs = [
-        has_runs(x.coords[0], kernel.rows[-1]) for x in kernel.loads if kernel.rows[-1] in x.axes
-    ]
-    return sum(runs) * 2 < len(runs)
+def _strided_loads(kernel: Kernel) -> int:
+    """Those that skip or repeat elements along the innermost axis, as in pooling."""
+    pairs = ((x, axis) for x in kernel.loads for axis in kernel.rows[-1:] if axis in x.axes)
+    return sum(not has_runs(x.coords[0], axis) for x, axis in pairs)
 
 
-def _transposing(plane: Plane, height: int, width: int, size: int, gpu: Gpu) -> Tiling:
-    """Unaligned accesses take many registers, and a warp alone exchanges its tile soonest."""
-    if plane.loses_vectors and height * width > 1024:
+def _transposing(plane: Plane, height: int, width: int, gpu: Gpu) -> Tiling:
+    """Unaligned floats take many registers, and a warp or two exchange their tile soonest."""
+    is_low = height <= 16 or min(plane.streams, default=0) >= 4
+    if plane.loses_vectors and is_low and height * width >= 1024:
         height = max(min(height, 16), 1024 // width)
-    is_light = sum(plane.streams) <= (4 if plane.loses_vectors else 2)
-    is_large = height * width >= 1024 and size >= 1024
-    share = PER_FOLDING_THREAD if is_light and is_large else 2 * PER_THREAD
-    fewest = 1 if plane.loses_vectors and is_large else min(4, _warps(height * width, 2, gpu))
-    return Tiling(height, width, max(_warps(height * width, share, gpu), fewest))
+        share = PER_FOLDING_THREAD if sum(plane.streams) <= 4 else 2 * PER_THREAD
+        return Tiling(height, width, _warps(height * width, share, gpu))
+    return Tiling(height, width, _pointwise_warps(height * width, 2, gpu))
+
+
+def _pointwise_warps(tile: int, fewest: int, gpu: Gpu) -> int:
+    """Four, unless a thread would then have under `fewest` elements, or over two vectors."""
+    return max(_warps(tile, 2 * PER_THREAD, gpu), min(4, _warps(tile, fewest, gpu)))
 
 
 def _even_width(axis: Axis, size: int) -> int | None:
@@ -161,7 +162,7 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
         size = PER_FOLDING_THREAD * gpu.warp  # within a warp, an exchange needs no barrier
     elif shares and len(plane.streams) > 1 and width >= 1024:
         size //= 2  # as after a residual addition, whose two rows take twice the registers
-    if is_mixed := reads_across(plane):
+    if is_mixed := plane.kernel.reads_across:
         size = max(16 * width, PER_FOLDING_THREAD * gpu.warp)  # a sector of each column
     elif kernel.scans:
         size = min(size, PER_FOLDING_THREAD * gpu.warp)
@@ -173,12 +174,6 @@ def for_rows(plane: Plane, gpu: Gpu) -> Tiling:
     most = PER_FOLDING_THREAD if is_alone else _per_thread(width)
     share = min(_share(plane, rows, height, gpu), most)
     return Tiling(height, width, _warps(height * width, share, gpu))
-
-
-def reads_across(plane: Plane) -> bool:
-    """Whether a whole operand is contiguous from row to row, as for a norm over channels."""
-    wide = (x for x in plane.kernel.loads if {plane.outer, plane.inner} <= x.axes)
-    return any(plane.outer is not None and has_runs(x.coords[0], plane.outer) for x in wide)
 
 
 def _streaming(plane: Plane, rows: int, gpu: Gpu) -> Tiling:
@@ -225,7 +220,7 @@ def for_mix_order(plane: Plane, gpu: Gpu) -> Tiling:
     height = _fitted(height, planned(kernel.rows[-1:], kernel.folded, False)[0])
     share = _within_registers(plane, _per_thread(width))
     height = max(1, height * share // _per_thread(width))
-    share = _within_registers(plane, PER_FOLDING_THREAD) if reads_across(plane) else share
+    share = _within_registers(plane, PER_FOLDING_THREAD) if plane.kernel.reads_across else share
     stages = _stages(plane, height * width, gpu.shared_bytes * 3 // 5)
     return Tiling(height, width, _warps(height * width, share, gpu), stages)
 
