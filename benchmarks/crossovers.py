@@ -7,6 +7,7 @@ belongs where the ratio of the two passes 1.
 import argparse
 import functools
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -22,24 +23,30 @@ from braze.targets.gpu.attention_tiles import AttentionTiles
 PLAIN = Template(128, 128, 64, warps=8, stages=3)
 
 
-def attention(length, width, scores, *, trains):
-    """braze's kernels, with the limits on them lifted, and the library's."""
+def attention(length, width, scores, *, trains, is_joined=False, **settings):
+    """braze's kernels, and the library's. If `is_joined`, q, k and v are one biased projection."""
     shape = (max(scores // (8 * length**2), 1), length, 8, width)
-    qkv = [torch.randn(shape, device="cuda").bfloat16().transpose(1, 2) for _ in "qkv"]
-    grad = torch.randn_like(qkv[0])
+    shapes = [(*shape[:2], 3, *shape[2:]), (3, *shape[2:])] if is_joined else [shape] * 3
+    given = [torch.randn(x, device="cuda").bfloat16().requires_grad_(trains) for x in shapes]
+    grad = torch.randn(shape, device="cuda").bfloat16().transpose(1, 2)
 
     def call(fn):
-        if trains:
-            return torch.autograd.grad(fn(*(x.requires_grad_() for x in qkv)), qkv, grad)
-        return fn(*qkv)
+        return torch.autograd.grad(fn(*given), given, grad) if trains else fn(*given)
 
-    def attend(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v)
+    def attend(*given):
+        qkv = (given[0] + given[1]).unbind(2) if is_joined else given
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), **settings)
 
-    own = torch.compile(together.unshared(attend), backend="braze")
-    with mock.patch.object(AttentionTiles, "beats_library", return_value=True):
-        call(own)
-    return [functools.partial(call, fn) for fn in (own, attend)]
+    def compiled(is_own):
+        fn = torch.compile(together.unshared(attend), backend="braze")
+        with (
+            mock.patch.object(AttentionTiles, "beats_library", return_value=is_own),
+            torch.compiler.config.patch(cache_key_tag=str(is_own)),
+        ):
+            call(fn)
+        return functools.partial(call, fn)
+
+    return [compiled(True), compiled(False)]
 
 
 def templates(m, k, n, *, choices, has_residual=False):
@@ -70,6 +77,18 @@ CROSSOVERS = {
         [(n, 64, 1 << 25) for n in (128, 192, 256, 320, 384, 512)]
         + [(n, 128, 1 << 24) for n in (128, 256)],
     ),
+    "The same, from one projection": (
+        functools.partial(attention, trains=True, is_joined=True),
+        [(n, 64, 1 << 25) for n in (384, 768, 1024)] + [(n, 128, 1 << 24) for n in (128, 256)],
+    ),
+    "The same, apart and with dropout": (
+        functools.partial(attention, trains=True, dropout_p=0.1),
+        [(n, width, 1 << 26) for width in (64, 128) for n in (128, 256, 512, 1024, 4096)],
+    ),
+    "The same, and causal": (
+        functools.partial(attention, trains=True, dropout_p=0.1, is_causal=True),
+        [(n, width, 1 << 26) for width in (64, 128) for n in (256, 1024, 4096)],
+    ),
     "A tile with TMA over one without: M, K, N": (
         _tma,
         [(6144, k, 3584) for k in (32, 64, 128, 256)],
@@ -97,12 +116,14 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.crossovers", description=__doc__)
     parser.add_argument("json", type=Path, help="the file of JSON lines to save results in")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
+    parser.add_argument("--only", default="", help="a regular expression for the titles")
     settings = parser.parse_args()
-    points = [(title, sizes) for title, (_, each) in CROSSOVERS.items() for sizes in each]
+    chosen = {x: each for x, (_, each) in CROSSOVERS.items() if re.search(settings.only, x)}
+    points = [(title, sizes) for title, each in chosen.items() for sizes in each]
     together.measure(points, compiled, timed, settings.jobs, settings.json)
     rows = map(json.loads, settings.json.read_text().splitlines())
     times = {(row["title"], tuple(row["sizes"])): row["us"] for row in rows}
-    for title, (_, each) in CROSSOVERS.items():
+    for title, each in chosen.items():
         print(f"\n{title}")
         for sizes in each:
             first, second = times[title, sizes]

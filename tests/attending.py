@@ -14,13 +14,13 @@ def heads(batch, count, length, width=32, dtype=BF16, grad=False):
     return randn(batch, length, count, width, dtype=dtype).transpose(1, 2).requires_grad_(grad)
 
 
-def library(op, q, k, v, bias=None, is_causal=False):
+def library(op, q, k, v, bias=None, is_causal=False, dropout=0.0):
     """What `scaled_dot_product_attention` calls on a GPU. Tracing it needs none."""
     if op == "flash":
-        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal)[0]
+        return aten._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal)[0]
     bias = None if bias is None else bias.expand(*q.shape[:3], k.shape[2])
     call = getattr(aten, f"_scaled_dot_product_{op}_attention")
-    return call(q, k, v, bias, q.requires_grad, 0.0, is_causal)[0]
+    return call(q, k, v, bias, q.requires_grad, dropout, is_causal)[0]
 
 
 def additive(seen, hidden=-math.inf):

@@ -28,7 +28,7 @@ def test_a_backward_pass_that_is_no_quicker_wins_by_what_it_fuses(is_one_project
         qkv = projections[0].unbind(2) if is_one_projection else projections
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv))
 
-    shapes = [(8, 300, 3, 8, 64)] if is_one_projection else [(8, 300, 8, 64)] * 3
+    shapes = [(8, 500, 3, 8, 64)] if is_one_projection else [(8, 500, 8, 64)] * 3
     args = [randn(*shape, dtype=BF16, grad=True) for shape in shapes]
     report = Engine("cuda").matches_eager(fn, *args, rtol=2**-6, atol=2**-6)
     own = [kernel for kernel in report.kernels if kernel.schedule.startswith("attention")]

@@ -95,7 +95,7 @@ def seed_recomputed_ops(joint: Graph, *, eager_random: bool) -> None:
             node.target, node.args = _certain, (op, *node.args)
         elif not (eager_random or "dropout_p" in given or given.get("generator") is not None):
             if result.device not in seeds:
-                seeds[result.device] = _saved_seed(node, result)
+                seeds[result.device] = saved_seed(node, result)
             node.target, node.args = seeded, (seeds[result.device], number, op, *node.args)
             node.meta[nodes.STANDS_FOR] = op
 
@@ -141,7 +141,7 @@ def _draws_in_this_call(node: Node) -> bool:
     return given.get("dropout_p") != 0 and not {False} & {given.get("train"), given.get("training")}
 
 
-def _saved_seed(first_user: Node, result: Tensor) -> Node:
+def saved_seed(first_user: Node, result: Tensor) -> Node:
     example = nodes.example(result, [1], dtype=torch.int64)
     seed = nodes.insert(first_user, draw_seed, (result.device,), example)
     seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE

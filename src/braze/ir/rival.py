@@ -17,6 +17,7 @@ class AttentionProblem:
     v: tuple[Size, ...]
     has_bias: bool
     skips: bool  # braze's kernels search the bias for the tiles that it hides
+    has_dropout: bool  # then both passes must get the same verdict
     trains: bool
     is_backward: bool
 

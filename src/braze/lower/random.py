@@ -77,7 +77,11 @@ def _next_key(b: Builder) -> Expr:
     if b.device not in b.seeds:
         b.seeds[b.device] = (draw_seed(b), itertools.count())
     seed, numbers = b.seeds[b.device]
-    return seed.element + ex.const(next(numbers) * _KEY_STEP % 2**64 - 2**63, I64)
+    return key_of(seed, next(numbers))
+
+
+def key_of(seed: View, number: int) -> Expr:
+    return seed.element + ex.const(number * _KEY_STEP % 2**64 - 2**63, I64)
 
 
 def _random_words(b: Builder, generator: object = None, share: int = 1) -> Formula:

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule
 from braze.frontend import checkpoints, nodes, storage
 from braze.frontend.attention import note_boolean_masks
 from braze.frontend.corrections.gradients import mark_written_in_backward
+from braze.frontend.tracing.dropout import seed_attention
 from braze.frontend.tracing.operands import shrink_operands
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.recompute import mark_recomputed
@@ -33,6 +34,8 @@ def partition(
     bans = not _has_budget(joint.graph)
     weights = set(kwargs.get("static_lifetime_input_indices") or ())
     mark_recomputed(joint.graph, kwargs["num_fwd_outputs"], weights, lowered, bans=bans)
+    if bans and not eager_random:
+        seed_attention(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
     checkpoints.refuse_redrawing(backward)
     mark_written_in_backward(forward.graph, backward.graph)

@@ -22,6 +22,7 @@ from braze.ir.partials import from_partials, rescaled, shifted
 from braze.ir.store import Store
 from braze.ir.template import Template
 from braze.ir.types import F32, I32
+from braze.lower.attention.dropout import Dropout
 from braze.lower.attention.heads import normalised
 from braze.lower.attention.sparsity import Run, Sparsity, dealt, peeled
 from braze.lower.builder import Builder, Coords, Formula, View, lazy
@@ -51,6 +52,7 @@ class Attention:
     scale: float
     score: Callable[[Expr, Coords], Expr]  # of a scaled product, at a batch, head, query and key
     sparsity: Sparsity | None
+    dropout: Dropout | None = None
 
     @staticmethod
     def of(
@@ -91,7 +93,9 @@ class Attention:
         top = Reduce(MAX, (n,), score)
         weight = apply("quick_exp", score - shifted(top))
         total = Reduce(SUM, (n,), weight)
-        blend = Dot((n,), weight, self.v.at((*key, d)), self.q.dtype, False)
+        drop = self.dropout
+        kept = drop.kept(weight, drop.word(row), n) if drop else weight
+        blend = Dot((n,), kept, self.v.at((*key, d)), self.q.dtype, False) * self._gain
         runs = self._runs((b, h * group, query if group == 1 else 0), tile, by_keys=False)
         rows: Coords = (batch, heads, queries)
         result, logs = normalised(blend, top, total, floor)
@@ -141,23 +145,28 @@ class Attention:
         grad = self.b.uncopied(grad)
         shifts = self._by_query(lambda i: shifted(log_total(i)))
         means = self._by_query(lambda i: mean.at((*i, 0)))
+        drop = self.dropout
+        words = drop and self._by_query(drop.word, torch.int32)
         b, h = Axis(0, self.q.shape[0]), Axis(1, self.q.shape[1])
         m, n = Axis(2, self.q.shape[2]), Axis(3, self.k.shape[2])
         query, key, at = (b, h, m), (b, h, n), (b, h, m, n)
+
+        def kept(x: Expr) -> Expr:
+            return drop.kept(x, words.at(query), n) if drop and words else x
 
         def kernel(rows: Axis, swept: Axis, *wanted: tuple[View, bool]) -> list[View]:
             """Each result is that view times the gradients of the products, or else the weights."""
             sides = [(self.q, query, self.k, key), (grad, query, self.v, key)]
             sides = [(*side[2:], *side[:2]) for side in sides] if rows is n else sides
             products = self._products(*sides[0], (rows, swept), 5, self.scale)
-            pull = self._products(*sides[1], (rows, swept), 6, 1.0)
+            pull = self._products(*sides[1], (rows, swept), 6, self._gain)
             weight = apply("quick_exp", self.score(products, at) - shifts.at(query))
-            incoming = weight * (pull - means.at(query))
+            incoming = weight * (kept(pull) - means.at(query))
             slope = chained(products, at, incoming)
             d = Axis(4, wanted[0][0].shape[3])
             axes, stores = (b, h, rows, d), []
             for x, is_sloped in wanted:
-                left, factor = (slope, self.scale) if is_sloped else (weight, 1)
+                left, factor = (slope, self.scale) if is_sloped else (kept(weight), self._gain)
                 total = Dot((swept,), left, x.at((b, h, swept, d)), self.q.dtype, False) * factor
                 shape = [axis.extent for axis in axes]
                 stores.append(self._store(shape, axes, total, axes, self.q.dtype))
@@ -179,13 +188,17 @@ class Attention:
         return self.b.target.flash
 
     @property
+    def _gain(self) -> float:
+        return self.dropout.gain if self.dropout else 1.0
+
+    @property
     def _granule(self) -> int:
         return self.sparsity.granule if self.sparsity else NO_GRANULE
 
-    def _by_query(self, formula: Callable[[Coords], Expr]) -> View:
+    def _by_query(self, formula: Formula, dtype: torch.dtype = torch.float32) -> View:
         """In aligned rows, which the kernel along the keys loads as vectors."""
         batch, heads, queries = self.q.shape[:3]
-        out = self.b.compute((batch, heads, queries), formula, torch.float32)
+        out = self.b.compute((batch, heads, queries), formula, dtype)
         pitch = sizes.ceildiv(queries, 4) * 4
         assert out.whole is not None
         self.b.strides[out.whole] = (heads * pitch, pitch, 1)

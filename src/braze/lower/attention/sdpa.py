@@ -11,38 +11,42 @@ import torch
 from torch.fx import Node
 
 from braze import sizes
+from braze.errors import InternalError
 from braze.frontend import nodes
 from braze.frontend.attention import has_boolean_mask
+from braze.frontend.tracing.dropout import BACKWARDS, dropping
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Window
 from braze.ir.ops import SUM
 from braze.ir.rival import AttentionProblem, Rival
+from braze.lower.attention.dropout import Dropout
 from braze.lower.attention.flash import Attention
 from braze.lower.attention.heads import is_masked, summed_heads
 from braze.lower.attention.sparsity import Banded, made_infinite
 from braze.lower.builder import Coords, Like, Unsupported, View, lazy
 from braze.lower.calls import new_call
 from braze.lower.graph import Form, Lowering
+from braze.lower.random import key_of
 from braze.targets.protocol import FlashAttention
-
-aten = torch.ops.aten
 
 WIDEST_TAKEN = 128  # head
 # The libraries work in base 2, where a lower score, such as bfloat16's `finfo.min`, becomes -inf.
 LOWEST_SCORE = torch.finfo(torch.float32).min * math.log(2)
 
 
-def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Attention:
+def _attention(
+    lowering: Lowering, node: Node, op: Any, named: Mapping[str, Any], key: Expr | None
+) -> Attention:
     b, windows = lowering.b, [named[name] for name in ("query", "key", "value")]
     b.device = windows[0].value.device
     q, k, v = map(lowering.layouts.readable, windows)
     bias = None if named.get("attn_bias") is None else lowering.layouts.readable(named["attn_bias"])
-    is_cudnn = "cudnn" in nodes.op_name(node.target)
+    is_cudnn = "cudnn" in nodes.op_name(op)
     if is_cudnn and bias is not None and bias.shape[:-2] in ((), (1,)) and bias.ndim > 1:
         bias = bias.reshaped((1, 1, *bias.shape[-2:]))  # the other ops are given all four
-    if named["dropout_p"] != 0 or named.get("return_debug_mask"):
-        raise Unsupported("it has dropout")
+    if (named["dropout_p"] != 0 and key is None) or named.get("return_debug_mask"):
+        raise Unsupported("it has dropout, and no seed")
     flash = b.target.flash
     if not (flash and _suit(flash, q, k, v, bias) and isinstance(named["scale"], float | None)):
         raise Unsupported("braze has no kernel for these operands")
@@ -50,7 +54,7 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
     if is_causal and queries != keys:
         raise Unsupported("the libraries differ in how they align unequal lengths")
     is_shared = bias is not None and not is_causal and not _varies_by_head(bias)
-    skips = is_shared and flash.is_worth_searching(keys)
+    skips = is_shared and key is None and flash.is_worth_searching(keys)
 
     scale = 1 / math.sqrt(sizes.hint(width)) if named["scale"] is None else named["scale"]
     (q, k, v), sparsity = map(b.uncopied, (q, k, v)), None
@@ -71,7 +75,8 @@ def _attention(lowering: Lowering, node: Node, named: Mapping[str, Any]) -> Atte
             product = ex.where(ex.UNMASKED if skips else ex.FALSE, product, product + bias.at(i))
         return ex.where(ex.at_least(i[2], i[3]), product, -math.inf) if is_causal else product
 
-    return Attention.of(b, (q, k, v), scale, score, sparsity)
+    dropout = None if key is None else Dropout(key, named["dropout_p"], q.shape[:3])
+    return replace(Attention.of(b, (q, k, v), scale, score, sparsity), dropout=dropout)
 
 
 def _suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -> bool:
@@ -99,10 +104,35 @@ def _unexpanded(bias: View) -> View:
     return replace(bias, shape=tuple(n if k in varying else 1 for k, n in enumerate(bias.shape)))
 
 
-def forward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
-    """The results after the log-sum-exp are the state of the library's dropout, which is unused."""
+def attend(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
     named = nodes.named(node.target, args, kwargs)
-    layouts, attention = lowering.layouts, _attention(lowering, node, named)
+    return _rivalled(
+        lowering, node, node.target, named, _attention(lowering, node, node.target, named, None)
+    )
+
+
+def attend_with_dropout(
+    lowering: Lowering, node: Node, seed: Window, number: int, op: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Both passes must take the same way, so only what they have in common may decide it."""
+    named, key = nodes.named(op, args, kwargs), key_of(lowering.layouts.view(seed), number)
+    try:
+        attention = _attention(lowering, node, op, named, key)
+    except Unsupported:
+        return lowering.call(node, op, args, kwargs, None)
+    try:
+        return _rivalled(lowering, node, op, named, attention)
+    except Unsupported as refusal:
+        raise InternalError(
+            f"one pass of attention with dropout has no kernel: {refusal}"
+        ) from None
+
+
+def _forward(
+    lowering: Lowering, node: Node, named: Mapping[str, Any], attention: Attention
+) -> list[Any]:
+    """The results after the log-sum-exp are the state of the library's dropout, which is unused."""
+    layouts = lowering.layouts
     result, logs, _ = attention.forward(floor=LOWEST_SCORE)
 
     def log_total(i: Coords) -> Expr:
@@ -117,17 +147,19 @@ def forward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
         return layouts.stored(log_total, like) if is_logs else layouts.allocate(like)
 
     examples = enumerate(node.meta["val"])
-    found = [given(k, layouts.like(x)) if isinstance(x, torch.Tensor) else x for k, x in examples]
-    return _rivalled(lowering, node, named, attention, found)
+    return [given(k, layouts.like(x)) if isinstance(x, torch.Tensor) else x for k, x in examples]
 
 
-def backward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
-    named, layouts, b = nodes.named(node.target, args, kwargs), lowering.layouts, lowering.b
+def _backward(
+    lowering: Lowering, node: Node, named: Mapping[str, Any], attention: Attention
+) -> list[Any]:
+    layouts, b = lowering.layouts, lowering.b
     examples = node.meta["val"]
     if any(example is not None for example in examples[3:]):
         raise Unsupported("its bias needs a gradient")
-    attention = _attention(lowering, node, named)
-    grad, out, logs = map(layouts.readable, (args[0], named["out"], named["logsumexp"]))
+    grad, out, logs = map(
+        layouts.readable, (next(iter(named.values())), named["out"], named["logsumexp"])
+    )
     mean = b.reduce(SUM, out.shape, [3], lambda i: out.at(i) * grad.at(i))
     likes = list(map(layouts.like, examples[:3]))
     grads = attention.backward(
@@ -137,22 +169,23 @@ def backward(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
         layouts.claimed(summed_heads(b, x, like.shape), like)
         for x, like in zip(grads, likes, strict=True)
     ]
-    return _rivalled(lowering, node, named, attention, [*found, None][: len(examples)])
+    return [*found, None][: len(examples)]
 
 
 def _rivalled(
-    lowering: Lowering, node: Node, named: Mapping[str, Any], own: Attention, results: list[Any]
+    lowering: Lowering, node: Node, op: Any, named: Mapping[str, Any], own: Attention
 ) -> list[Any]:
-    """Adds the library call that gives the same `results`."""
-    b = lowering.b
+    """The results of braze's kernels. The library call that gives the same is added after them."""
+    b, results = lowering.b, (_backward if "out" in named else _forward)(lowering, node, named, own)
     if lowering.in_memory(results) != results:
         raise Unsupported("a result has gaps")
-    library = new_call(b.origin, node.target, (), lowering.in_memory(dict(named)), results)
+    library = new_call(b.origin, op, (), lowering.in_memory(dict(named)), results)
     problem = AttentionProblem(
         q=named["query"].shape,
         v=named["value"].shape,
         has_bias=named.get("attn_bias") is not None,
         skips=own.sparsity is not None,
+        has_dropout=own.dropout is not None,
         trains=not b.inference,
         is_backward="out" in named,
     )
@@ -161,7 +194,6 @@ def _rivalled(
 
 
 FORMS: Mapping[Any, Form] = {
-    getattr(aten, f"_scaled_dot_product_{library}_attention{suffix}").default: form
-    for library in ("cudnn", "efficient", "flash")
-    for suffix, form in (("", forward), ("_backward", backward))
+    **dict.fromkeys((*BACKWARDS, *BACKWARDS.values()), attend),
+    dropping: attend_with_dropout,
 }

@@ -25,10 +25,14 @@ FEW_ROWS = 64  # that one program takes all of
 HALF_A_TILE = 64  # keys: 0.46 to 0.55, however many rows there are
 SHORT = 256  # keys: with FEW_SCORES, 0.91 at 128, 1.04 at 256 and 1.10 at 384
 FEW_SCORES = 1 << 22  # with a quarter as many 0.92 to 0.99, and with four times 1.11 to 1.20
-# Both passes take 0.94 to 1.19 up to this length, and 1.19 to 1.25 beyond. So these kernels win
-# if they save the copy of their gradients into a projection's, or the sum for its bias.
+# With braze's backward pass, both passes take 0.73 to 0.95 up to this length, 1.02 at 384 and 1.11
+# at 1,024. With heads of 128 they take 0.97 at 128 and 1.05 at 256.
 SHORT_BACKWARD = 320
-NARROW_HEAD = 64  # with heads of 128, both passes take 1.3
+# If that pass saves the copy of its gradients into a projection's, and the sum for its bias, they
+# take 0.89 at 384, 0.97 at 768 and 1.00 at 1,024. With heads of 128 they take 0.87 at 256.
+ABSORBING_BACKWARD = 768
+SHORT_DROPOUT = 320
+NARROW_HEAD = 64
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
 LONGEST_IDLE = 512  # keys
@@ -52,13 +56,19 @@ class AttentionTiles:
         q, v = problem.q, problem.v
         are_few = sizes.hint(sizes.product((*q[:3], v[2]))) <= FEW_SCORES
         is_small = (are_few and sizes.hint(v[2]) <= SHORT) or _within([v], HALF_A_TILE)
-        if not problem.trains:
-            return problem.skips or is_small or sizes.bounds(q[2])[1] <= FEW_ROWS
         # The backward pass computes the scores twice, but the library's goes through memory.
         is_short = q[1] == v[1] and _within([q, v], SHORT_BACKWARD)
-        # Under a large bias, that pass needs the log-sum-exp as its own forward pass rounds it.
-        is_wanted = is_small or problem.has_bias or (problem.is_backward and absorbs)
-        return problem.skips or (is_short and is_wanted)
+        if problem.has_dropout:
+            return is_short and _within([q, v], SHORT_DROPOUT)
+        if problem.skips:
+            return True
+        if not problem.trains:
+            return is_small or sizes.bounds(q[2])[1] <= FEW_ROWS
+        if not problem.is_backward:
+            # Under a large bias, that pass needs the log-sum-exp as its own forward pass rounds it.
+            return is_short and (is_small or problem.has_bias)
+        is_near = _within([q, v], ABSORBING_BACKWARD) or _within([q, v], SHORT, 2 * NARROW_HEAD)
+        return is_short or (absorbs and is_near and q[1] == v[1] and not problem.has_bias)
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int
@@ -95,9 +105,9 @@ class AttentionTiles:
         return max(1, int(min(self.gpu.cores / max(programs, 1), tiles, MOST_PARTS)))
 
 
-def _within(shapes: Sequence[Sequence[Size]], length: int) -> bool:
+def _within(shapes: Sequence[Sequence[Size]], length: int, width: int = NARROW_HEAD) -> bool:
     """Lengths count by their bounds, since on long ones these kernels would lose a large factor."""
-    return all(sizes.proves_le(x[2], length) and sizes.proves_le(x[3], NARROW_HEAD) for x in shapes)
+    return all(sizes.proves_le(x[2], length) and sizes.proves_le(x[3], width) for x in shapes)
 
 
 def _fitted(extent: float) -> int:
