@@ -41,7 +41,7 @@ class Stack(nn.Module):
             x = block(self.between(k, x))
             if isinstance(x, tuple):
                 x, extra = x
-                kept.append(extra)
+                kept += extra if isinstance(extra, list) else [extra]
         return x.sum(), *kept
 
 
@@ -74,7 +74,9 @@ def traced(model, x):
         return SimpleNamespace(run=lambda inputs: torch.fx.Interpreter(module).run(*inputs))
 
     def backend(module, inputs):
-        return autograd.trace(module, inputs, keep, RULES).function(module)
+        wrapped = autograd.trace(module, inputs, keep, RULES)
+        lines.extend(([x for x in wrapped.noted if x[0] >= 0], sorted(wrapped.noted)))
+        return wrapped.function(module)
 
     torch._dynamo.reset()
     torch.compile(model, backend=backend, fullgraph=True)(x)
@@ -104,6 +106,11 @@ CASES = {
         "each layer is traced, since their tensors have other strides",
     ),
     "a result without a gradient": (ending(lambda self, x, y: (x + y, y > 0)), COPIED),
+    "results that follow each other": (
+        ending(lambda self, x, y: (x + (z := y.sin()), [z, y])),
+        COPIED,
+    ),
+    "returned hidden states": (ending(lambda self, x, y: (z := x + y, z)), None),
     "a frozen parameter": (lambda: frozen(Stack()), COPIED),
     "a constant": (
         ending(lambda self, x, y: x + y * torch.tensor([2.0] * 6, device=x.device)),
@@ -142,6 +149,58 @@ def test_each_copy_has_its_own_weights_and_gradients(native, log):
         (total + first.sum()).backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, eager)))
     assert COPIED in log.getvalue()
+
+
+def retaining(total, states):
+    for state in states:
+        state.retain_grad()
+    total.backward()
+    return [state.grad for state in states]
+
+
+def hooking(total, states):
+    seen = {}
+    for k, state in enumerate(states):
+        state.register_hook(lambda gradient, k=k: seen.setdefault(k, gradient) * (k + 2))
+    (total + states[2].sum()).backward()
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", [retaining, hooking, torch.autograd.grad])
+@pytest.mark.parametrize("name", ["results that follow each other", "returned hidden states"])
+def test_a_returned_state_has_its_whole_gradient(cpu, log, name, use):
+    make, message = CASES[name]
+    eager, x = copy.deepcopy(model := make().double()), randn(2, 3, 6, grad=True).double()
+    seen = []
+    for each in (cpu.compile(model, graphs=[]), eager):  # which is never cached
+        total, *states = each(x)
+        seen.append((use(total, states), [p.grad for p in each.parameters()]))
+    torch.testing.assert_close(*seen)
+    assert (COPIED in log.getvalue()) == (message == COPIED)
+
+
+@pytest.mark.slow_on_cpu
+def test_each_copy_draws_its_own_mask(native, log):
+    model = ending(lambda self, x, y: (x + (z := F.dropout(y)), z == 0))().to(native.device)
+    _, *masks = native.compile(model)(randn(8, 3, 6, grad=True).to(native.device))
+    assert len(torch.stack(masks).unique(dim=0)) == len(masks) == 4
+    assert COPIED in log.getvalue()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Error detected in")
+def test_a_last_layer_without_a_gradient_has_all_traced(cpu, log):
+    class Branches(Stack):
+        def forward(self, x):
+            a, b, c, d = (block(x) for block in self.blocks)
+            return a + b * c.detach() + d
+
+    eager, x = copy.deepcopy(model := Branches()), randn(2, 3, 6)
+    for each in (cpu.compile(model), eager):
+        each(x).sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, eager)))
+    assert "each layer is traced" in log.getvalue()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ backward graph may end or start there. `gradient_readers.py` runs those parts.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
@@ -44,8 +44,7 @@ def mark(noted: list[Noted], tracer: Any, inputs: Sequence[Any], results: Sequen
     def note(position: int, gradient: Tensor | None) -> None:
         with private.optional(FEATURE):
             if gradient is not None:
-                part = next(parts([_from_functional(gradient)]))
-                node = proxy_tensor.get_proxy_slot(part, tracer).proxy.node
+                node = node_of(gradient, tracer)
                 noted.append((position, node.op == "placeholder"))
                 if position >= 0:
                     node.meta[_GRADIENT_OF] = node.meta.get(_GRADIENT_OF, 0) | 1 << position
@@ -54,6 +53,25 @@ def mark(noted: list[Noted], tracer: Any, inputs: Sequence[Any], results: Sequen
     updated = [(~k, x) for k, x in enumerate(inputs) if getattr(x, "grad_fn", None)]
     for position, x in (*(derived if len(derived) > 1 else ()), *updated):
         x.register_hook(functools.partial(note, position))
+
+
+def node_of(gradient: Tensor, tracer: Any) -> Node:
+    part = next(parts([_from_functional(gradient)]))
+    return proxy_tensor.get_proxy_slot(part, tracer).proxy.node  # type: ignore[no-any-return]
+
+
+def amend(noted: list[Noted], graph: Graph, wholes: Mapping[int, Node]) -> None:
+    """For results of copied layers, whose gradients `mark` saw in part. Later ones come first."""
+    slots = [k for k, (position, _) in enumerate(noted) if position in wholes]
+    positions = [position for position in wholes if position in dict(noted)]
+    others = ~sum(1 << position for position in positions)
+    for node in graph.nodes if positions else ():
+        if bits := node.meta.pop(_GRADIENT_OF, 0) & others:
+            node.meta[_GRADIENT_OF] = bits
+    for slot, position in zip(slots, positions, strict=True):
+        node = wholes[position]
+        noted[slot] = position, node.op == "placeholder"
+        node.meta[_GRADIENT_OF] = node.meta.get(_GRADIENT_OF, 0) | 1 << position
 
 
 def among(noted: Sequence[Noted], function: Any) -> Iterator[Earlier]:

@@ -76,7 +76,7 @@ def trace(
 
     def compile_graph(phase: Phase, graph: GraphModule, example_inputs: Any) -> Any:
         if phase is Phase.INFERENCE:
-            stand_ins.expand(graph.graph)
+            stand_ins.expand(graph.graph, noted)
             run_passes(graph)
             passes.on_inference(graph)
         else:
@@ -98,7 +98,7 @@ def trace(
         return boxed
 
     def cut(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        stand_ins.expand(joint.graph)
+        stand_ins.expand(joint.graph, noted)
         passes.on_joint(joint)
         return partition(joint, *args, lowered=lowered, eager_random=eager_random, **kwargs)
 
@@ -125,6 +125,7 @@ def trace(
     keep_history_of_views(module)
     keep_strides(module)
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
+    layers = [] if nested or _differentiates(module) else stand_ins.equal_layers(module)
     with (
         private.patched(config, _SETTINGS),
         private.patched(config, {"guess_tangent_strides_as_outputs": follow_outputs(module)}),
@@ -139,10 +140,8 @@ def trace(
     ):
         if nested:
             compiled = _flatten_graph_inputs(module, inputs, run_autograd)
-        elif _differentiates(module):
-            compiled = run_autograd(module, inputs)
         else:
-            compiled = stand_ins.traced_once(lambda graph: run_autograd(graph, inputs), module)
+            compiled = stand_ins.traced_once(lambda x: run_autograd(x, inputs), module, layers)
     everything = (*held(module).values(), *inputs)
     return Wrapped(
         next(iter(entries), None),
@@ -161,6 +160,7 @@ def _marking_gradients(module: GraphModule) -> Iterator[list[earlier_results.Not
 
     def mark(inputs: Sequence[Any], results: Sequence[Any]) -> None:
         if (mode := get_proxy_mode()) is not None:
+            noted.clear()  # of a trace with stand-ins that has failed
             earlier_results.mark(noted, mode.tracer, inputs, results)
             unused_results.mark_formulas(mode.tracer.graph, (*inputs, *results))
 

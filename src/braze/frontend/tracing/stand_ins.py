@@ -7,6 +7,7 @@ so that the joint graph is the one that tracing every layer gives.
 
 from __future__ import annotations
 
+import functools
 import logging
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +17,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from braze.frontend import nodes, private
+from braze.frontend.corrections import earlier_results
 from braze.frontend.inputs import held
 from braze.frontend.tensors import storage_address
 from braze.frontend.tracing.layers import Layer, Layout, example, repeated
@@ -38,6 +41,7 @@ class Unequal(Exception):
 class _Group:
     layers: Sequence[Layer]
     gradients: list[Layout | None] | None = None  # of the model's inputs, once they are traced
+    wholes: dict[int, Node] = field(default_factory=dict)  # all of each of its outputs' gradients
 
     @property
     def model(self) -> Layer:
@@ -66,8 +70,10 @@ class _Call:
 class _Table:
     """An op's arguments must be plain, so they are positions in here. Dynamo's lock guards it."""
 
+    results: Sequence[Any]  # of Dynamo's graph
     places: list[_Place] = field(default_factory=list)
     calls: list[_Call] = field(default_factory=list)
+    lacks_gradient: bool = False
     is_expanded: bool = False
 
 
@@ -95,7 +101,7 @@ def _layouts(tensors: Sequence[Tensor | None]) -> list[Layout | None]:
 def _traced(call: _Call, given: Sequence[Tensor | None]) -> list[Any]:
     (calls := _tables[-1].calls).append(call)
     if not any(call.given):
-        raise Unequal("a layer has no input, or no gradient")
+        raise Unequal("a layer has no input")
     results = iter(_STAND_IN([x for x in given if x is not None], len(calls) - 1))
     return [layout and next(results) for layout in call.results]
 
@@ -116,8 +122,11 @@ class _StandIn(torch.autograd.Function):
         place, layouts = ctx.place, _layouts(given)
         if place.ends and not place.starts:
             place.group.gradients = layouts
-        if (results := place.group.gradients if place.ends else layouts) is None:
-            raise Unequal("the last layers have no gradient")
+        if (results := place.group.gradients if place.ends else layouts) is None or not any(
+            layouts
+        ):
+            _tables[-1].lacks_gradient = True  # autograd would warn of an exception
+            return (None,) * len(ctx.needs_input_grad)
         return None, *_traced(_Call(place, True, layouts, results), given)
 
 
@@ -126,14 +135,26 @@ def stand_in(place: int, given: Sequence[Tensor], entered: Sequence[Tensor] = ()
     checks = torch._functorch._aot_autograd.functional_utils
     if any(x._version or checks.has_data_mutation(x) for x in entered):
         raise Unequal("a layer mutates an input")
-    return _StandIn.apply(_tables[-1].places[place], *given)
+    here, mode = _tables[-1].places[place], get_proxy_mode()
+
+    def note(position: int, gradient: Tensor | None) -> None:
+        if gradient is not None and mode is not None:
+            here.group.wholes[position] = earlier_results.node_of(gradient, mode.tracer)
+
+    for position, x in enumerate(given if entered else ()):
+        if x.requires_grad:
+            x.register_hook(functools.partial(note, position))  # type: ignore[no-untyped-call]
+    return _StandIn.apply(here, *given)
 
 
-def traced_once(trace: Callable[[GraphModule], _Result], module: GraphModule) -> _Result:
+def traced_once(
+    trace: Callable[[GraphModule], _Result], module: GraphModule, equal: Sequence[Sequence[Layer]]
+) -> _Result:
     """`trace` runs AOTAutograd, and must `expand` the first ATen graph that it gets."""
-    _tables.append(table := _Table())
+    _tables.append(table := _Table(nodes.leaves(module.graph.output_node().args[0])))
     try:
-        if groups := _groups(module):
+        # The very last layer gets its gradient from elsewhere, often with other strides.
+        if groups := [_Group(layers[:-1]) for layers in equal]:
             log.debug("%d layers are copies of others", sum(len(g.layers) - 1 for g in groups))
             return trace(_with_stand_ins(module, groups))
     except Exception as error:  # if it is the user's, the whole graph will raise it too
@@ -145,12 +166,13 @@ def traced_once(trace: Callable[[GraphModule], _Result], module: GraphModule) ->
     return trace(module)
 
 
-def _groups(module: GraphModule) -> list[_Group]:
-    env, is_watched = nodes.shape_env(), bool(torch._functorch.config.joint_custom_pass)
-    if env is None or env.var_to_range or is_watched or held(module):
-        return []
-    # The very last layer gets its gradient from elsewhere, often with other strides.
-    return [_Group(layers[:-1]) for layers in repeated(module)]
+def equal_layers(module: GraphModule) -> list[list[Layer]]:
+    """Those that can be traced once."""
+    with private.optional("tracing equal layers once"):
+        env, is_watched = nodes.shape_env(), bool(torch._functorch.config.joint_custom_pass)
+        if env is not None and not (env.var_to_range or is_watched or held(module)):
+            return repeated(module)
+    return []
 
 
 def _with_stand_ins(module: GraphModule, groups: Sequence[_Group]) -> GraphModule:
@@ -191,10 +213,12 @@ def _with_stand_ins(module: GraphModule, groups: Sequence[_Group]) -> GraphModul
     return smaller
 
 
-def expand(graph: Graph) -> None:
+def expand(graph: Graph, noted: list[earlier_results.Noted]) -> None:
     """Raises `Unequal` if a copy would not be what tracing gives. The graph is then spoilt."""
     if not (found := graph.find_nodes(op="call_function", target=_STAND_IN)):
         return
+    if _tables[-1].lacks_gradient:
+        raise Unequal("a layer has no gradient")
     calls = {node: _tables[-1].calls[node.args[1]] for node in found}
     starts: dict[object, Node] = {}
     bodies: dict[object, list[Node]] = {}  # each with the ops at its two ends
@@ -212,9 +236,12 @@ def expand(graph: Graph) -> None:
             if (calls[first].given, call.results) != (start.given, end.results):
                 raise Unequal("their tensors have other strides")
             if place.layer not in copies:
-                copies[place.layer] = _Copy(place, len(copies) + 1)
+                copies[place.layer] = _Copy(place)
             with _without_modes(), graph.inserting_before(node):
                 copies[place.layer].add(body, first, node)
+    results = list(enumerate(_tables[-1].results))
+    wholes = (pair for copy in reversed(copies.values()) for pair in copy.wholes())
+    earlier_results.amend(noted, graph, {k: g for x, g in wholes for k, y in results if x is y})
     models = {node for body in bodies.values() for node in body}
     for node in reversed(graph.nodes):
         if (
@@ -239,8 +266,8 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
 class _Copy:
     """Of the model's nodes for one layer. Each has a traced value in storage of its own."""
 
-    def __init__(self, place: _Place, number: int) -> None:
-        self._sequence = number << 32  # the nodes of one gradient's formula share a `seq_nr`
+    def __init__(self, place: _Place) -> None:
+        self._place = place
         self._nodes: dict[Node, Node] = {}
         self._storages: dict[int, Any] = {}
         pairs = zip(place.group.model.body, place.layer.body, strict=True)
@@ -260,17 +287,22 @@ class _Copy:
             if node.args and node.args[0] is start:
                 self._nodes[node] = given[_index(node)]
                 continue
-            if not self._nodes.keys() >= set(node.all_input_nodes):
-                raise Unequal("the traced layer reads more than its inputs")
+            if not self._nodes.keys() >= set(node.all_input_nodes) or _notes(node):
+                raise Unequal("the traced layer reads more than its inputs, or has notes")
             self._nodes[node] = copy = node.graph.node_copy(node, self._nodes.__getitem__)
             if "val" in node.meta:
                 copy.meta["val"] = self._value(node.meta["val"])
-            if node.meta.get("seq_nr") is not None:
-                copy.meta["seq_nr"] += self._sequence
             for key in _STACKS & node.meta.keys():
                 copy.meta[key] = self._stacks.get(_call_of(node.meta[key]), node.meta[key])
         for item in list(last.users):
+            if _notes(item) - _notes(last):
+                raise Unequal("a layer's result has notes")
             item.replace_all_uses_with(self._nodes[results[_index(item)]])
+
+    def wholes(self) -> list[tuple[Node, Node]]:
+        """Outputs in Dynamo's graph, the last first, with the nodes of their whole gradients."""
+        found = sorted(self._place.group.wholes.items(), reverse=True)
+        return [(self._place.layer.outputs[k], self._nodes[node]) for k, node in found]
 
     def _value(self, x: Any) -> Any:
         if isinstance(x, tuple | list):
@@ -287,6 +319,11 @@ class _Copy:
         made = torch._subclasses.FakeTensor(x.fake_mode, bare, x.fake_device, x.constant)
         self._storages.setdefault(storage_address(x), made)
         return made
+
+
+def _notes(node: Node) -> set[str]:
+    """What braze's corrections have noted of it while tracing, which may not hold for a copy."""
+    return {key for key in node.meta if key.startswith("braze")}
 
 
 def _index(item: Node) -> int:
