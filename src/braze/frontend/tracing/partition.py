@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from braze.frontend import checkpoints, nodes, storage
 from braze.frontend.attention import note_boolean_masks
+from braze.frontend.corrections.cudnn_plans import keep_plans_apart
 from braze.frontend.corrections.gradients import mark_written_in_backward
 from braze.frontend.tracing.dropout import seed_attention
 from braze.frontend.tracing.operands import shrink_operands
@@ -29,6 +30,7 @@ def partition(
     _drop_detaches(joint.graph)
     run_passes(joint)
     note_boolean_masks(joint.graph)
+    keep_plans_apart(joint.graph, eager_random=eager_random)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
     shrink_operands(joint.graph)
     bans = not _has_budget(joint.graph)
