@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from attending import BF16, heads, library
+from attending import BF16, additive, heads, library
 from harness import Engine, observe, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -25,17 +25,28 @@ def mask_of(compiled, q, k, v, *rest):
 
 
 @pytest.mark.parametrize(
-    ("op", "queries", "keys", "is_biased"),
-    [("cudnn", 70, 150, True), ("flash", 20, 40, False), ("efficient", 40, 24, True)],
+    ("op", "queries", "keys", "form"),
+    [
+        ("cudnn", 70, 150, "biased"),
+        ("flash", 20, 40, "plain"),
+        pytest.param("efficient", 40, 24, "biased", marks=pytest.mark.slow_on_cpu),
+        pytest.param("flash", 200, 200, "causal", marks=pytest.mark.slow_on_cpu),
+        pytest.param("cudnn", 100, 600, "padded", marks=pytest.mark.slow_on_cpu),
+    ],
 )
-def test_both_passes_drop_the_same_weights(gpu, op, queries, keys, is_biased):
+def test_both_passes_drop_the_same_weights(gpu, op, queries, keys, form):
     qkv = [heads(1, 2, n, WIDTH, grad=True) for n in (queries, keys, keys)]
-    args = gpu.copies([*qkv, randn(1, 1, queries, keys, dtype=BF16) if is_biased else None])
-    compiled = gpu.compile(lambda *x: library(op, *x, dropout=CHANCE), graphs := [])
+    biases = {
+        "biased": randn(1, 1, queries, keys, dtype=BF16),
+        "padded": additive(torch.arange(keys).expand(1, 1, queries, keys) < 300),
+    }
+    args, is_causal = gpu.copies([*qkv, biases.get(form)]), form == "causal"
+    compiled = gpu.compile(lambda *x: library(op, *x, is_causal, CHANCE), graphs := [])
     kept = mask_of(compiled, *args)
 
     def exact(q, k, v, bias):
-        scores = q.double() @ k.double().mT / math.sqrt(WIDTH) + (bias if is_biased else 0)
+        scores = q.double() @ k.double().mT / math.sqrt(WIDTH) + (0 if bias is None else bias)
+        scores = scores + torch.full_like(scores, -math.inf if is_causal else 0).triu(1)
         return (scores.softmax(-1) * kept / (1 - CHANCE) @ v.double()).to(BF16)
 
     def seeded(*args):
@@ -79,8 +90,8 @@ def test_gradients_follow_the_mask_whether_or_not_it_is_recorded(backend, length
             out = compiled(q, k, v)
         (grad,) = torch.autograd.grad(out, v, upstream)
         # The result is linear in the values, so these agree only under one mask.
-        seen.append(float((out.float() * upstream).sum()))
-        assert float((grad.float() * v).sum()) == pytest.approx(seen[-1], abs=2)
+        seen.append((out.float() * upstream).sum().item())
+        assert (grad.float() * v).sum().item() == pytest.approx(seen[-1], abs=2)
     assert len(set(seen)) == len(seen) and max(seen) - min(seen) > 20
     splits = Report.of(graphs).splits
     assert any("attention" in split.op for split in splits) is not is_recorded

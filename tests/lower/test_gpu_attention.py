@@ -67,6 +67,20 @@ def test_short_sequences_train_in_three_kernels(gpu, op, queries, keys, case):
     assert len(fused(check(gpu, fn, [*qkv, bias]))) == 3
 
 
+@pytest.mark.parametrize(
+    "length", [197, *(pytest.param(n, marks=pytest.mark.slow_on_cpu) for n in (129, 256))]
+)
+def test_causal_attention_visits_no_tile_beyond_the_diagonal(gpu, length):
+    def fn(attend, q, k, v):
+        return attend("flash", q, k, v, is_causal=True)
+
+    qkv = [heads(1, 1, length, 16, grad=True) for _ in "qkv"]
+    check(gpu, fn, qkv)
+    qkv[2].detach()[:, :, 128:] = math.nan  # which a weight of 0 would spread
+    out = gpu.compile(lambda *x: fn(library, *x))(*gpu.copies(qkv))
+    assert out[:, :, :128].isfinite().all()
+
+
 def test_a_bounded_length_trains_whether_or_not_it_fills_its_last_tile(gpu):
     def fn(attend, *qkv):
         for x in qkv:

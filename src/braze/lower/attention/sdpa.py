@@ -23,7 +23,7 @@ from braze.ir.rival import AttentionProblem, Rival
 from braze.lower.attention.dropout import Dropout
 from braze.lower.attention.flash import Attention
 from braze.lower.attention.heads import is_masked, summed_heads
-from braze.lower.attention.sparsity import Banded, made_infinite
+from braze.lower.attention.sparsity import Banded, Causal, Sparsity, made_infinite
 from braze.lower.builder import Coords, Like, Unsupported, View, lazy
 from braze.lower.calls import new_call
 from braze.lower.graph import Form, Lowering
@@ -54,10 +54,14 @@ def _attention(
     if is_causal and queries != keys:
         raise Unsupported("the libraries differ in how they align unequal lengths")
     is_shared = bias is not None and not is_causal and not _varies_by_head(bias)
-    skips = is_shared and key is None and flash.is_worth_searching(keys)
+    if is_shared and key is not None:  # by what the backward pass knows too
+        is_shared = _is_traced_without_heads(named["attn_bias"])
+    skips = is_shared and flash.is_worth_searching(keys)
 
     scale = 1 / math.sqrt(sizes.hint(width)) if named["scale"] is None else named["scale"]
-    (q, k, v), sparsity = map(b.uncopied, (q, k, v)), None
+    q, k, v = map(b.uncopied, (q, k, v))
+    is_triangle = is_causal and sizes.hint(keys) > 2 * flash.few_rows
+    sparsity: Sparsity | None = Causal(keys) if is_triangle else None
     if bias is not None and skips:
         is_boolean = has_boolean_mask(node)
         if is_boolean and is_cudnn:  # which gets -65504 for False
@@ -73,7 +77,8 @@ def _attention(
     def score(product: Expr, i: Coords) -> Expr:
         if bias is not None:
             product = ex.where(ex.UNMASKED if skips else ex.FALSE, product, product + bias.at(i))
-        return ex.where(ex.at_least(i[2], i[3]), product, -math.inf) if is_causal else product
+        masked = ex.where(ex.at_least(i[2], i[3]), product, -math.inf) if is_causal else product
+        return ex.where(ex.UNMASKED if is_triangle else ex.FALSE, product, masked)
 
     dropout = None if key is None else Dropout(key, named["dropout_p"], q.shape[:3])
     return replace(Attention.of(b, (q, k, v), scale, score, sparsity), dropout=dropout)
@@ -97,6 +102,10 @@ def _suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -
 def _varies_by_head(bias: View) -> bool:
     """Such a bias is for positions, and hides little."""
     return any(axis.number == 1 for axis in bias.element.axes)
+
+
+def _is_traced_without_heads(bias: Window) -> bool:
+    return len(bias.shape) < 3 or bias.shape[-3] == 1 or bias.strides[-3] == 0
 
 
 def _unexpanded(bias: View) -> View:
@@ -184,7 +193,7 @@ def _rivalled(
         q=named["query"].shape,
         v=named["value"].shape,
         has_bias=named.get("attn_bias") is not None,
-        skips=own.sparsity is not None,
+        skips=isinstance(own.sparsity, Banded),
         has_dropout=own.dropout is not None,
         trains=not b.inference,
         is_backward="out" in named,

@@ -185,16 +185,38 @@ class Banded:
             sees_all = self.outweighs.at((*place[:2], 0, 0)) > 0
             count = ex.index(sizes.ceildiv(self.bias.shape[3 - by_keys], tile.k), I32)
             first, end = where(sees_all, 0, first), where(sees_all, count, end)
-        plain = plain_end - first_plain
+        return _band_runs(first, first_plain, plain_end, end)
 
-        def around(step: Size) -> Expr:
-            number = first + ex.index(step, I32)
-            return number + where(number >= first_plain, plain, 0)
 
-        return [
-            Run(apply("max", end - first, 0) - plain, around, False),
-            Run(plain, lambda step: first_plain + ex.index(step, I32), True, is_inside=True),
-        ]
+@dataclass(frozen=True)
+class Causal:
+    """Each of `length` queries sees the keys up to its own."""
+
+    length: Size
+    granule = NO_GRANULE
+    differs_by_head = False
+
+    def runs(self, place: Coords, tile: Template, by_keys: bool) -> Sequence[Run]:
+        start = sizes.floordiv(place[2], tile.m) * tile.m
+        diagonal, past = sizes.floordiv(start, tile.k), sizes.ceildiv(start + tile.m, tile.k)
+        whole, count = sizes.floordiv(self.length, tile.k), sizes.ceildiv(self.length, tile.k)
+        later = (diagonal, sizes.minimum(past, whole), whole, count)
+        ends = later if by_keys else (0, 0, diagonal, sizes.minimum(past, count))
+        return _band_runs(*(ex.index(end, I32) for end in ends))
+
+
+def _band_runs(first: Expr, first_plain: Expr, plain_end: Expr, end: Expr) -> list[Run]:
+    """The tiles from `first` to `end`, within which a stretch of whole ones needs no mask."""
+    plain = plain_end - first_plain
+
+    def around(step: Size) -> Expr:
+        number = first + ex.index(step, I32)
+        return number + where(number >= first_plain, plain, 0)
+
+    return [
+        Run(apply("max", end - first, 0) - plain, around, False),
+        Run(plain, lambda step: first_plain + ex.index(step, I32), True, is_inside=True),
+    ]
 
 
 def _row_tops(b: Builder, bias: View) -> View:

@@ -31,7 +31,7 @@ SHORT_BACKWARD = 320
 # If that pass saves the copy of its gradients into a projection's, and the sum for its bias, they
 # take 0.89 at 384, 0.97 at 768 and 1.00 at 1,024. With heads of 128 they take 0.87 at 256.
 ABSORBING_BACKWARD = 768
-SHORT_DROPOUT = 320
+SHORT_DROPOUT = 512  # on an H100 0.84 at 128, 0.98 at 256 and 512, and 1.07 at 1,024
 NARROW_HEAD = 64
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
@@ -58,10 +58,10 @@ class AttentionTiles:
         is_small = (are_few and sizes.hint(v[2]) <= SHORT) or _within([v], HALF_A_TILE)
         # The backward pass computes the scores twice, but the library's goes through memory.
         is_short = q[1] == v[1] and _within([q, v], SHORT_BACKWARD)
-        if problem.has_dropout:
-            return is_short and _within([q, v], SHORT_DROPOUT)
         if problem.skips:
             return True
+        if problem.has_dropout:
+            return q[1] == v[1] and _within([q, v], SHORT_DROPOUT)
         if not problem.trains:
             return is_small or sizes.bounds(q[2])[1] <= FEW_ROWS
         if not problem.is_backward:
