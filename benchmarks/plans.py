@@ -140,9 +140,10 @@ def save_graphs(device, graphs):
             kept = {x: old.read(x) for x in old.namelist() if x.partition("/")[0] not in graphs}
     new = {f"{name}/{k:02}.py": x for name, texts in graphs.items() for k, x in enumerate(texts)}
     FOLDER.mkdir(exist_ok=True)
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(draft := path.with_suffix(".part"), "w") as archive:
         for entry, text in sorted((kept | new).items()):
             archive.writestr(zipfile.ZipInfo(entry), text, zipfile.ZIP_LZMA)
+    draft.replace(path)
 
 
 def main():

@@ -187,7 +187,7 @@ def _skips_tiles(node: Node) -> bool:
     if not nodes.is_builtin(node.target) or "scaled_dot_product" not in str(node.target):
         return False
     given = nodes.named(node.target, node.args, node.kwargs)
-    if given.get("attn_bias") is None or given["dropout_p"] != 0:
+    if given.get("attn_bias") is None:
         return False
     bias = given["attn_bias"].meta["val"]
     is_shared = bias.ndim == 4 and (size_hint(bias.shape[1]) == 1 or size_hint(bias.stride(1)) == 0)
