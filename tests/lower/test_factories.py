@@ -74,3 +74,11 @@ def test_constants_and_primitives(engine):
         ),
     ]
     check(engine, ops, randn(3))
+
+
+def test_windows(engine):
+    def fn(x):
+        windows = (torch.hann_window, torch.hamming_window, torch.blackman_window)
+        return [x * f(12, periodic, device=x.device) for f in windows for periodic in (True, False)]
+
+    engine.matches_eager(fn, torch.ones(12))

@@ -139,3 +139,16 @@ def test_a_comparison_sees_16_bit_operands_rounded(engine):
         return top, y == top, (x * 3e4).isinf()
 
     engine.matches_eager(fn, randn(36, 40, dtype=torch.float16))
+
+
+def test_running_extremes_give_the_last_of_ties_and_of_nans(engine):
+    values = torch.tensor([1.0, 2.0, -1.0, 0.0, -0.0, math.inf, -math.inf, math.nan])
+    x = values[torch.multinomial(torch.tensor([9.0] * 5 + [1.0] * 3), 200, True)].view(8, 25)
+    engine.matches_eager(lambda x: (x.cummax(1), x.cummin(0), (x > 1).cummax(-1)), x)
+
+
+@pytest.mark.parametrize("p", [1.0, 2.0])
+def test_distances_between_points_and_their_gradients(engine, p):
+    x, y = randn(2, 7, 11, grad=True), randn(9, 11, grad=True)
+    y.detach()[0] = x.detach()[0, 0]
+    engine.matches_eager(lambda x, y: torch.cdist(x, y, p), x, y, rtol=1e-5, atol=1e-5)

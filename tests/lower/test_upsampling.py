@@ -128,3 +128,17 @@ def test_an_infinity_spreads_as_in_eager(native):
     x = randn(1, 2, 4, 6)
     x[..., 2, 3] = -torch.inf
     native.matches_eager(fn, x)
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [
+        ("bilinear", {"size": (5, 23)}),
+        pytest.param("bicubic", {"scale_factor": (1.7, 0.3)}, marks=pytest.mark.slow_on_cpu),
+    ],
+)
+def test_antialiasing_and_its_gradient(engine, mode, settings):
+    def fn(x):
+        return F.interpolate(x, mode=mode, antialias=True, **settings)
+
+    engine.matches_eager(fn, randn(2, 3, 16, 14, grad=True), rtol=1e-5, atol=1e-5)

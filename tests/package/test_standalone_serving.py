@@ -93,14 +93,14 @@ def test_a_project_gets_an_adapter_for_an_op_with_scalars(tmp_path):
 
 
 def test_a_complex_scalar_is_refused_with_the_users_line(tmp_path):
-    program = export(lambda x: torch.fft.fft(x) * 1j, randn(8))
-    with pytest.raises(Unstorable, match=r"(?s)aten.mul.*a complex number"):
+    program = export(lambda x: torch.fft.fft(x) ** 1j, randn(8))
+    with pytest.raises(Unstorable, match=r"(?s)aten.pow.*a complex number"):
         braze.package(program, tmp_path / "model", **PORTABLE)
 
 
 def test_an_op_that_only_python_defines_is_refused(tmp_path):
     def fn(x):
-        return torch.view_as_real(torch.complex(x, x) / (x.shape[0] * 0.5))
+        return torch.view_as_real(torch.complex(x, x).chalf() / (x.shape[0] * 0.5))
 
     sizes = (({0: torch.export.Dim.DYNAMIC(max=9)},),)
     program = torch.export.export(Function(fn), (randn(3, 4),), dynamic_shapes=sizes)

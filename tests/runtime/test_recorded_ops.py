@@ -43,7 +43,7 @@ def scaled(x):
 
 def rotated(x):
     pairs = torch.view_as_complex((x * 2).view(64, 32, 2))
-    return torch.view_as_real(pairs * pairs) * 2
+    return torch.view_as_real((pairs * pairs).sqrt()) * 2
 
 
 # Each takes a 64 x 64 matrix. Between them, they have every kind of argument.

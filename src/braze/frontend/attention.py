@@ -21,8 +21,8 @@ _ALIGNING = (aten.expand.default, aten.slice.Tensor, aten.constant_pad_nd.defaul
 
 def has_boolean_mask(node: Node) -> bool:
     """Whether `scaled_dot_product_attention` made the bias of this op from a boolean mask."""
-    if _BOOLEAN in node.meta:
-        return bool(node.meta[_BOOLEAN])
+    if _BOOLEAN in node.meta or not nodes.is_overload(node.target):
+        return bool(node.meta.get(_BOOLEAN))
     bias = nodes.named(node.target, node.args, node.kwargs).get("attn_bias")
     while bias is not None and bias.target in _ALIGNING:
         bias = bias.args[0]

@@ -156,14 +156,14 @@ def result_types(target: Any) -> list[str]:
 
 def share_equal_nodes(graph: Graph) -> None:
     """Merge the pure nodes that compute the same thing, short of making two outputs alias."""
-    escaping = _escaping(graph)
+    kept = escaping(graph)
     first: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
         if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
             first.clear()
-        if not is_pure(node.target) or node in escaping or "unbacked_bindings" in node.meta:
+        if not is_pure(node.target) or node in kept or "unbacked_bindings" in node.meta:
             continue
         if not node.all_input_nodes and "empty" in op_name(node.target):
             continue
@@ -175,7 +175,7 @@ def share_equal_nodes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _escaping(graph: Graph) -> set[Node]:
+def escaping(graph: Graph) -> set[Node]:
     """The nodes whose storage an output, or an op with an effect, may get."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from braze.lower import (
     activations,
+    antialiasing,
     associative,
+    bags,
     control,
     convolution,
+    distances,
     factories,
     foreach,
     indexing,
@@ -21,7 +24,9 @@ from braze.lower import (
     products,
     random,
     reductions,
+    sampling,
     scatter,
+    sorting,
     views,
 )
 from braze.lower.attention import blocked, flex, sdpa
@@ -32,8 +37,11 @@ from braze.targets.protocol import Targets
 
 FAMILIES = (
     activations,
+    antialiasing,
+    bags,
     blocked,
     convolution,
+    distances,
     factories,
     foreach,
     indexing,
@@ -45,7 +53,9 @@ FAMILIES = (
     pooling,
     random,
     reductions,
+    sampling,
     scatter,
+    sorting,
 )
 RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
 FORMS = {

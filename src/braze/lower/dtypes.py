@@ -76,7 +76,7 @@ _ON_ANY_DEVICE = {
         softshrink_backward tanh_backward addcdiv hypot lerp logaddexp logaddexp2 smooth_l1_loss
     """,
     "n": """
-        argmax argmin ceil floor relu round rsub sub threshold trunc
+        argmax argmin ceil floor relu round rsub sub threshold topk trunc
         reflection_pad1d reflection_pad2d reflection_pad3d
     """,
     "m": """
@@ -86,6 +86,7 @@ _ON_ANY_DEVICE = {
     "z": "bitwise_and bitwise_not bitwise_or bitwise_xor",
     "s": "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__",
     "T": "heaviside",
+    "W": "_cdist_backward _cdist_forward",
     "f.": "binary_cross_entropy_with_logits huber_loss normal soft_margin_loss",
     ".f": "bernoulli.Tensor mish_backward",
     ".f.": "mse_loss_backward smooth_l1_loss_backward",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from braze.lower.builder import (
     Unsupported,
     View,
     number,
+    static,
 )
 from braze.lower.elementwise import element, overload
 from braze.lower.pointwise import multiply_add
@@ -120,6 +123,29 @@ def linspace(b: Builder, start: Scalar, end: Scalar, steps: Size, **kwargs: Any)
         return ex.where(ex.at_least(sizes.maximum(steps, 2), 2 * i[0] + 2), rising, falling)
 
     return point
+
+
+def _cosine_window(
+    terms: Sequence[float], b: Builder, length: Size, periodic: bool = True, **kwargs: Any
+) -> Formula:
+    """`terms` are the factors of the cosines of 0, 1 and more turns along the window."""
+    refuse_pinned(kwargs)
+    if not b.like.dtype.is_floating_point or b.like.dtype.itemsize < 4 or static(length) < 2:
+        raise Unsupported("eager rounds each of its steps, or refuses it")
+    type, step = type_of(b.like.dtype), 2 * math.pi / (static(length) - (not periodic))
+
+    def height(i: Coords) -> Expr:
+        angle = ex.index(i[0], type) * step
+        waves = (ex.apply("cos", angle * k) * factor for k, factor in enumerate(terms) if k)
+        return functools.reduce(operator.add, waves) + terms[0]
+
+    return height
+
+
+_WINDOWS = {"hann": (0.5, -0.5), "hamming": (0.54, -0.46), "blackman": (0.42, -0.5, 0.08)}
+for _name, _terms in _WINDOWS.items():
+    for _op in map(overload, (f"{_name}_window", f"{_name}_window.periodic")):
+        RULES[_op] = functools.partial(_cosine_window, _terms)
 
 
 @RULES.lowers(prims.iota.default)

@@ -26,6 +26,7 @@ from braze.lower.builder import (
     Unsupported,
     View,
     number,
+    replaced,
     static,
 )
 from braze.lower.elementwise import element, overload
@@ -227,6 +228,25 @@ def _running(
     return b.scan(monoid, x.shape, dim % max(x.ndim, 1), term)
 
 
+def _running_extreme(monoid: Monoid, b: Builder, x: View, dim: int) -> Sequence[Result]:
+    """The position is that of the last NaN, or else of the last tie."""
+    if x.ndim == 0:
+        raise Unsupported("it has no dimension")
+    dim %= x.ndim
+    type = position_type(x.shape[dim])
+
+    def stored(i: Coords) -> Expr:
+        return _as_number(ex.rounded(x.at(i), x.dtype))
+
+    def candidate(i: Coords) -> Expr:
+        leads = apply("eq", stored(i), extremes.at(i)) | is_nan(stored(i))
+        return ex.where(leads, ex.index(i[dim], type), 0)
+
+    extremes = b.scan(monoid, x.shape, dim, stored)
+    places = b.scan(MAX, x.shape, dim, candidate)
+    return lambda i: x.at(replaced(i, dim, ex.lookup(places.at(i), x.shape[dim]))), places.at
+
+
 _FAMILIES: Sequence[tuple[str, Rule, object]] = (
     ("sum sum.dim_IntList", _plain, SUM),
     ("prod prod.dim_int", _plain, PRODUCT),
@@ -240,6 +260,8 @@ _FAMILIES: Sequence[tuple[str, Rule, object]] = (
     ("std.correction std_mean.correction", _spread, True),
     ("cumsum", _running, SUM),
     ("cumprod", _running, PRODUCT),
+    ("cummax", _running_extreme, MAX),
+    ("cummin", _running_extreme, MIN),
 )
 for _names, _rule, _setting in _FAMILIES:
     RULES.update(dict.fromkeys(map(overload, _names.split()), functools.partial(_rule, _setting)))

@@ -45,8 +45,6 @@ from braze.sizes import Axis, Size
 aten = torch.ops.aten
 RULES = Rules()
 
-BAG_MEAN, BAG_MAX = 1, 2  # modes of `embedding_bag`
-
 
 def _spelled_out(b: Builder, x: View) -> View:
     """`x` as its formula, if the last few steps made it a constant or a range."""
@@ -315,38 +313,3 @@ def embedding_backward(
         return ex.where(used, sums.at((slot(i[0]), i[1])), 0)
 
     return dense
-
-
-@RULES.lowers(aten._embedding_bag_backward.default)
-def embedding_bag_backward(
-    b: Builder,
-    grad: View,
-    ids: View,
-    offsets: View,
-    bags: View,
-    bag_sizes: View,
-    largest: View,
-    rows: Size,
-    by_frequency: bool,
-    mode: int,
-    sparse: bool,
-    weights: View | None,
-    padding: Size = -1,
-) -> View:
-    """`bags` has the bag of each index. A CPU's forward pass may leave it empty."""
-    if by_frequency or mode == BAG_MAX or bags.shape != ids.shape or 0 in ids.shape:
-        raise Unsupported("it is not a plain sum or mean of bags that are known")
-
-    def update(i: Coords) -> tuple[Shape, Expr, Expr]:
-        known = apply("max", ex.cast(bags.at(i[:1]), I64), 0)
-        bag = ex.lookup(apply("min", known, ex.index(grad.shape[0] - 1)), grad.shape[0])
-        term = grad.at((bag, i[1])) * (1 if weights is None else weights.at(i[:1]))
-        if mode == BAG_MEAN:
-            term /= ex.cast(bag_sizes.at([bag]), grad.type)
-        counts = apply("ne", ex.cast(ids.at(i[:1]), I64), ex.index(padding))
-        return (checked(ids.at(i[:1]), rows, BAD_ROW), i[1]), term, counts
-
-    slices = Slices.of(b.like.shape, (ids.numel, grad.shape[1]), update)
-    if b.traits.keeps_order or not slices.is_worth_sorting:
-        raise Unsupported("ATen's kernel is as quick for it")
-    return sorted_sum(b, View(b.like.shape, grad.dtype, ex.const(0, grad.type)), slices)

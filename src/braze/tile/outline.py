@@ -13,7 +13,7 @@ from typing import Any
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Apply, Const, Expr, Scalar
+from braze.ir.expr import Apply, Const, Expr, Lookup, Scalar
 from braze.ir.kernel import Kernel, Split
 from braze.ir.ops import OPS
 from braze.ir.walk import Rewriter
@@ -27,10 +27,11 @@ LARGEST_FACTOR = 1 << 12  # of a size, that a tile could make use of
 def outline(kernel: Kernel) -> tuple[Kernel, tuple[Size | Const, ...]] | None:
     """`kernel` with holes for its sizes and float constants, and what was in the holes.
 
-    None if an index is more than a polynomial of the axes.
+    A quotient or a remainder keeps its numbers. None if one of those is known only at run time.
     """
     atoms = (atom for index in kernel.indices for atom in sizes.atoms_of(index))
-    if any(atom.varies and not isinstance(atom, Axis) for atom in atoms):
+    whole = (atom for atom in atoms if atom.varies and not isinstance(atom, Axis | Lookup))
+    if any(isinstance(leaf, Symbol) for atom in whole for leaf in sizes.leaves(atom)):
         return None
     numbers: list[Size | Const] = []
 
@@ -112,7 +113,7 @@ class _Refiller(Rewriter):
             fixed = sizes.product(atom for atom in atoms if not atom.varies)
             factors[tuple(atom for atom in atoms if atom.varies)] += fixed * factor
         return sizes.dot(
-            (sizes.substitute(sizes.product(axes), self._axes) for axes in factors),
+            [Rewriter.size(self, sizes.product(axes)) for axes in factors],
             (1 if axes and x == 1 else self._fill(x) for axes, x in factors.items()),
         )
 

@@ -42,6 +42,7 @@ from braze.frontend.tensors import is_autocasting
 from braze.frontend.tracing import stand_ins, user_passes
 from braze.frontend.tracing.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.tracing.decompositions import FOR_TRAINING
+from braze.frontend.tracing.encoders import ENCODERS
 from braze.frontend.tracing.partition import partition
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.tangents import follow_outputs
@@ -113,6 +114,7 @@ def trace(
             **WITH_EAGERS_STRIDES,
             **fake_kernels.WITH_EAGERS_DTYPES,
             **WITH_CONTIGUOUS_OPERANDS,
+            **ENCODERS,
             **{op: x for op, x in for_training.items() if not _is_overridden(op)},
         },
         keep_inference_input_mutations=True,

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from torch.fx import GraphModule
 
 from braze.frontend import nodes
+from braze.frontend.tracing.complex_pairs import split_complex
 from braze.frontend.windows import keep_between_windows
 
 PASSES: tuple[Callable[[GraphModule], None], ...] = (
     keep_between_windows,  # a write through `unfold` keeps the elements between the windows
+    split_complex,  # a complex tensor becomes two real ones
     lambda module: nodes.share_equal_nodes(module.graph),
 )
 

@@ -27,6 +27,7 @@ from braze.frontend.inputs import held, real_and_fake
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting, storage_address
 from braze.frontend.tracing import user_passes
+from braze.frontend.tracing.encoders import ENCODERS
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.traced import Recorded
 
@@ -281,7 +282,7 @@ def _decompositions(op: Any) -> tuple[Callable[..., Any], ...]:
     if not nodes.is_builtin(op) or torch.Tag.data_dependent_output in op.tags:
         raise NotPlain(f"it calls {op}")
     composite = [functools.partial(_take_apart, op)] if op._can_decompose() else []
-    return (*composite, *filter(None, [WITH_EAGERS_STRIDES.get(op)]))
+    return (*composite, *filter(None, [WITH_EAGERS_STRIDES.get(op), ENCODERS.get(op)]))
 
 
 def _take_apart(op: Any, /, *args: Any, **kwargs: Any) -> Any:

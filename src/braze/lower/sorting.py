@@ -1,0 +1,162 @@
+"""Sorting, counting and searching.
+
+A GPU sorts a short row by comparing every pair, which is an ordinary reduction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from braze import sizes
+from braze.ir import expr as ex
+from braze.ir.expr import Expr, apply, where
+from braze.ir.ops import MIN, SUM
+from braze.ir.types import BOOL, I32, I64
+from braze.lower.builder import (
+    Builder,
+    Coords,
+    Formula,
+    Result,
+    Rules,
+    Scalar,
+    Shape,
+    Unsupported,
+    View,
+    replaced,
+    static,
+)
+from braze.lower.elementwise import common_dtype, element
+from braze.lower.pointwise import is_nan
+from braze.sizes import Size
+
+aten = torch.ops.aten
+RULES = Rules()
+
+LONGEST_RANKED = 256  # elements of a row
+MOST_COMPARISONS = 1 << 24  # in all, if its rows are longer than a warp
+WARP = 32
+
+
+def _key(x: Expr, dtype: torch.dtype) -> Expr:
+    """An integer with the order of the stored `x`. NaNs are equal and last, and -0.0 is 0.0."""
+    if not x.type.is_float:
+        return ex.cast(x, I32) if x.type is BOOL else x
+    type = I32 if x.type.bits == I32.bits else I64
+    x = ex.rounded(x, dtype)
+    size = apply(f"bits_{type.value}", apply("abs", x))
+    return where(is_nan(x), MIN.identity(type), where(x < 0, -size, size))
+
+
+def _ranked(b: Builder, x: View, dim: int, count: Size, descends: bool) -> Sequence[Result]:
+    """The first `count` of each row, and their positions. Ties stay in order."""
+    if x.ndim == 0 or b.traits.keeps_order:
+        raise Unsupported("ATen's kernel is quicker for it")
+    dim %= x.ndim
+    length = sizes.bounds(x.shape[dim])[1]
+    if length > LONGEST_RANKED or (
+        length > WARP and sizes.hint(x.numel) * length > MOST_COMPARISONS
+    ):
+        raise Unsupported("its rows are too long to compare every pair")
+    keys = b.compute(x.shape, lambda i: _key(x.at(i), x.dtype))
+
+    def precedes(i: Coords, r: Coords) -> Expr:
+        own, other = keys.at(i), keys.at(replaced(i, dim, r[0]))
+        low, high = (own, other) if descends else (other, own)
+        return ex.cast(where(ex.at_least(r[0], i[dim]), low < high, low <= high), I32)
+
+    ranks = b.fold(SUM, x.shape, [x.shape[dim]], precedes)
+
+    def holder(i: Coords, r: Coords) -> Expr:
+        has_rank = apply("eq", ranks.at(replaced(i, dim, r[0])), ex.index(i[dim], I32))
+        return where(has_rank, ex.index(r[0], I32), 0)
+
+    places = b.fold(SUM, replaced(x.shape, dim, count), [x.shape[dim]], holder)
+    return lambda i: x.at(replaced(i, dim, ex.lookup(places.at(i), x.shape[dim]))), places.at
+
+
+@RULES.lowers(aten.topk.default)
+def topk(
+    b: Builder, x: View, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Sequence[Result]:
+    return _ranked(b, x, dim, k, largest)
+
+
+@RULES.lowers(aten.sort.default, aten.sort.stable)
+def sort(
+    b: Builder, x: View, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> Sequence[Result]:
+    return _ranked(b, x, dim, x.shape[dim] if x.ndim else 1, descending)
+
+
+@RULES.lowers(aten.histc.default)
+def histc(b: Builder, x: View, bins: int = 100, min: Scalar = 0, max: Scalar = 0) -> Result:
+    """Of integers, which only a GPU takes. Their bins are exact."""
+    has_range = isinstance(min, int) and isinstance(max, int) and -(1 << 30) < min < max < 1 << 30
+    if b.traits.keeps_order or x.dtype not in (torch.int32, torch.int64) or not has_range:
+        raise Unsupported("it is not of integers in a given range")
+    low, high, flat = static(min), static(max), x.reshaped([x.numel])
+
+    def update(i: Coords) -> tuple[Shape, Expr, Expr]:
+        n = ex.cast(flat.at(i), I64)
+        counts = (n >= low) & (n <= high)
+        place = apply("min", apply("quot", (n - low) * bins, high - low), bins - 1)
+        return [ex.lookup(where(counts, place, 0), bins)], ex.const(1, x.type), counts
+
+    def falls_in(i: Coords, r: Coords) -> Expr:
+        (place,), _, counts = update(r)
+        return ex.cast(counts & ex.same(place, i[0]), x.type)
+
+    if sizes.bounds(x.numel)[1] <= LONGEST_RANKED:
+        return b.fold(SUM, [bins], flat.shape, falls_in)
+    return b.scatter(b.compute([bins], lambda i: ex.const(0, x.type)), flat.shape, update, SUM)
+
+
+def passed(length: Size, is_past: Callable[[Size], Expr]) -> Expr:
+    """How many of a row's first elements satisfy `is_past`, by eager's halving."""
+    if (most := sizes.bounds(length)[1]) >= ex.INT32_LIMIT // 2:
+        raise Unsupported("its length has no bound")
+    start, end = ex.index(0, I32), ex.index(length, I32)
+    for _ in range(int(most).bit_length()):
+        middle, is_open = apply("shr", start + end, 1), start < end
+        goes_on = is_past(ex.lookup(where(is_open, middle, 0), length)) & is_open
+        start, end = where(goes_on, middle + 1, start), where(goes_on, end, middle)
+    return start
+
+
+@RULES.lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    b: Builder,
+    row: View,
+    x: View | Scalar,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: View | None = None,
+) -> Formula:
+    shape = x.shape if isinstance(x, View) else ()
+    fits = row.ndim == 1 or (row.ndim > 1 and row.shape[:-1] == shape[:-1])
+    if sorter is not None or not fits or side not in (None, "right", "left" * (not right)):
+        raise Unsupported("it has a sorter, or operands that eager refuses")
+    if (dtype := common_dtype([row, x])) is torch.bool:
+        raise Unsupported("it compares booleans")
+
+    def position(i: Coords) -> Expr:
+        wanted = ex.rounded(element(x, i, dtype), dtype)
+
+        def is_past(k: Size) -> Expr:
+            seen = ex.rounded(element(row, (*i[:-1], k), dtype), dtype)
+            return ~(seen > wanted if right or side == "right" else seen >= wanted)
+
+        return passed(row.shape[-1], is_past)
+
+    return position
+
+
+@RULES.lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(b: Builder, x: View | Scalar, boundaries: View, **options: bool) -> Formula:
+    if boundaries.ndim != 1:
+        raise Unsupported("its boundaries are not a vector")
+    return searchsorted(b, boundaries, x, **options)  # type: ignore[arg-type]
