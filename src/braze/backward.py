@@ -21,6 +21,8 @@ from torch.fx import Graph, GraphModule
 from braze import warm
 from braze.build import cache
 from braze.errors import Unstorable
+from braze.frontend import nodes
+from braze.frontend.caching.triton_kernels import Launch
 from braze.frontend.corrections import detours, earlier_results, fake_kernels, unused_results
 from braze.frontend.phases import Executable, Phase
 from braze.options import Options
@@ -120,8 +122,9 @@ class _Traced:
             }
             for node in self._graph.nodes
         }
+        launches = [launch for launch in map(Launch.of, nodes.within(module)) if launch]
         self.name = self.name or uuid.uuid4().hex
-        return _Stored(self.name, text, repro.constants(module), notes)
+        return _Stored(self.name, text, repro.constants(module), notes, launches)
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class _Stored:
     text: str
     constants: Mapping[str, Tensor]
     notes: Mapping[str, Mapping[str, int]]
+    launches: Sequence[Launch]  # of users' Triton kernels, which the text has wrong
 
     def compiled(self, part: _Part) -> Executable:
         from braze.debug.case import Case
@@ -142,6 +146,9 @@ class _Stored:
             case = Case(Repro(self.text, self.constants))
         for node in case.module.graph.nodes:
             node.meta.update(self.notes.get(node.name, {}))
+        calls = filter(Launch.of, nodes.within(case.module))
+        for node, launch in zip(calls, self.launches, strict=True):
+            node.kwargs = {**node.kwargs, **launch._asdict()}
 
         def compiler(module: GraphModule) -> Executable:
             return warm.Loaded(

@@ -19,7 +19,9 @@ import torch
 from braze import dumps, warm
 from braze.build import bundles, cache
 from braze.errors import BrazeError, Unreadable, Unstorable
-from braze.frontend.caching import frames, keys, pickling
+from braze.frontend import nodes
+from braze.frontend.caching import frames, keys, pickling, subclasses
+from braze.frontend.caching.triton_kernels import Launch
 from braze.frontend.corrections import dispatch
 from braze.frontend.inputs import held
 from braze.options import Options
@@ -98,6 +100,10 @@ class _Graph:
             raise Unstorable("a graph of it is not")
         if held(module := entry.module) or dispatch.makes_duals(module):
             raise Unstorable("it holds tensors of this process, such as an optimizer's state")
+        if any(map(Launch.of, nodes.within(module))):
+            raise Unstorable("it launches a Triton kernel outside a triton_op")
+        if any(subclasses.is_one(node.meta.get("example_value")) for node in module.graph.nodes):
+            raise Unstorable("it takes a tensor subclass")
         reach, devices = keys.Reach.of(module), keys.devices(module)
         return _Graph(entry.key, reach, devices, _outside(reach, devices), pickling.dumps(module))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import io
 import logging
 import os
 import pickle
@@ -24,9 +25,10 @@ from braze import dumps, hardware
 from braze.build import cache
 from braze.choose import providers
 from braze.errors import Unreadable, Unstorable
-from braze.frontend import hints, nodes, weights
+from braze.frontend import hints, nodes, user_kernels, weights
 from braze.frontend.caching import custom_ops, guards, keys
 from braze.frontend.caching.ahead import Restore
+from braze.frontend.caching.triton_kernels import Launch
 from braze.frontend.inputs import held
 from braze.frontend.tracing.traced import Traced
 from braze.ir.program import Program
@@ -58,13 +60,27 @@ class Loaded:
 
     def __reduce__(self) -> tuple[Any, ...]:
         blobs: dict[str, bytes] = {}
-        return _decoded, (codec.encode(self._program, blobs), blobs, self._provenance)
+        targets = enumerate(getattr(call, "target", None) for call in self._program.callbacks)
+        launches = {k: launch for k, x in targets if (launch := user_kernels.launch_of(x))}
+        text = codec.encode(_calling(self._program, dict.fromkeys(launches)), blobs)
+        return _decoded, (text, blobs, self._provenance, launches)
 
 
-def _decoded(text: str, blobs: dict[str, bytes], provenance: Mapping[str, str]) -> Loaded:
+def _calling(program: Program, targets: Mapping[int, object]) -> Program:
+    """With these in its host calls at those positions."""
+    calls: list[Any] = list(program.callbacks)
+    for k, target in targets.items():
+        calls[k] = replace(calls[k], target=target)
+    return replace(program, callbacks=tuple(calls))
+
+
+def _decoded(
+    text: str, blobs: dict[str, bytes], provenance: Mapping[str, str], launches: dict[int, Launch]
+) -> Loaded:
     if provenance and dumps.wants_provenance():
         dumps.write_provenance(provenance)
-    program = codec.decode(text, blobs)
+    launchers = {k: user_kernels.launcher(*launch) for k, launch in launches.items()}
+    program = _calling(codec.decode(text, blobs), launchers)
     for slot in program.kernels:
         if slot.ahead and slot.request and not slot.binary:
             slot.request.build()
@@ -88,7 +104,11 @@ class CacheEntry:
         if not added.impose():
             log.info("the cached graph does not hold for these sizes")
             return None
-        traced: Traced = pickle.loads(pickled)
+        try:
+            traced: Traced = pickle.loads(pickled)
+        except Unreadable as refusal:
+            log.info("the cached graph does not hold: %s", refusal)
+            return None
         log.info("graph taken from the cache")
         return traced
 
@@ -175,7 +195,7 @@ def restorer(traced: Traced, module: GraphModule) -> Restore:
     if held(module):
         raise Unstorable("it holds tensors of this process, such as an optimizer's state")
     needs = {device: _instructions(device) for device in keys.devices(module)}
-    return functools.partial(_restore, SOURCE, needs, _pickled(traced))
+    return functools.partial(_restore, SOURCE, needs, _pickled(traced, pickler=_Standalone))
 
 
 def check_precompilable(module: GraphModule) -> None:
@@ -219,8 +239,22 @@ def _instructions(device: torch.device) -> set[str]:
     return {f"{target.backend} {target.arch}"}
 
 
-def _pickled(item: object, what: str = "AOTAutograd's part of it") -> bytes:
+class _Standalone(pickle.Pickler):
+    """For what is loaded without making its key."""
+
+    def reducer_override(self, item: object) -> Any:
+        if isinstance(item, Launch):
+            raise Unstorable("it launches a Triton kernel, which exists only in Python")
+        return NotImplemented
+
+
+def _pickled(
+    item: object,
+    what: str = "AOTAutograd's part of it",
+    pickler: type[pickle.Pickler] = pickle.Pickler,
+) -> bytes:
     try:
-        return pickle.dumps(item)
+        pickler(file := io.BytesIO()).dump(item)
+        return file.getvalue()
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise Unstorable(f"{what} does not pickle ({error})") from error

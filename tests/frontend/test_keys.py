@@ -252,7 +252,7 @@ def impostor(x):
     [
         (lambda x: opaque(x), randn(3)),
         (lambda x: impostor(x), randn(3)),
-        (lambda x: x * 2, TwoTensor(randn(3), randn(3))),
+        (lambda x: x * 2, TwoTensor(randn(3), randn(3)).requires_grad_()),
     ],
 )
 def test_code_that_can_change_under_its_name_has_no_key(fn, x):

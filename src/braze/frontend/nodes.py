@@ -46,6 +46,12 @@ def shape_env() -> Any:
     return context and context.fake_mode and context.fake_mode.shape_env
 
 
+def has_sizes_from_data() -> bool:
+    """Whether Dynamo has met any, in the graph at hand."""
+    env = shape_env()
+    return not env.var_to_range.keys() <= env.backed_var_to_val.keys()
+
+
 def example(like: Any, shape: Sequence[Any], strides: Any = None, **changes: Any) -> Any:
     """A traced tensor on the device of `like`. It is contiguous unless `strides` are given."""
     with like.fake_mode:

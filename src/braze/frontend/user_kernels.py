@@ -8,9 +8,11 @@ from types import FunctionType
 from typing import Any
 
 from braze.frontend import private
+from braze.frontend.caching.triton_kernels import Launch
 
 _torchs = private.Module("torch._higher_order_ops.triton_kernel_wrap")
 _WITHOUT_HOOKS = weakref.WeakSet[object]()
+_LAUNCHES = weakref.WeakKeyDictionary[object, Launch]()
 
 
 def launcher(kernel_index: int, constants_index: int) -> Callable[..., tuple[()]]:
@@ -51,7 +53,13 @@ def launcher(kernel_index: int, constants_index: int) -> Callable[..., tuple[()]
     launch.__name__ = f"triton.{function.__name__}"
     if not has_hooks:  # Dynamo refuses an autotuner's
         _WITHOUT_HOOKS.add(launch)
+    _LAUNCHES[launch] = Launch(kernel_index, constants_index)
     return launch
+
+
+def launch_of(target: object) -> Launch | None:
+    """The arguments of `launcher`, if that has made `target`."""
+    return _LAUNCHES.get(target) if isinstance(target, FunctionType) else None
 
 
 def only_launches(target: object) -> bool:

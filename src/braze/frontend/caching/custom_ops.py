@@ -21,8 +21,10 @@ _BELOW_TRACING = re.compile(
     r"|CompositeExplicitAutograd"
 )
 _DEFINER = nodes.TORCH_FOLDER + "_library/custom_ops.py"
+_TRITON_DEFINER = nodes.TORCH_FOLDER + "_library/triton.py"
 # The attributes of a `custom_op` that serve only its kernels for devices.
 _UNTRACED = {"_init_fn", "_backend_fns", "_disabled_kernel", "_lib", "_opoverload"}
+_DISPATCHED = "_torch_dispatch_fns"
 # How many kernels torch gives each collective. Their rules read nothing but their arguments.
 _COLLECTIVES = {
     "_c10d_functional::broadcast": 2,
@@ -54,12 +56,8 @@ def registered(op: Any) -> list[object]:
         *torch._decomp.global_decomposition_table.values(),
         torch._subclasses.fake_impls.op_implementations_dict,
     )
-    if (
-        op.py_kernels
-        or op.python_key_table
-        or op.functorch_table
-        or entry.torch_dispatch_rules._data
-    ):
+    is_defined = all(_is_from(_DEFINER, x) for x in entry.torch_dispatch_rules._data.values())
+    if op.py_kernels or op.python_key_table or op.functorch_table or not is_defined:
         raise Unstorable(f"{op} has a rule in torch's Python dispatcher")
     return [
         (str(op._schema), sorted(map(str, op.tags)), nodes.is_written_in_python(op)),
@@ -67,6 +65,17 @@ def registered(op: Any) -> list[object]:
         [table.get(op) for table in tables],
         _of_collective(op) if op.name() in _COLLECTIVES else _rules(op, entry.fake_impl.kernel),
     ]
+
+
+def _is_from(file: str, function: Any) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_filename == file
+
+
+def _of_triton_op(op: Any, rule: Any) -> object:
+    """Its one rule in the Python dispatcher traces the function that launches the kernels."""
+    if not _is_from(_TRITON_DEFINER, rule):
+        raise Unstorable(f"{op} has a rule in torch's Python dispatcher")
+    return inspect.getclosurevars(rule).nonlocals
 
 
 def _rules(op: Any, fake: Any) -> object:
@@ -85,8 +94,10 @@ def _rules(op: Any, fake: Any) -> object:
     if definition is None:
         return function
     rules = {name: item for name, item in vars(definition).items() if name not in _UNTRACED}
-    is_forwarded = inspect.isfunction(function) and function.__code__.co_filename == _DEFINER
-    return sorted(traced), rules, None if is_forwarded else function
+    rules[_DISPATCHED] = [
+        _of_triton_op(op, rule) for rule in getattr(definition, _DISPATCHED).values()
+    ]
+    return sorted(traced), rules, None if _is_from(_DEFINER, function) else function
 
 
 def _of_collective(op: Any) -> object:

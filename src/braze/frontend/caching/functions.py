@@ -1,4 +1,4 @@
-"""Describes the Python that tracing runs on a user's behalf: an op's rules, a checkpoint's policy.
+"""Describes the Python that tracing runs on a user's behalf: an op's rules, a policy, a kernel.
 
 A function is its bytecode and every value that this can reach from outside. Each such value must be
 plain data, another such function, or one of the few of Python's and torch's that are listed here.
@@ -21,7 +21,7 @@ import torch.utils.checkpoint
 
 from braze.errors import Unstorable
 from braze.frontend import nodes
-from braze.frontend.caching import custom_ops
+from braze.frontend.caching import custom_ops, triton_kernels
 
 _SPELLED = {
     *(type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size, torch.Tag),
@@ -35,7 +35,7 @@ _LISTED = {
     collections: "defaultdict",
     functools: "partial reduce",
     torch: "Size SymInt _check finfo iinfo no_grad sym_max sym_min",
-    torch.library: "get_ctx",
+    torch.library: "get_ctx wrap_triton",
     torch.utils.checkpoint: "create_selective_checkpoint_contexts noop_context_fn",
 }
 _NATIVE_MODULES = {
@@ -78,8 +78,10 @@ class _Walk:
         if id(item) in self._seen:
             return f"#{self._seen[id(item)][0]}"
         self._seen[id(item)] = len(self._seen), item
-        if name := _fixed_name(item):
+        if name := triton_kernels.fixed_name(item) or _fixed_name(item):
             return name
+        if triton_kernels.is_kernel(item):  # by itself, so that its digest is the same anywhere
+            return triton_kernels.note(item, _Walk().spelled(tuple(_parts(item, user)), user))
         user = item.__qualname__ if _is_users(item) else user
         return kind.__name__ + self.spelled(tuple(_parts(item, user)), user)
 
@@ -94,6 +96,8 @@ def _parts(item: Any, user: str) -> Iterator[object]:
         yield from (item.func, item.args, item.keywords, vars(item))
     elif kind is torch._library.custom_ops.CustomOpDef:
         yield item._opoverload
+    elif triton_kernels.has_parts(item):
+        yield from triton_kernels.parts(item)
     elif custom_ops.is_one(item):
         yield from (str(item), *custom_ops.registered(item))
     elif _is_users(item):

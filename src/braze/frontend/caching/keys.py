@@ -23,7 +23,9 @@ from torch.fx import GraphModule, Node
 
 from braze.errors import Unstorable
 from braze.frontend import nodes, overrides, settings
-from braze.frontend.caching import custom_ops, patches
+from braze.frontend.caching import buckets, custom_ops, patches, subclasses
+from braze.frontend.caching.triton_kernels import INDICES, Launch
+from braze.frontend.corrections.overlap import parts
 from braze.frontend.inputs import held, real_and_fake
 from braze.frontend.tensors import storage_address
 
@@ -41,6 +43,7 @@ _MODULES = {  # whose functions do what their arguments say, and consult no tabl
 _HIGHER_ORDER = {  # all that they run is in their subgraphs
     *("cond", "while_loop", "scan", "map_impl", "associative_scan", "flex_attention"),
     *("invoke_subgraph", "tag_activation_checkpoint", "autograd_function_apply"),
+    "triton_kernel_wrapper_mutation",  # or else in the graph's `Reach`
 }
 _DIAGNOSTIC = {  # the keys of a `meta` that only messages use, or that follow from the rest
     *("stack_trace", "source_fn_stack", "nn_module_stack", "creation_timestamp", "grapharg"),
@@ -59,8 +62,7 @@ _SWITCHES = (  # of `torch._C`, beyond the state that Dynamo guards on
 
 def describe(module: GraphModule, inputs: Sequence[Any]) -> list[object]:
     """With that of its `Reach`, it is whole. Raises `Unstorable` if there is none."""
-    context = TracingContext.try_get()
-    if context is None or context.fakify_first_call:
+    if TracingContext.try_get() is None:
         raise Unstorable("it does not come straight from Dynamo")
     return [*surroundings(), *_inputs(module, inputs), *_symbols(), *_lines(module, held(module))]
 
@@ -72,27 +74,32 @@ class Reach:
     calls: frozenset[str]
     ops: list[Any]  # custom ops and collectives
     policies: list[Any]  # of checkpoints
+    launches: list[Any]  # Triton kernels, each with its constant arguments
+    desugared: list[str]  # what its tensor subclasses do
 
     @staticmethod
     def of(module: GraphModule) -> Reach:
         calls = [node for node in nodes.within(module) if node.op.startswith("call")]
-        ops = list(dict.fromkeys(n.target for n in calls if custom_ops.is_one(n.target)))
+        desugared, inner_ops = subclasses.probe(module)
+        targets = dict.fromkeys([*(node.target for node in calls), *inner_ops])
+        ops = list(filter(custom_ops.is_one, targets))
         for node in calls if ops else ():
             if custom_ops.is_one(node.target) or isinstance(node.target, HigherOrderOperator):
                 examples = (x.meta.get("example_value") for x in node.all_input_nodes)
                 if any(getattr(x, "constant", None) is not None for x in examples):
                     raise Unstorable(f"tracing may run the kernel of {node.target} on a constant")
         policies = [inner.meta.get(_POLICY) for inner in nodes.graph_modules(module)]
-        return Reach(frozenset(nodes.op_name(node.target) for node in calls), ops, policies)
+        launches = [launch.contents() for launch in map(Launch.of, calls) if launch]
+        return Reach(frozenset(map(nodes.op_name, targets)), ops, policies, launches, desugared)
 
     def describe(self) -> list[object]:
         """That code, as it is now. Raises `Unstorable` if there is no such description."""
-        if not self.ops and not any(self.policies):
-            return torch_itself(self.calls)
+        if not self.ops and not any(self.policies) and not self.launches:
+            return [self.desugared, *torch_itself(self.calls)]
         from braze.frontend.caching import functions  # which most starts do without
 
-        rules = functions.describe((self.ops, self.policies))
-        return [rules, *torch_itself(self.calls, custom_ops.MODULES)]
+        rules = functions.describe((self.ops, self.policies, self.launches))
+        return [rules, self.desugared, *torch_itself(self.calls, custom_ops.MODULES)]
 
 
 def torch_itself(calls: Iterable[str] = (), more: Iterable[str] = ()) -> list[object]:
@@ -123,7 +130,7 @@ def devices(module: GraphModule) -> list[torch.device]:
 
 
 def shares_storage(module: GraphModule, inputs: Sequence[Any]) -> bool:
-    tensors = (*held(module).values(), *inputs)
+    tensors = parts((*held(module).values(), *inputs))
     addresses = [storage_address(x) for x in tensors if isinstance(x, Tensor)]
     return len(set(addresses)) < len(addresses)
 
@@ -152,19 +159,37 @@ def surroundings() -> Iterator[object]:
 
 
 def _inputs(module: GraphModule, inputs: Sequence[Any]) -> Iterator[object]:
-    storages: dict[int, int] = {}
-    yield list(held(module))
-    for real, fake in real_and_fake(module, inputs):
+    ranks: dict[object, int] = {}
+    pairs, is_bucket = real_and_fake(module, inputs), buckets.has_fake_call()
+    plain = (Tensor, torch.nn.Parameter, *[torch._subclasses.FakeTensor] * is_bucket)
+    yield is_bucket, list(held(module))
+    for real, fake in pairs:  # which grow by the tensors within subclasses
         if isinstance(real, torch.SymInt | torch.SymFloat | torch.SymBool):
             yield type(real), real
             continue
-        is_plain = type(real) in (Tensor, torch.nn.Parameter) and isinstance(fake, Tensor)
-        if not is_plain or real.layout is not torch.strided or real.is_nested or real.is_quantized:
+        if subclasses.is_one(real) and type(fake) is type(real) and not is_bucket:
+            (reals, rest), (fakes, _) = map(subclasses.flattened, (real, fake))
+            pairs += zip(reals, fakes, strict=True)
+            yield rest, _class(type(real))
+        elif type(real) in plain and isinstance(fake, Tensor) and _is_dense(real):
+            yield ranks.setdefault((storage_address(real),), len(ranks))
+        else:
             raise Unstorable(f"it takes a {type(real).__name__} that is not a plain tensor")
-        yield type(real), real.dtype, real.device, fake.shape, fake.stride(), fake.storage_offset()
+        traced = real if is_bucket else fake
+        yield isinstance(real, torch.nn.Parameter), ranks.setdefault(id(real), len(ranks))
+        yield real.dtype, real.device, traced.shape, traced.stride(), traced.storage_offset()
         yield real.requires_grad, real.is_leaf, real.is_leaf and real.grad_dtype
         yield real.is_conj(), real.is_neg(), real.is_inference(), real._is_view()
-        yield storages.setdefault(storage_address(real), len(storages))
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and not x.is_quantized
+
+
+def _class(kind: type) -> str:
+    from braze.frontend.caching.values import Describer  # which most starts do without
+
+    return Describer().digest(kind)
 
 
 def _symbols() -> Iterator[object]:
@@ -208,7 +233,8 @@ def line(
     module: GraphModule, node: Node, positions: Mapping[Node, str], inputs: Container[str] = ()
 ) -> str:
     """All that a node says. `positions` name its operands."""
-    operands = _spelled((node.args, node.kwargs), positions)
+    kwargs = {**node.kwargs, **dict.fromkeys(INDICES)} if Launch.of(node) else node.kwargs
+    operands = _spelled((node.args, kwargs), positions)
     return f"{node.op} {_target(module, node, inputs)} {operands} {_meta(node.meta, positions)}"
 
 

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from braze.frontend import nodes, overrides, private
 from braze.frontend.assertions import keep_equalities
+from braze.frontend.caching import buckets
 from braze.frontend.corrections import (
     autocast,
     carries,
@@ -119,14 +120,13 @@ def trace(
         },
         keep_inference_input_mutations=True,
     )
-    with private.optional("counting graphs"):  # by which DDP knows to make the first, fake call
-        torch._dynamo.utils.counters["aot_autograd"]["total"] += 1
     regions.inline_partly_used(module)
     keep_equalities(module)
     mark_windows(module)
     keep_history_of_views(module)
     keep_strides(module)
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
+    is_bucket = storable and buckets.has_fake_call()
     layers = [] if nested or _differentiates(module) else stand_ins.equal_layers(module)
     with (
         private.patched(config, _SETTINGS),
@@ -137,16 +137,19 @@ def trace(
         interpolation.as_in_eager(),
         fake_kernels.corrected(),
         second_derivatives.guarded() as functions,
-        _marking_gradients(module) as noted,
+        _marking(module, is_bucket) as noted,
         collecting_entries(storable and not nested) as entries,
     ):
         if nested:
             compiled = _flatten_graph_inputs(module, inputs, run_autograd)
         else:
             compiled = stand_ins.traced_once(lambda x: run_autograd(x, inputs), module, layers)
+    if not is_bucket or buckets.has_fake_call():
+        with private.optional("counting graphs"):  # by which DDP knows to make the fake call
+            torch._dynamo.utils.counters["aot_autograd"]["total"] += 1
     everything = (*held(module).values(), *inputs)
     return Wrapped(
-        next(iter(entries), None),
+        None if buckets.has_fake_call() else next(iter(entries), None),
         sharing(everything, _mutated(len(everything), written_later), written_later),
         is_autocasting(),
         tuple(noted),
@@ -156,7 +159,7 @@ def trace(
 
 
 @contextlib.contextmanager
-def _marking_gradients(module: GraphModule) -> Iterator[list[earlier_results.Noted]]:
+def _marking(module: GraphModule, is_bucket: bool) -> Iterator[list[earlier_results.Noted]]:
     """Ends the graph with a call that sees autograd's own graph, before its backward is traced."""
     noted: list[earlier_results.Noted] = []
 
@@ -165,6 +168,8 @@ def _marking_gradients(module: GraphModule) -> Iterator[list[earlier_results.Not
             noted.clear()  # of a trace with stand-ins that has failed
             earlier_results.mark(noted, mode.tracer, inputs, results)
             unused_results.mark_formulas(mode.tracer.graph, (*inputs, *results))
+            if is_bucket:
+                buckets.plan_fake_call(module, (*inputs, *results))
 
     graph, output = module.graph, module.graph.output_node()
     with graph.inserting_before(output):
