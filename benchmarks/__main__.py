@@ -21,11 +21,15 @@ import torch
 from benchmarks import headline, records, runner, table
 from benchmarks.calls import BASE, ENGINES
 from benchmarks.field import FIELD, TRAPS, WORKLOADS
-from benchmarks.starts import DEPTH
+from benchmarks.starts import DEPTH, LLAMAS
 from benchmarks.targets import STARTS
 from benchmarks.workloads import GPU_ONLY
 
-SUITES = {"field": list(FIELD), "core": [name for name in WORKLOADS if name not in FIELD]}
+SUITES = {
+    "field": list(FIELD),
+    "core": [name for name in WORKLOADS if name not in (*FIELD, *LLAMAS)],
+    "starts": [DEPTH, *STARTS, *LLAMAS],
+}
 JOBS_PER_CORE = 1.6  # most compiles are short, and leave their cores to the long ones
 LOGGED_STEPS = ("cold", "depth", "check", "warm")
 
@@ -33,11 +37,15 @@ LOGGED_STEPS = ("cold", "depth", "check", "warm")
 def make_parser():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("names", nargs="*", help=f"the suites field (the default) and core; {', '.join(WORKLOADS)}")
+    add(
+        "names",
+        nargs="*",
+        help=f"the suites field (the default), core and starts; {', '.join(WORKLOADS)}",
+    )
     add("--device", choices=("cuda", "cpu"), help="by default the GPU, if there is one")
     add("--engines", help=f"from {', '.join(ENGINES)}")
     add("--against", type=Path, metavar="PATH", help="another braze: its src/, or its results")
-    add("--starts", action="store_true", help=f"only first calls, of {', '.join(STARTS)}")
+    add("--starts", action="store_true", help="only first calls, by default of the suite starts")
     add("--jobs", type=int, help="processes that run at once; one is timed at once")
     add("--warm", action=switch, help="the warm first call; by default only with --starts")
     add("--check", action=switch, default=True, help="the accuracy check and the roofline")
@@ -59,12 +67,13 @@ def parse(args=None):
     settings.device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
     gpu, against = settings.device == "cuda", settings.against
     peers = ["aot_eager", "inductor"] if settings.starts else headline.PEERS[: 3 if gpu else 2]
-    engines = settings.engines.split(",") if settings.engines else [*peers * (not against), "braze"]
+    ours = ["braze", *["braze.compile"] * (settings.starts and not against)]
+    engines = settings.engines.split(",") if settings.engines else [*peers * (not against), *ours]
     has_tree = bool(against) and not against.is_file()
     settings.engines = list(dict.fromkeys(engines + [BASE] * has_tree))
     settings.base_results, settings.against = (None, against) if has_tree else (against, None)
     workloads = [DEPTH, *WORKLOADS] if settings.starts or settings.show else list(WORKLOADS)
-    usual = workloads if settings.show else (DEPTH, *STARTS) if settings.starts else FIELD
+    usual = workloads if settings.show else SUITES["starts"] if settings.starts else FIELD
     wanted = [name for each in settings.names for name in SUITES.get(each, [each])] or usual
     for given, known in ((wanted, workloads), (settings.engines, ENGINES)):
         if unknown := [name for name in given if name not in known]:

@@ -5,13 +5,19 @@ import functools
 
 import torch
 
-from benchmarks.field import WORKLOADS
+from benchmarks.starts import WORKLOADS
 from benchmarks.workloads import dtype_on
 
 WIDER = {torch.bfloat16: torch.float32, torch.float32: torch.float64}
 BASE = "braze-base"  # the engine whose braze is another source tree
 
 _braze = functools.partial(torch.compile, backend="braze")
+
+
+def _braze_itself(fn):
+    import braze
+
+    return braze.compile(fn)
 
 
 def _inductor_with_graphs(fn, mode="reduce-overhead"):
@@ -60,6 +66,7 @@ ENGINES = {
     "inductor-max-autotune-graphs": lambda fn: _inductor_with_graphs(fn, "max-autotune"),
     "inductor-freezing": _inductor_with_freezing,
     "braze": _braze,
+    "braze.compile": _braze_itself,
     BASE: _braze,
     "braze-max-autotune": lambda fn: _braze(fn, mode="max-autotune"),
     "braze-freeze": lambda fn: _braze(fn, options={"freeze": True}),

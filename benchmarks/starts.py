@@ -1,4 +1,4 @@
-"""The time that a first call spends inside braze, and how that grows with a model's depth."""
+"""What a first call spends inside braze and before it, and how that grows with a model's depth."""
 
 import contextlib
 import gc
@@ -8,29 +8,75 @@ import time
 import tracemalloc
 from unittest import mock
 
+import psutil
 import torch
 import torch.nn.functional as F
 
-from benchmarks.workloads import rand
+from benchmarks.field import WORKLOADS, cast, causal_lm, tokens
+from benchmarks.models import over
+from benchmarks.workloads import rand, workload
+
+__all__ = ["WORKLOADS"]  # with the two Llamas added
 
 DEPTH = "depth"  # stands among the workloads
 LAYERS = (2, 20)
 WIDTH = 64
+LLAMAS = ("llama_4_layers", "llama_32_layers")
+
+
+def _llama_step(device, layers):
+    """It is narrow, so that its first call is nearly all compiling."""
+    module = causal_lm(
+        device, "llama", hidden_size=256, intermediate_size=768, num_hidden_layers=layers,
+        num_attention_heads=4, num_key_value_heads=2, use_cache=False,
+    )  # fmt: skip
+    ids = tokens(device, 1, 64)
+    return over(cast(device, module), lambda m, i: m(i, labels=i).loss, (ids,), True)
+
+
+@workload
+def llama_4_layers(device):
+    return _llama_step(device, 4)
+
+
+@workload
+def llama_32_layers(device):
+    return _llama_step(device, 32)
 
 
 class Stopwatch:
     def __init__(self, clock=time.perf_counter):
-        self.seconds, self._clock = 0.0, clock
+        self.seconds, self._clock, self._depth = 0.0, clock, 0
 
     def around(self, function):
         def timed(*args, **kwargs):
             start = self._clock()
+            self._depth += 1
             try:
                 return function(*args, **kwargs)
             finally:
-                self.seconds += self._clock() - start
+                self._depth -= 1
+                self.seconds += 0 if self._depth else self._clock() - start
 
         return timed
+
+
+@contextlib.contextmanager
+def importing():
+    """Gives the processor time of this process so far, and adds that of each further import."""
+    watch, machinery = Stopwatch(time.process_time), importlib._bootstrap
+    watch.seconds = time.process_time()
+    with mock.patch.object(machinery, "_find_and_load", watch.around(machinery._find_and_load)):
+        yield watch
+
+
+def processor_seconds():
+    """Of this process and of the compilers that it has started."""
+    total, own = 0.0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 @contextlib.contextmanager

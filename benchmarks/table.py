@@ -22,10 +22,13 @@ COLUMNS = {
     "share": ("of floor", ".0%"),
     "peak_mb": ("peak MB", ",.0f"),
     "cold_s": ("cold s", ".1f"),
+    "cold_busy_s": ("processor", ".1f"),
     "above_s": ("above aot_eager", ".1f"),
     "cold_inside_s": ("in braze", ".1f"),
     "warm_s": ("warm s", ".1f"),
+    "warm_busy_s": ("processor", ".1f"),
     "warm_inside_s": ("in braze", ".2f"),
+    "imports_s": ("imports", ".1f"),
     "time_growth": ("x time", ".1f"),
     "memory_growth": ("x memory", ".1f"),
 }

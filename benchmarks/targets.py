@@ -5,9 +5,10 @@ or with no peer the figure itself.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
-from benchmarks.starts import DEPTH
+from benchmarks.field import FIELD
+from benchmarks.starts import DEPTH, LLAMAS
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ _against_best = functools.partial(
 )
 _models = functools.partial(Target, workloads=MODELS)
 _cpu_models = functools.partial(_models, devices=("cpu",))
-_start = functools.partial(Target, workloads=STARTS)
+_start = functools.partial(Target, workloads=(*STARTS, *FIELD))
+_untraced = functools.partial(_start, figure="warm_s", peer=None, engine="braze.compile")
+_deep = functools.partial(Target, figure="cold_s", workloads=LLAMAS[1:], engine="braze.compile")
 _mean_cold = functools.partial(
     _start, "mean cold first call against Inductor's", "cold_s", combine=geometric_mean
 )
@@ -63,8 +66,13 @@ TARGETS = (
         workloads=SHORT_CALLS,
     ),
     Target("every cold first call against Inductor's", "cold_s", 1.0),
-    _mean_cold(1 / 1.8, devices=("cuda",)),
-    _mean_cold(1 / 2.5, devices=("cpu",)),
+    _mean_cold(1 / 4, devices=("cuda",)),
+    _mean_cold(1 / 6, devices=("cpu",)),
+    _start("every model's cold first call against Inductor's", "cold_s", 1 / 2, devices=("cuda",)),
+    _deep("braze.compile's cold call of 32 layers against Inductor's", limit=1 / 8),
+    _deep("the same against 4 layers", limit=1.5, peer="braze.compile", peer_workload=LLAMAS[0]),
+    _untraced("braze.compile's median warm first call in seconds", limit=1, combine=median),
+    _untraced("braze.compile's every warm first call in seconds", limit=2),
     _start("every cold time above aot_eager's against Inductor's", "above_s", 0.25),
     _start("mean warm first call against Inductor's", "warm_s", 1 / 1.3, geometric_mean),
     _start("every warm start's seconds inside braze", "warm_inside_s", 0.2, peer=None),

@@ -44,10 +44,12 @@ class Steps:
         self.call, self.rounds = None, []
 
     def prepare(self):
-        if self.workload != starts.DEPTH:
-            self.built[:] = self.built or [Call(self.workload, self.device)]
-            self.call = copy.copy(self.built[0])
+        with starts.importing() as imports:
+            if self.workload != starts.DEPTH:
+                self.built[:] = self.built or [Call(self.workload, self.device)]
+                self.call = copy.copy(self.built[0])
         self.collect()
+        self.imports_s = imports.seconds
         return {"source": os.path.dirname(importlib.util.find_spec("braze").origin)}
 
     def cold(self):
@@ -57,7 +59,7 @@ class Steps:
         return found if is_cold else {}
 
     def warm(self):
-        return self._first_call("warm")
+        return self._first_call("warm") | {"imports_s": self.imports_s}
 
     def depth(self):
         return starts.growth(self.device)
@@ -152,6 +154,7 @@ class Steps:
 
     def _first_call(self, kind):
         """The norms of its output and gradients let a warm call be checked against a cold one."""
+        with_compilers = starts.processor_seconds()
         start, processor = time.perf_counter(), time.process_time()
         with starts.inside_braze() if self.inside else contextlib.nullcontext() as inside:
             self.call.use(self.engine)
@@ -160,6 +163,7 @@ class Steps:
         timing.wait(self.device)
         found = {f"{kind}_s": time.perf_counter() - start}
         found[f"{kind}_cpu_s"] = time.process_time() - processor
+        found[f"{kind}_busy_s"] = starts.processor_seconds() - with_compilers
         gradients = [leaf.grad for leaf in self.call.leaves if leaf.grad is not None]
         found[f"{kind}_norms"] = [_norm([output]), _norm(gradients)]
         del output, gradients

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import braze
-from benchmarks import chart, cliffs, headline, processes, records, roofline, runner
+from benchmarks import chart, cliffs, headline, processes, records, roofline, runner, table
 from benchmarks.__main__ import parse, plan
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import BASE, Call
@@ -148,6 +148,21 @@ def test_the_headline_compares_with_the_best_kept_mode(tmp_path):
     drawn = chart.call_times(f"{chart.HEADING}\n\n{text}")
     assert list(drawn) == list(names[:4])
     assert drawn["gat_train"] == {"Inductor best": 50, "braze": 100}
+
+
+def test_the_starts_of_braze_compile_are_measured_and_judged():
+    wanted = plan(parse(["--starts", "--device=cpu"]), {})
+    assert wanted["llama_32_layers"] == ["aot_eager", "inductor", "braze", "braze.compile"]
+    results = by_key(
+        result("llama_4_layers", "braze.compile", cold_s=4),
+        result("llama_32_layers", "braze.compile", cold_s=10),
+        result("llama_32_layers", "inductor", cold_s=100),
+        result("vit_train", "braze.compile", warm_s=1.5),
+    )
+    text = table.report(results)
+    assert "met     braze.compile's cold call of 32 layers against Inductor's: 0.10" in text
+    assert "missed  the same against 4 layers: 2.50" in text
+    assert "missed  braze.compile's median warm first call in seconds: 1.50" in text
 
 
 def test_a_slower_tree_is_marked():
