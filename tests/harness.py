@@ -1,7 +1,7 @@
 """Compares compiled functions with eager on one engine: C, Triton's interpreter, or a real GPU."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
@@ -9,13 +9,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from braze.backend import Backend
 from braze.explain.report import Report
-from braze.hardware import X86_LEVELS, Cpu
+from braze.hardware import X86_LEVELS, Cpu, host_cpu
 from braze.matmul import Vendor
+from braze.package.archs import CPUS
 from braze.targets.cpu.target import CpuTarget
 
 HALVES = (torch.float16, torch.bfloat16)
 LIBRARY_PRODUCTS = {"matmul_provider": lambda *_: [Vendor()]}  # options, for tests that count calls
 LEVELS = [*(Cpu(width, features, 2) for width, features in X86_LEVELS), Cpu(16, (), 2)]
+# Each architecture that a package can have, if this machine runs it.
+ARCHS = {
+    name: replace(cpu, cores=2)
+    for name, cpu in CPUS.items()
+    if set(cpu.features) <= set(host_cpu().features)
+}
 # Inputs then stand for large activations, which are saved without a copy.
 as_if_large = mock.patch("braze.frontend.tracing.recompute.ACTIVATION", 0)
 

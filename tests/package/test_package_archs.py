@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import LEVELS, randn
+from harness import ARCHS, LEVELS, randn
+from multiplying import whole
 from packaging_models import assert_same, export, loaded
 from torch.export import Dim
 
@@ -41,6 +42,21 @@ def test_each_cpu_gets_the_best_kernels_that_it_can_run(tmp_path, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     with pytest.raises(Unreadable, match=r"on x86_64, and this machine needs \w+ on aarch64"):
         braze.load(path)
+
+
+@pytest.mark.skipif("avx512_bf16" not in ARCHS, reason="needs AVX-512 BF16")
+def test_a_cpu_without_an_extension_gets_the_kernels_that_need_none(tmp_path, monkeypatch):
+    def products(q, x):
+        return torch._int_mm(q, q.t()), x @ x.t()
+
+    args = torch.randint(-128, 128, (32, 64), dtype=torch.int8), whole(32, 64)
+    names = ["avx512_bf16", "avx512_vnni", "avx512"]
+    path = braze.package(export(products, *args), tmp_path / "model.braze", archs=names)
+    for name in names:
+        monkeypatch.setattr(hardware, "host_cpu", lambda name=name: ARCHS[name])
+        model = braze.load(path)
+        assert model.arch == name
+        assert_same(model, products, *args)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A CPU's own products and convolutions, on each instruction set."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from braze import Options, Report
 from braze.hardware import host_cpu
 from braze.hardware.info import describe
 from braze.matmul import Operand, Problem, Template, template_choices
+from braze.package.archs import CPUS
 
 on_x86 = pytest.mark.skipif(not host_cpu().features, reason="elsewhere the library is chosen")
 USABLE = [cpu for cpu in LEVELS if set(cpu.features) <= set(host_cpu().features)]
@@ -126,12 +128,21 @@ def test_avx2_multiplies_and_convolves_16_bit_floats_without_the_library(dtype, 
     assert ours <= 1.1 * eagers and not Report.of(graphs).library_calls
 
 
-@pytest.mark.parametrize("target", LEVELS[:2], ids=lambda cpu: cpu.arch)
-def test_16_bit_floats_stay_with_a_library_that_has_kernels_for_them(target):
+@pytest.mark.parametrize(
+    ("arch", "has_amx", "is_ours"),
+    [
+        ("avx2", False, True),
+        ("avx512", False, False),
+        ("avx512_bf16", False, True),
+        ("avx512_bf16", True, False),
+    ],
+)
+def test_bfloat16_stays_with_a_library_that_has_better_kernels(arch, has_amx, is_ours, monkeypatch):
+    monkeypatch.setattr("braze.hardware.blas.host_flags", lambda: {"amx_tile"} if has_amx else ())
     x = Operand(dtype=torch.bfloat16, strides=(256, 1), is_aligned=True)
     problem = Problem(op="mm", batch=1, m=256, k=256, n=256, a=x, b=x, out=x)
-    offered = template_choices(problem, describe(target, torch.device("cpu")), Options())
-    assert bool(offered) == (target.arch == "avx2")
+    device = describe(replace(CPUS[arch], cores=2), torch.device("cpu"))
+    assert bool(template_choices(problem, device, Options())) == is_ours
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

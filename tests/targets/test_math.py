@@ -12,7 +12,7 @@ from harness import LEVELS, Level, sample
 from braze.explain.report import Report
 from braze.hardware import host_cpu
 from braze.ir.ops import OPS, TRANSCENDENTAL
-from braze.ir.types import FORMATS
+from braze.ir.types import FORMATS, LOADABLE
 from braze.targets.cpu import compiler
 
 INSTRUCTIONS = ["abs", "floor", "ceil", "trunc", "round", "sqrt", "copysign", "maximum", "minimum"]
@@ -157,6 +157,15 @@ def test_a_gpus_own_power_is_within_one_ulp_and_exact_for_integers(gpu):
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_8_bit_floats_convert_exactly(gpu, dtype):
+    convert_8_bit_floats(gpu, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_8_bit_floats_convert_exactly_on_a_cpu(level, dtype):
+    convert_8_bit_floats(level, dtype)
+
+
+def convert_8_bit_floats(engine, dtype):
     def convert(stored, x):
         narrow = [x.to(dtype), x.bfloat16().to(dtype), x.double().to(dtype), stored.clone()]
         return *narrow, x.abs().to(dtype).float() * 2, stored.bfloat16()
@@ -165,7 +174,9 @@ def test_8_bit_floats_convert_exactly(gpu, dtype):
     steps, beyond = stored.float(), torch.tensor([464, 480, 61440, 65536, 1e30, math.inf])
     x = torch.cat([steps, (steps + steps.roll(1)) / 2, beyond, -beyond])
     x = torch.cat([x, x.nextafter(x * 0), x.nextafter(x * 2)])
-    results = zip(run(gpu, convert, stored, x), convert(*gpu.copies((stored, x))), strict=True)
+    results = zip(
+        run(engine, convert, stored, x), convert(*engine.copies((stored, x))), strict=True
+    )
     for got, want in results:
         assert got.dtype is want.dtype
         assert_same(got.float(), want.float().cpu())
@@ -300,7 +311,7 @@ def test_the_whole_prelude_builds_for_other_processors(cpu, tmp_path):
         for t in ("f32", "f64")
         for k, name in enumerate(names)
     ]
-    for form in (f.name for f in FORMATS.values()):
+    for form in (f.name for f in LOADABLE.values()):
         calls += [
             f"store_{form}(p, load_{form}_if(q, *m)); store_{form}_if(q, load_{form}(p), *m);"
             f"write_{form}(p, read_{form}_first(q, 2));"

@@ -34,7 +34,7 @@ def standard_choices(problem: Problem, device: DeviceInfo, options: Options) -> 
 def vendor_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Vendor]:
     """Eager's own call, and the rewrites of it that can pay. Only timing can judge most."""
     choices = [Vendor()]
-    if problem.op in ("_scaled_mm", "convolution"):
+    if problem.op in ("_scaled_mm", "_int_mm", "convolution"):
         return choices
     if templates_of(device).is_worth_padding(problem):
         choices.append(Vendor(padded=True))
@@ -78,7 +78,7 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
     if isinstance(choice, Template):
         return templates.obstacle(choice, problem, device)
     if width == 1:
-        return "8-bit floats cannot be copied or decomposed"
+        return "8-bit numbers cannot be copied or decomposed"
     if choice.splits == 1:
         return None
     if problem.op not in ("mm", "addmm") or choice.padded:

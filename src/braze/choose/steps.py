@@ -119,10 +119,13 @@ class _Writer:
         return product.factor(name)
 
     def _may_fuse(self, name: str, template: Template) -> bool:
-        """Where tiles only read memory, a vector kernel can still compute its one vector."""
+        """Where tiles only read memory, they still unpack weights, and a vector kernel can still
+        compute its one matrix."""
         if self._traits.computes_operands or self._product.prologues[name].is_copy:
             return True
-        return template.is_vector and (self._problem.n if name == "a" else self._problem.m) == 1
+        if not template.is_vector:
+            return name == "b" and self._problem.b.is_unpacked and self._product.dot.type.is_float
+        return (self._problem.n if name == "a" else self._problem.m) == 1
 
     def _in_memory(self, name: str) -> Window:
         if name in self._product.prologues:

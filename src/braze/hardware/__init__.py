@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import platform
 from dataclasses import dataclass
@@ -68,16 +69,25 @@ X86_LEVELS = (
     (32, ("avx2", "fma", "f16c")),
 )
 
+# What may be added to AVX-512, in this order, and the name of each in /proc/cpuinfo.
+VNNI, BF16 = "avx512vnni", "avx512bf16"
+EXTENSIONS = {VNNI: "avx512_vnni", BF16: "avx512_bf16"}
+
+
+@functools.cache
+def host_flags() -> frozenset[str]:
+    is_x86 = platform.machine() == "x86_64"
+    return frozenset(Path("/proc/cpuinfo").read_text().split() if is_x86 else ())
+
 
 @functools.cache
 def host_cpu() -> Cpu:
     """The widest vectors of this machine. 16 bytes, SSE2 or NEON, are always there."""
-    cores = len(os.sched_getaffinity(0))
-    if platform.machine() == "x86_64":
-        flags = set(Path("/proc/cpuinfo").read_text().split())
-        for vector_bytes, features in X86_LEVELS:
-            if flags.issuperset(features):
-                return Cpu(vector_bytes, features, cores)
+    cores, flags = len(os.sched_getaffinity(0)), host_flags()
+    for vector_bytes, features in X86_LEVELS:
+        if flags.issuperset(features):
+            added = itertools.takewhile(lambda name: EXTENSIONS[name] in flags, EXTENSIONS)
+            return Cpu(vector_bytes, (*features, *(added if vector_bytes == 64 else ())), cores)
     return Cpu(16, (), cores)
 
 

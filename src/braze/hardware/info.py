@@ -38,6 +38,9 @@ class DeviceInfo:
 
     _peaks: Callable[[], Peaks] = field(repr=False, compare=False)
 
+    features: tuple[str, ...] = ()
+    """A CPU's instruction sets that braze uses, as GCC names them."""
+
     @property
     def flops(self) -> Mapping[torch.dtype, float]:
         """Peak FLOP/s of dense matrix products, by dtype. float32 is without TF32."""
@@ -114,7 +117,7 @@ def _of_cpu(cpu: Cpu) -> DeviceInfo:
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     rates = functools.cache(lambda: peaks.measured(torch.device("cpu")))
     name = next(names, platform.machine())
-    return DeviceInfo(name, "cpu", cpu.arch, cpu.cores, _caches(), 0, rates)
+    return DeviceInfo(name, "cpu", cpu.arch, cpu.cores, _caches(), 0, rates, cpu.features)
 
 
 def _caches() -> dict[int, int]:

@@ -115,7 +115,7 @@ OPS: Mapping[str, Op] = {
         _narrowing("f16", "float16", "float32"),
         Op("round_bf16", FREE, "{name}({0})", "{name}({0})"),
         _narrowing("fp8e4nv", "float8e4nv", "float32"),  # of a number that does not overflow
-        Op("round_fp8e5", FREE, _ROUND_E5M2),
+        Op("round_fp8e5", FREE, _ROUND_E5M2, "{name}({0})"),
         _reinterpretation(I32, "int32"),
         _reinterpretation(I64, "int64"),
         _reinterpretation(F32, "float32"),

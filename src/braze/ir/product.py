@@ -138,6 +138,14 @@ def offset_in(window: Window, axes: Sequence[Axis]) -> Size:
     return sum((stride * axis for n, stride, axis in dims if n != 1), window.offset)
 
 
-def in_panels(n: Axis, k: Axis, width: int) -> Size:
-    """The offset of an element in a B that is laid out as panels already."""
-    return n + (sizes.floordiv(n, width) * (k.extent - 1) + k) * width
+class Packing(NamedTuple):
+    """Panels of `width` columns. In one, each column has `terms` together, and then the next."""
+
+    width: int
+    terms: int
+
+    def offset(self, n: Axis, k: Axis) -> Size:
+        """Of an element in a B that is laid out so. Zeros fill the last terms and columns."""
+        width, terms = self
+        words, word = sizes.ceildiv(k.extent, terms), sizes.floordiv(k, terms)
+        return (n + (sizes.floordiv(n, width) * (words - 1) + word) * width - word) * terms + k

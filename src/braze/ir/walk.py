@@ -167,6 +167,17 @@ def masked(root: Expr, mask: Expr) -> Expr:
     return root if mask is ex.TRUE else Rewriter(visit=guard)(root)
 
 
+def guarded(root: Expr, mask: Expr) -> Expr:
+    """An addressed `root`, made to read nothing at all where `mask` is false."""
+
+    def guard(node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        return ex.load(node.value, node.coords, mask if node.mask is None else node.mask & mask)
+
+    return root if mask is ex.TRUE else Rewriter(visit=guard)(root)
+
+
 def still_checked(element: Expr, coords: Sequence[Size]) -> Expr:
     """`element`, read at `coords`, with their checks even if it does not depend on them."""
     looked_up = (leaf.value for coord in coords for leaf in ex.lookups_in(coord))

@@ -20,6 +20,7 @@ from braze.lower.graph import Form, Lowering, is_library_call
 from braze.sizes import Axis, Size
 
 aten = torch.ops.aten
+_WHOLE = aten._int_mm.out
 
 
 class Formula(NamedTuple):
@@ -63,12 +64,19 @@ def scaled(out: Window, a: Window, b: Window, *rest: Any) -> Formula | None:
     return Formula(operands | ({"bias": bias} if bias else {}), finish, bool(is_fast))
 
 
+def whole(out: Window, a: Window, b: Window) -> Formula | None:
+    """Bytes, of which those of A may be unsigned, with int32 sums."""
+    are_bytes = a.value.dtype in (torch.int8, torch.uint8) and b.value.dtype is torch.int8
+    return Formula({"a": a, "b": b}) if are_bytes else None
+
+
 FORMULAS: Mapping[Any, Callable[..., Formula | None]] = {
     aten.mm.out: plain,
     aten.bmm.out: plain,
     aten.addmm.out: biased,
     aten.baddbmm.out: biased,
     aten._scaled_mm.out: scaled,
+    _WHOLE: whole,
 }
 
 
@@ -83,8 +91,8 @@ def multiply(b: Builder, op: Any, args: Sequence[Any], out: Window, **kwargs: An
     assert call.native is not None
     dtypes = [value.dtype for value in (*call.reads, out.value)]
     are_floats = all(dtype in LOADABLE and dtype.is_floating_point for dtype in dtypes)
-    formula = FORMULAS[op](out, *call.native.arguments[:-1])
-    if formula is None or not are_floats or 0 in (*out.shape, *formula.operands["a"].shape):
+    formula, is_known = FORMULAS[op](out, *call.native.arguments[:-1]), are_floats or op is _WHOLE
+    if formula is None or not is_known or 0 in (*out.shape, *formula.operands["a"].shape):
         b.steps.append(call)
         return
     extents = (*out.shape, formula.operands["a"].shape[-1])
@@ -114,10 +122,24 @@ def new_product(
 def product(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Window:
     if not is_library_call(node):
         raise Unsupported("a tensor is not a plain strided one on the CPU or a GPU")
+    return _filled(lowering, node, LIBRARY[node.target], args, kwargs)
+
+
+def product_of_bytes(lowering: Lowering, node: Node, *args: Any) -> Window:
+    lowering.b.device = node.meta["val"].device
+    if not lowering.b.traits.multiplies_bytes:
+        raise Unsupported("braze has no lowering for it")
+    return _filled(lowering, node, _WHOLE, args, {})
+
+
+def _filled(lowering: Lowering, node: Node, op: Any, args: Any, kwargs: Any) -> Window:
     args, kwargs = lowering.in_memory((args, kwargs))
     out: Window = lowering.result(node, node.meta["val"])
-    multiply(lowering.b, LIBRARY[node.target], args, out, **kwargs)
+    multiply(lowering.b, op, args, out, **kwargs)
     return out
 
 
-FORMS: Mapping[Any, Form] = {op: product for op, into in LIBRARY.items() if into in FORMULAS}
+FORMS: Mapping[Any, Form] = {
+    **{op: product for op, into in LIBRARY.items() if into in FORMULAS},
+    aten._int_mm.default: product_of_bytes,
+}

@@ -18,7 +18,10 @@ LATEST = 10_000
 LEAST_SHARED_BYTES = 99 << 10  # of any card that may run the code of an earlier generation
 
 # Best first. The number of cores is the packaging machine's.
+_AVX512 = hardware.X86_LEVELS[0][1]
 CPUS = {
+    "avx512_bf16": Cpu(64, (*_AVX512, hardware.VNNI, hardware.BF16), cores=0),
+    "avx512_vnni": Cpu(64, (*_AVX512, hardware.VNNI), cores=0),
     "avx512": Cpu(*hardware.X86_LEVELS[0], cores=0),
     "avx2": Cpu(*hardware.X86_LEVELS[1], cores=0),
     "baseline": Cpu(16, (), cores=0),
@@ -34,6 +37,8 @@ GPUS = {
     "sm_100": (148, 126, 227),  # B200
     "sm_120": (170, 96, 99),  # RTX 5090
 }
+
+COMMON = ("sm_80", "sm_90", "sm_100", "avx512", "avx2")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def checked(archs: Sequence[str] | None, device: torch.device, *, many: bool) ->
     is_x86 = platform.machine() == "x86_64"
     valid = [*GPUS] if device.type == "cuda" else [*CPUS] if is_x86 else ["baseline"]
     if archs is None:
-        common = ["sm_80", "sm_90", "sm_100"] if device.type == "cuda" else valid[:2]
+        common = [arch for arch in COMMON if arch in valid]
         archs = [*common * many, local(device)]
     elif isinstance(archs, str) or not archs or not set(archs) <= {*valid, local(device)}:
         raise OptionError(

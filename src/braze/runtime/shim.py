@@ -28,6 +28,7 @@ SIGNATURES = {
     "aten::addmm.out": (6, 1),
     "aten::baddbmm.out": (6, 1),
     "aten::_scaled_mm.out": (9, 1),
+    "aten::_int_mm.out": (3, 1),
     "aten::addmv": (5, 1),
     "aten::addbmm": (5, 1),
     "aten::histc": (4, 1),

@@ -13,6 +13,7 @@ from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir.template import Template
 
 SKINNY = 16  # the longest M or N that leaves matrix units mostly idle
+UNPACKED_SHARE = 0.4  # of a prologue's traffic; reading int8 and writing 16 bits has a third
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +47,19 @@ class Operand:
 
     prologue: Neighbour | None = None
 
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether its prologue reads far fewer bytes than it writes, as with quantised weights."""
+        before = self.prologue
+        return before is not None and before.bytes_fused < UNPACKED_SHARE * before.bytes_apart
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """`batch` products of an `m` by `k` and a `k` by `n` matrix, at the sizes being tuned for."""
 
     op: str
-    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm" or "convolution"."""
+    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm" or "convolution"."""
 
     batch: int
     m: int

@@ -10,6 +10,7 @@ import torch
 
 from braze.hardware import Hardware
 from braze.ir.kernel import Kernel
+from braze.ir.product import Packing
 from braze.ir.program import Request
 from braze.ir.rival import AttentionProblem
 from braze.ir.template import Template
@@ -53,7 +54,8 @@ class Traits:
     has_quick_math: bool  # instructions for `exp` and the like, precise enough for 16-bit results
     tiles_have_planes: bool  # a tile spans two axes, and not only the lanes of a vector
     needs_aligned_rows: bool  # for its library to multiply at full speed
-    computes_operands: bool  # a factor may be any expression, and not only a plain load
+    computes_operands: bool  # a factor may be any expression, and not only a load or weights
+    multiplies_bytes: bool  # it has templates for 8-bit integers, whose sums are int32
     joins_products: bool  # it pays to give several products one launch
     templates_suit_any_size: bool  # so one that was chosen for a size also serves far from it
     splits_variances: bool  # a row has so few chunks that one program merges all their moments
@@ -141,8 +143,8 @@ class Target(Protocol):
     def starts_early(self, kernel: Kernel) -> bool:
         """Whether `kernel` may start before the one before it ends, and lets the next do so."""
 
-    def panel_width(self, columns: int) -> int | None:
-        """Of the panels that a product copies B into, if it does."""
+    def packing(self, kernel: Kernel) -> Packing | None:
+        """The panels that a product's B is best copied into once, if it is constant."""
 
     def schedules(self, binding: Binding) -> Iterator[Schedule]:
         """The preferred one, and then others that are worth timing. Each target has its type."""

@@ -37,7 +37,9 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule:
 
     def product(axis: Axis, dot: Dot, stores: list[Store]) -> CpuSchedule:
         alone = Kernel((*batch, m, axis), dot.over, tuple(stores), template=kernel.template)
-        *_, columns, terms = (found := product_schedule(alone, cpu)).spans
+        # A stream takes all the terms, and the second product may have only a band of them.
+        found = product_schedule(alone, cpu, may_stream=axis is n)
+        *_, columns, terms = found.spans
         return replace(found, spans=(*outer, replace(columns, share=0), terms))
 
     outer = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, rows))

@@ -20,8 +20,8 @@ from braze.ir.program import Binary
 
 ENTRY = "kernel"
 PRELUDE = (
-    "vectors.h", "instructions.h", "folds.h", "memory.h", "transpose.h", "packs.h", "random.h",
-    "products.h", "coefficients.h", "math.h",
+    "vectors.h", "instructions.h", "folds.h", "memory.h", "fp8.h", "transpose.h", "packs.h",
+    "random.h", "words.h", "products.h", "unpacking.h", "coefficients.h", "math.h",
 )  # fmt: skip
 
 # The process already has the C library, so nothing is linked. Contraction is off because braze

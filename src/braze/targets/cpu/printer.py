@@ -9,17 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze import sizes
-from braze.ir.expr import (
-    Apply,
-    Check,
-    Dot,
-    Expr,
-    Index,
-    Load,
-    Scalar,
-    Test,
-    axes_of,
-)
+from braze.ir.expr import Check, Const, Dot, Expr, Load
 from braze.ir.store import Store
 from braze.ir.tile import (
     Accumulate,
@@ -37,11 +27,11 @@ from braze.ir.tile import (
     Statement,
     TileCode,
 )
-from braze.ir.types import FORMATS, Type
-from braze.sizes import Size
+from braze.ir.types import LOADABLE
+from braze.targets.cpu import dots
 from braze.targets.cpu.compiler import ENTRY
-from braze.targets.cpu.dots import Dots
 from braze.targets.cpu.folds import Folds
+from braze.targets.cpu.nodes import Nodes
 from braze.targets.cpu.schedule import Chain, CpuSchedule
 from braze.targets.cpu.scheduler import turned_loads
 from braze.targets.cpu.scratch import Scratch
@@ -70,6 +60,7 @@ class _Printer:
         self._scratch = scratch
         self._spans = code.schedule.spans
         self._v = Vectors(code.schedule, self._text, scratch)
+        self._nodes = Nodes(self._v)
         self._folds = Folds(self._v, self._text)
         self._turned = turned_loads(code.schedule.kernel, code.schedule.transposed)
 
@@ -78,7 +69,7 @@ class _Printer:
         head = "static int member" if code.packed else f"int {ENTRY}"
         with text.block(f"{head}({_PARAMETERS}) {{  // {code.name}", "}"):
             for k, value in enumerate(code.buffers):
-                element = f"{FORMATS[value.dtype].name}_t"
+                element = f"{LOADABLE[value.dtype].name}_t"
                 text.line(f"{element} *const {value} = ({element} *)args[{k}];")
             for k, symbol in enumerate((*code.symbols, *code.scalars), len(code.buffers)):
                 text.line(f"const i64 {symbol} = args[{k}];")
@@ -177,7 +168,7 @@ class _Printer:
     def _turn(self, load: Load) -> None:
         """Transposes all that the program will load into a block of its own."""
         (offset,), (outer, inner), line = load.coords, self._spans[-2:], self._text.line
-        form, block = FORMATS[load.value.dtype].name, f"{self._text.name(load)}_block"
+        form, block = LOADABLE[load.value.dtype].name, f"{self._text.name(load)}_block"
         # One spare vector keeps the rows out of each other's cache sets.
         self._v.declare(
             f"{form}_r", load.type, block, outer.block, sizes.floordiv(inner.block, inner.tile) + 1
@@ -210,9 +201,9 @@ class _Printer:
                 case Phase():
                     self._phase(statement)
                 case Multiply():
-                    Dots(self._v, self._text).multiply()
+                    dots.multiply(self._v, self._text)
                 case Finish(Dot() as dot):
-                    self._v.define(dot, 0, Dots(self._v, self._text).total())
+                    self._v.define(dot, 0, f"({dot.type.value}v){dots.total(self._v)}")
                 case Finish(fold):
                     self._folds.finish(fold, lanes)
                 case Advance(fold):
@@ -233,7 +224,7 @@ class _Printer:
                 case Recall(node, Store() as place):
                     kept = Load(place.out, place.coords, None)
                     for k in self._v.copies(node.axes, lanes):
-                        self._v.define(node, k, self._load(kept, k, lanes))
+                        self._v.define(node, k, self._nodes.spelled(kept, k, lanes))
 
     def _loop(self, span: Span, body: Sequence[Statement], lanes: Lanes) -> None:
         text, axis = self._text, span.axis
@@ -254,19 +245,15 @@ class _Printer:
                     self._statements(body, self._enter_tail(span) if span.is_ragged else Lanes())
 
     def _let(self, node: Expr, k: int, lanes: Lanes) -> None:
-        if isinstance(node, Apply):
-            args = [self._v.use(arg, k) for arg in node.args]
-            self._v.define(node, k, applied(node.op, node.args[-1].type, args))
-        elif isinstance(node, Load):
-            self._v.define(node, k, self._load(node, k, lanes))
-        elif isinstance(node, Index):
-            self._v.define(node, k, self._index(node.size, node.type, k))
-        elif isinstance(node, Test):
-            self._v.define(node, k, self._test(node, k))
-        elif isinstance(node, Scalar):
-            self._v.define(node, k, f"splat_i64({node.symbol})")
-        elif isinstance(node, Check):
+        if isinstance(node, Check):
             self._check(node, k, lanes)
+        elif isinstance(node, Load) and node in self._turned:
+            form = LOADABLE[node.value.dtype].name
+            i, j = (f"(u64)({span.axis} - {span.axis}_start)" for span in self._spans[-2:])
+            block = f"{self._text.name(node)}_block"
+            self._v.define(node, k, f"widen_{form}({block}[{i}][{j} / LANES + {k}])")
+        elif not isinstance(node, Const):
+            self._v.define(node, k, self._nodes.spelled(node, k, lanes))
 
     def _check(self, node: Check, k: int, lanes: Lanes) -> None:
         if node.fault in self._code.faults:
@@ -276,66 +263,8 @@ class _Printer:
             )
         self._v.define(node, k, self._v.use(node.arg, k))
 
-    def _index(self, size: Size, type: Type, k: int) -> str:
-        t, step = type.value, self._v.step(size)
-        if step is None:
-            return f"BY_LANE({t}, {self._v.size(size, k, 'lane')})"
-        first = f"splat_{t}({self._v.size(size, k)})"
-        return first if step == 0 else f"{first} + iota_{t}() * ({t}_t)({self._v.size(step)})"
-
-    def _test(self, node: Test, k: int) -> str:
-        sign, step = "==" if node.exact else ">=", self._v.step(node.size)
-        if step == 0:
-            return f"splat_bool({self._v.size(node.size, k)} {sign} 0)"
-        if isinstance(step, int) and abs(step) < 1 << 20:
-            return f"saturate({self._v.size(node.size, k)}) + iota_i32() * {step} {sign} 0"
-        if (steps := self._v.pattern(node.size)) and max(map(abs, steps)) < 1 << 20:
-            listed = ", ".join(map(str, steps))
-            return f"saturate({self._v.size(node.size, k)}) + (i32v){{{listed}}} {sign} 0"
-        return f"BY_LANE(bool, -({self._v.size(node.size, k, 'lane')} {sign} 0))"
-
-    def _load(self, node: Load, k: int, lanes: Lanes) -> str:
-        (offset,), form = node.coords, FORMATS[node.value.dtype].name
-        if node in self._turned:
-            i, j = (f"(u64)({span.axis} - {span.axis}_start)" for span in self._spans[-2:])
-            return f"widen_{form}({self._text.name(node)}_block[{i}][{j} / LANES + {k}])"
-        mask = self._v.mask(node.mask, node.axes, k, lanes)
-        if self._v.step(offset) == 1:
-            address = f"{node.value} + ({self._v.size(offset, k)})"
-            return (
-                f"load_{form}({address})" if mask is None else f"load_{form}_if({address}, {mask})"
-            )
-        steps = self._v.pattern(offset) if self._v.lane in axes_of(offset) else [0]
-        if steps and any(steps) and mask is None and (found := self._shuffled(node, steps, k)):
-            return f"widen_{form}({found})"
-        if steps is None or any(steps):
-            fill, wanted, lane = "GATHER", f"({mask})[lane]", "lane"
-        else:
-            fill, wanted, lane = "SPLAT", f"any({mask})", "0"
-        element = f"{node.value}[{self._v.size(offset, k, lane)}]"
-        if mask is not None:
-            element = f"{wanted} ? {element} : 0"
-        return f"widen_{form}({fill}({form}, {element}))"
-
-    def _shuffled(self, node: Load, steps: Sequence[int], k: int) -> str | None:
-        """From the run of memory that its lanes lie in, as for pairs or a flip. Nothing beyond
-        their first and their last is read."""
-        form, lanes, low = FORMATS[node.value.dtype].name, len(steps), min(steps)
-        start, count = (
-            f"{node.value} + ({self._v.size(node.coords[0], k)}) + {low}",
-            max(steps) - low + 1,
-        )
-        if 1 < count <= lanes // 2:
-            a = b = f"read_{form}_first({start}, {count})"
-        elif lanes <= count <= 2 * lanes:
-            a, b = (f"read_{form}({start} + {skip})" for skip in (0, count - lanes))
-        else:
-            return None
-        picks = (at if at < lanes else at + 2 * lanes - count for at in (n - low for n in steps))
-        return f"SHUFFLE(i{max(node.type.bits, 32)}, {a}, {b}, {', '.join(map(str, picks))})"
-
     def _store(self, store: Store, k: int, lanes: Lanes) -> None:
-        (offset,), form, text = store.coords, FORMATS[store.out.dtype].name, self._text
+        (offset,), form, text = store.coords, LOADABLE[store.out.dtype].name, self._text
         mask, value = self._v.mask(store.mask, store.axes, k, lanes), self._v.use(store.body, k)
         if self._v.step(offset) == 1:
             address = f"{store.out} + ({self._v.size(offset, k)})"

@@ -7,15 +7,35 @@ from dataclasses import dataclass
 from braze.ir.expr import Value
 from braze.ir.tile import Schedule
 from braze.sizes import Axis, Size
+from braze.targets.cpu.sweeps import Sweep
+from braze.targets.cpu.words import Words
 
 
 @dataclass(frozen=True)
 class Panel:
-    """How a CPU multiplies: `rows` by `vectors` totals stay in registers for `depth` terms."""
+    """How a CPU multiplies: `rows` by `vectors` totals stay in registers for `depth` terms.
+
+    If B is a formula, the panel is computed by a `sweep`.
+    """
 
     rows: int
     vectors: int
     depth: int
+    words: Words
+    sweep: Sweep | None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """How it multiplies up to `most_rows`: `rows` by `columns` totals stay in registers for one
+    `sweep` of all the terms. Each is spread over the lanes of that many `chains` of vectors."""
+
+    rows: int
+    most_rows: int
+    columns: int
+    chains: int
+    words: Words
+    sweep: Sweep
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,7 @@ class CpuSchedule(Schedule):
     unroll: int = 1  # tiles in flight in the innermost loop
     transposed: Axis | None = None  # loads that are contiguous along it are turned in blocks
     panel: Panel | None = None
+    stream: Stream | None = None
     chain: Chain | None = None
 
     @property
@@ -47,7 +68,13 @@ class CpuSchedule(Schedule):
 
     @property
     def multiplies_first(self) -> bool:
-        return self.panel is not None
+        return self.panel is not None or self.stream is not None
+
+    @property
+    def features(self) -> set[str]:
+        """The instruction sets that its words need."""
+        own = (each.words.feature for each in (self.panel, self.stream) if each is not None)
+        return {name for name in own if name}.union(*(phase.features for phase in self.phases))
 
     def __str__(self) -> str:
         if self.chain is not None:
@@ -55,4 +82,6 @@ class CpuSchedule(Schedule):
         if (panel := self.panel) is not None:
             m, n, _ = self.mnk
             return f"block {m.block}x{n.block}, tile {panel.rows}x{panel.vectors * n.tile}"
+        if (stream := self.stream) is not None:
+            return f"streamed, tile {stream.rows}x{stream.columns}x{stream.sweep.length}"
         return f"tile {'x'.join(str(span.tile) for span in self.spans) or 1}, unroll {self.unroll}"

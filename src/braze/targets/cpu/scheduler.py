@@ -14,7 +14,7 @@ from braze.ir.tile import Span
 from braze.ir.walk import cost
 from braze.sizes import Axis, Leaf, Size
 from braze.targets.cpu.chains import chain_schedule
-from braze.targets.cpu.products import product_schedule
+from braze.targets.cpu.products import product_schedule, vector_schedule
 from braze.targets.cpu.schedule import CpuSchedule
 from braze.targets.cpu.vectors import FEWEST_LANES
 
@@ -30,6 +30,9 @@ def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[CpuSchedule]:
     if kernel.template is not None:
         if not kernel.template.is_vector:
             yield (chain_schedule if kernel.is_chain else product_schedule)(kernel, cpu)
+            return
+        if (streamed := vector_schedule(kernel, cpu)) is not None:
+            yield streamed
             return
         lone: dict[Leaf, Size] = {axis: 0 for axis in kernel.rows if axis.extent == 1}
         kernel = replace(kernel.rewritten(lone), template=None)

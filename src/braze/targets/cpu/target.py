@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from braze.hardware import Cpu
+from braze.hardware import EXTENSIONS, Cpu
 from braze.hardware.blas import is_full_precision
 from braze.ir.kernel import Kernel
+from braze.ir.product import Packing
 from braze.ir.template import Template
 from braze.ir.tile import TileCode
 from braze.options import Options
 from braze.targets.cpu.compiler import CSource
 from braze.targets.cpu.printer import lanes_of, print_c
-from braze.targets.cpu.products import panel_width
+from braze.targets.cpu.products import packing
 from braze.targets.cpu.reductions import CpuReductions
 from braze.targets.cpu.schedule import CpuSchedule
 from braze.targets.cpu.scheduler import schedules
@@ -31,7 +32,7 @@ class CpuTarget:
     hardware: Cpu
     specialises = False
     is_hosted = False
-    converts_fp8 = False
+    converts_fp8 = True
     flash = None
     traits = Traits(
         accumulates_in_double=True,
@@ -43,6 +44,7 @@ class CpuTarget:
         tiles_have_planes=False,
         needs_aligned_rows=False,
         computes_operands=False,
+        multiplies_bytes=True,
         joins_products=False,
         templates_suit_any_size=True,
         splits_variances=False,
@@ -70,8 +72,8 @@ class CpuTarget:
     def starts_early(self, kernel: Kernel) -> bool:
         return False
 
-    def panel_width(self, columns: int) -> int:
-        return panel_width(columns, self.hardware)
+    def packing(self, kernel: Kernel) -> Packing | None:
+        return packing(kernel, self.hardware)
 
     def schedules(self, binding: Binding) -> Iterator[CpuSchedule]:
         return schedules(binding.kernel, self.hardware)
@@ -80,4 +82,7 @@ class CpuTarget:
         return print_c(code)
 
     def request(self, code: TileCode[CpuSchedule], variant: Variant) -> CSource:
-        return CSource(print_c(code), lanes_of(code), self.hardware.features)
+        """An older compiler, which knows no extension, still builds the kernels that need none."""
+        unused = set(EXTENSIONS) - code.schedule.features
+        features = tuple(name for name in self.hardware.features if name not in unused)
+        return CSource(print_c(code), lanes_of(code), features)

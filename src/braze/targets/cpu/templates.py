@@ -8,7 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
-from braze.hardware.blas import has_slow_halves, is_full_precision
+from braze.hardware import BF16, VNNI
+from braze.hardware.blas import (
+    flushes_bfloat16,
+    has_matrix_tiles,
+    has_slow_halves,
+    is_full_precision,
+)
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.options import Options
@@ -16,12 +22,14 @@ from braze.targets.choices import Choice, External, Problem
 
 TIMED_TEMPLATES = 3  # that `max-autotune` tries
 DEPTH = 128  # terms that are summed in registers
+FEW_ROWS = 8  # the most that B is streamed for
 PANEL = 64  # columns
 SIDES = (16, 32, 64, 128, 256, 512)
 MOST_TOTALS = 1 << 17  # of a block, which shares the second-level cache with its operands
 NARROWEST = 16  # columns; fewer leave most lanes idle
 FEWEST_TERMS = 1 << 15  # in a product that is worth building a kernel for
 MANY_TERMS = 1 << 24  # beside which the cost of calling the library is nothing
+LARGE_SIDE = 512
 LONG_K = 1 << 13
 
 # The time of moving one element, in multiply-adds.
@@ -44,7 +52,7 @@ def best(candidates: Sequence[Choice], problem: Problem, device: DeviceInfo) -> 
 
 
 def obstacle(t: Template, problem: Problem, device: DeviceInfo) -> str | None:
-    if problem.a.dtype.itemsize not in (2, 4):
+    if problem.a.dtype.itemsize > 4:
         return "the device has no templates for this dtype"
     is_large = not t.is_vector and max(t.m * t.n, t.m * t.k, PANEL * t.k) > MOST_TOTALS
     return "its tile is too large for the device" if is_large else None
@@ -67,7 +75,11 @@ def shared_template(
 def _templates(problem: Problem, device: DeviceInfo) -> list[Template]:
     """The likely fastest comes first."""
     along_k = (problem.a.strides[1], problem.b.strides[0]) == (1, 1)
-    if 1 in (_rows(problem), problem.n) and along_k and problem.op != "convolution":
+    if (
+        1 in (_rows(problem), problem.n)
+        and along_k
+        and problem.op not in ("convolution", "_int_mm")
+    ):
         return [Template(1, 1, DEPTH)]
     fuses = problem.epilogue is None or not problem.epilogue.is_strided
     sides = [(m, n) for m, n in itertools.product(SIDES, SIDES[2:]) if m * n <= MOST_TOTALS]
@@ -87,8 +99,14 @@ def _is_promising(template: Template, problem: Problem, device: DeviceInfo) -> b
         return False
     if template.is_vector:
         return True
+    if problem.op == "_int_mm":
+        return VNNI not in device.features or _rivals_library(problem)
+    if problem.b.is_unpacked and (_is_streamed(problem) or problem.a.dtype is torch.float32):
+        return problem.n >= NARROWEST
     if problem.a.dtype.itemsize == 2:
-        return has_slow_halves(device.arch)
+        has_words = problem.a.dtype is torch.bfloat16 and BF16 in device.features
+        suits = has_words and flushes_bfloat16() and problem.n >= NARROWEST
+        return has_slow_halves(device.arch) or (suits and _rivals_library(problem))
     if problem.n < NARROWEST or problem.op == "convolution":
         return problem.n >= NARROWEST
     # MKL keeps its best kernels for Intel. Those are ahead with a transposed A or a short K.
@@ -96,6 +114,17 @@ def _is_promising(template: Template, problem: Problem, device: DeviceInfo) -> b
     is_bare = problem.epilogue is None and terms >= MANY_TERMS
     is_outrun = is_awkward and is_bare and "Intel" in device.name
     return _rows(problem) > 1 and 1 in problem.b.strides and not is_outrun
+
+
+def _rivals_library(problem: Problem) -> bool:
+    """Where both have the same instruction. The library is up to 10% ahead on a large product."""
+    is_large = min(problem.m, problem.n, problem.k) >= LARGE_SIDE
+    is_bare = problem.epilogue is None and not problem.b.is_unpacked
+    return _is_streamed(problem) or not (has_matrix_tiles() or (is_large and is_bare))
+
+
+def _is_streamed(problem: Problem) -> bool:
+    return _rows(problem) <= FEW_ROWS and problem.b.strides[0] == 1
 
 
 def _rows(problem: Problem) -> int:

@@ -108,6 +108,9 @@ class Vectors:
         """An array of vectors, whose lanes are as wide as those of `type`."""
         self.scratch.declare(spelling, self._lanes * max(type.bits, 32) // 8, name, *shape)
 
+    def declare_floats(self, name: str, *shape: Size) -> None:
+        self.declare("f32v", F32, name, *shape)
+
     def declare_row(self, node: Expr) -> None:
         """Room for `node` along the whole lane axis."""
         assert self.lane is not None

@@ -44,6 +44,7 @@ class GpuTarget:
         tiles_have_planes=True,
         needs_aligned_rows=True,
         computes_operands=True,
+        multiplies_bytes=False,
         joins_products=True,
         templates_suit_any_size=False,
         splits_variances=True,
@@ -81,7 +82,7 @@ class GpuTarget:
     def starts_early(self, kernel: Kernel) -> bool:
         return starts_early(kernel, self.hardware)
 
-    def panel_width(self, columns: int) -> None:
+    def packing(self, kernel: Kernel) -> None:
         return None
 
     def schedules(self, binding: Binding) -> Iterator[GpuSchedule]:

@@ -151,8 +151,9 @@ PLAIN(i64) LANE_BY_LANE(i64) FIRST_GATHERED(i64) PLAIN(f64) LANE_BY_LANE(f64) FI
 
 #define ACCESS(format, T)                                                                        \
   INLINE T##v load_##format(const format##_t *p) { return widen_##format(read_##format(p)); }    \
-  INLINE void store_##format(format##_t *p, T##v x) { write_##format(p, narrow_##format(x)); }   \
-  ACCESS_IF(format, T)
+  STORE(format, T) ACCESS_IF(format, T)
+#define STORE(format, T) \
+  INLINE void store_##format(format##_t *p, T##v x) { write_##format(p, narrow_##format(x)); }
 #define ACCESS_IF(format, T)                                                                     \
   INLINE T##v load_##format##_if(const format##_t *p, boolv m) {                                 \
     return widen_##format(read_##format##_if(p, m));                                             \

@@ -6,6 +6,7 @@
 #define UNROLLED _Pragma("GCC unroll 8") for
 #define EACH_LINE(rows, width) \
   UNROLLED (int r = 0; r < rows; r++) UNROLLED (int column = 0; column < width; column += LINE)
+#define EACH_SUM UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
 enum { MOST_ROWS = 6, MOST_VECTORS = 4, LINE = 16, TERMS_PER_FETCH = 8 };
 
 // The memory that the next panel comes from: `lines` in all, in runs that are `pitch` bytes apart.
@@ -22,13 +23,14 @@ INLINE void fetch(upcoming *next) {
     PREFETCH(next->start + next->done / next->per_run * next->pitch + next->done % next->per_run * 4 * LINE);
 }
 
-// Term `k` of a row is `a[row][places[k]]` or, with no `places`, `a[row][k * step]`.
+// The word `k` of a row is `a[row][places[k]]` or, with no `places`, `a[row][k * step]`.
 // The rows of `totals` are `pitch` vectors apart, and those of `panel` are `width` apart.
-INLINE void multiply(const int rows, const int vectors, f32v *totals, const i64 pitch, const int adds,
-                     const float *const *a, const i64 *places, const i64 step, const float *panel,
-                     const i64 width, const i64 depth, upcoming *next) {
+// If A has an offset, its `excess` is taken from each row.
+INLINE void multiply(const int words, const int rows, const int vectors, f32v *totals, const i64 pitch,
+                     const int adds, const f32v *excess, const float *const *a, const i64 *places,
+                     const i64 step, const float *panel, const i64 width, const i64 depth, upcoming *next) {
   f32v sums[MOST_ROWS][MOST_VECTORS], b[MOST_VECTORS];
-  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
+  EACH_SUM sums[r][v] = excess ? take_offset(splat_f32(0), excess[v]) : splat_f32(0);
   for (i64 k = 0; k < depth;) {
     fetch(next);
     for (const i64 end = least(k + TERMS_PER_FETCH, depth); k < end; k++) {
@@ -36,12 +38,18 @@ INLINE void multiply(const int rows, const int vectors, f32v *totals, const i64 
       UNROLLED (int v = 0; v < vectors; v++) b[v] = load_f32(panel + (k * width + v) * LANES);
       UNROLLED (int r = 0; r < rows; r++) {
         const f32v x = splat_f32(a[r][place]);
-        UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = MAD(f32, x, b[v], sums[r][v]);
+        UNROLLED (int v = 0; v < vectors; v++) sums[r][v] = add_products(words, sums[r][v], x, b[v]);
       }
     }
   }
-  if (adds) UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++) sums[r][v] += totals[r * pitch + v];
-  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++) totals[r * pitch + v] = sums[r][v];
+  if (adds) EACH_SUM sums[r][v] = add_sums(words, sums[r][v], totals[r * pitch + v]);
+  EACH_SUM totals[r * pitch + v] = sums[r][v];
+}
+
+INLINE void find_excess(f32v *excess, const float *panel, const int vectors, const i64 depth) {
+  UNROLLED (int v = 0; v < vectors; v++) excess[v] = splat_f32(0);
+  for (i64 k = 0; k < depth; k++)
+    UNROLLED (int v = 0; v < vectors; v++) excess[v] = add_excess(excess[v], load_f32(panel + (k * vectors + v) * LANES));
 }
 
 // Row `k` of `panel` becomes `count` elements from `p + k * stride`, and then zeros.
@@ -57,4 +65,4 @@ INLINE void multiply(const int rows, const int vectors, f32v *totals, const i64 
       for (int v = 0; v < vectors; v++)                                                           \
         *panel++ = load_##format##_if(p + v * LANES, first_lanes(count - v * LANES));             \
   }
-COPY_RUNS(f32) COPY_RUNS(bf16) COPY_RUNS(f16)
+COPY_RUNS(f32) COPY_RUNS(bf16) COPY_RUNS(f16) COPY_RUNS(fp8e4nv) COPY_RUNS(fp8e5)

@@ -17,6 +17,9 @@
     v[k] = PICK(format, Bits, a, b, UPPER_);                         \
     v[k + step] = PICK(format, Bits, a, b, LOWER_);                  \
   }
+#define SWAP_SQUARE(format, Bits, v)                                 \
+  SWAP_BLOCKS(format, Bits, v, 1) SWAP_BLOCKS(format, Bits, v, 2)    \
+  SWAP_BLOCKS(format, Bits, v, 4) SWAP_BLOCKS(format, Bits, v, 8)
 
 // Element `column` of `block[row]` becomes `p[row + column * stride]`. `block` has whole squares,
 // of the vectors of `format` that `read` gives.
@@ -33,7 +36,6 @@
         EACH_LANE v[lane] = read##_if(                                                         \
             corner + lane * (stride), first_lanes(column + lane < (width) ? (height) - row : 0)); \
       }                                                                                        \
-      SWAP_BLOCKS(format, Bits, v, 1) SWAP_BLOCKS(format, Bits, v, 2)                          \
-      SWAP_BLOCKS(format, Bits, v, 4) SWAP_BLOCKS(format, Bits, v, 8)                          \
+      SWAP_SQUARE(format, Bits, v)                                                             \
       EACH_LANE block[row + lane][column / LANES] = v[lane];                                   \
     }
