@@ -65,10 +65,11 @@ SPECIALS = (0.0, -0.0, 1.0, -2.5, 89.0, 1e30, math.inf, -math.inf, math.nan)
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "exp", "abs", "angle", "sgn"])
 def test_infinities_and_nans_are_eagers(engine, name):
+    """The reference is the CPU's. CUDA's `mul` and `exp` overflow at other steps on the way."""
     op, values = getattr(torch, name), itertools.product(SPECIALS, repeat=2)
     z = torch.tensor(list(itertools.starmap(complex, values)))
-    args = engine.copies((z[:, None], z) if name in ("add", "sub", "mul", "div") else (z,))
-    got, want = engine.compile(lambda *x: op(*x))(*args), op(*args)
+    args = (z[:, None], z) if name in ("add", "sub", "mul", "div") else (z,)
+    got, want = engine.compile(lambda *x: op(*x))(*engine.copies(args)).cpu(), op(*args)
     got, want = (torch.view_as_real(x) if x.is_complex() else x for x in (got, want))
     torch.testing.assert_close(got, want, equal_nan=True)
 

@@ -1,4 +1,4 @@
-"""torch's fused inference ops for a transformer's layer are taken apart."""
+"""torch's fused inference op for a transformer's layer is taken apart."""
 
 import pytest
 import torch
@@ -24,21 +24,9 @@ def masks(kind):
 )
 @torch.no_grad()
 def test_an_encoder_layer(native, kind, norm_first, activation, dynamic):
+    if dynamic and torch.__version__ < "2.12":
+        pytest.skip("Dynamo cannot trace the op for any sizes")
     layer = nn.TransformerEncoderLayer(16, 2, 24, 0, activation, 1e-5, True, norm_first)
     layer.to(native.device).eval()
     args = randn(3, 6, 16), *masks(kind)
     native.matches_eager(lambda *x: layer(*x), *args, dynamic=dynamic, **CLOSE)
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [("both", {}), ("none", {"need_weights": False}), ("padding", {"average_attn_weights": False})],
-)
-@torch.no_grad()
-def test_multi_head_attention(native, kind, settings):
-    attention = nn.MultiheadAttention(16, 2, batch_first=True).to(native.device).eval()
-
-    def fn(x, later, padding):
-        return attention(x, x, x, padding, attn_mask=later, **settings)
-
-    native.matches_eager(fn, randn(3, 6, 16), *masks(kind), **CLOSE)

@@ -21,7 +21,7 @@ def test_soft_capped_logits_are_not_stored_widened(gpu):
     def fn(logits, labels):
         return F.cross_entropy(((logits / 30).tanh() * 30).float(), labels)
 
-    graphs, logits = [], randn(16, 3000, dtype=torch.bfloat16, grad=True)
+    graphs, logits = [], randn(16, 33000, dtype=torch.bfloat16, grad=True)  # too large to copy
     args = gpu.copies((logits, torch.arange(16)))
     gpu.agree(gpu.compile(fn, graphs), fn, args, rtol=2e-2, atol=1e-4)
     assert all(

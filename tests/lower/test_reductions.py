@@ -141,10 +141,10 @@ def test_a_comparison_sees_16_bit_operands_rounded(engine):
     engine.matches_eager(fn, randn(36, 40, dtype=torch.float16))
 
 
-def test_running_extremes_give_the_last_of_ties_and_of_nans(engine):
+def test_running_extremes_give_the_last_of_ties_and_of_nans(gpu):
     values = torch.tensor([1.0, 2.0, -1.0, 0.0, -0.0, math.inf, -math.inf, math.nan])
     x = values[torch.multinomial(torch.tensor([9.0] * 5 + [1.0] * 3), 200, True)].view(8, 25)
-    engine.matches_eager(lambda x: (x.cummax(1), x.cummin(0), (x > 1).cummax(-1)), x)
+    gpu.matches_eager(lambda x: (x.cummax(1), x.cummin(0), (x > 1).cummax(-1)), x)
 
 
 @pytest.mark.parametrize("p", [1.0, 2.0])

@@ -47,8 +47,12 @@ def like(y, x):
     return y.to(x.dtype, copy=True).expand_as(x)
 
 
+def pair(real, imag):
+    return torch.complex(real.float(), imag.float())
+
+
 HELPERS = {"torch": torch, "F": torch.nn.functional}
-HELPERS |= {helper.__name__: helper for helper in (spread, rotation, like)}
+HELPERS |= {helper.__name__: helper for helper in (spread, rotation, like, pair)}
 
 _VIEWS = """
     {x}.transpose({d}, {e}); {x}.transpose({d}, {e}).contiguous(); {x}.movedim({d}, -1)
@@ -92,6 +96,13 @@ _SUMS = """
     {x}.sum({dims}, dtype={float}); {x}.flatten(0, -2).sum(0); {x}.mT @ {s}
     torch.cat([{x} - {x}.sum(-1, True), {s}], {d})
 """
+_PRODUCTS = """
+    F.linear({x}, {s}.reshape(-1, {x}.shape[-1])[:5]); torch.cdist({x}.float(), {s}.float(), 1.0)
+    F.conv1d({x}.reshape(1, {n}, -1), like({y}, {x}).reshape(1, {n}, -1)[..., :2], padding=1)
+    F.conv2d({x}.flatten(0, -3)[:, None], {s}.flatten(0, -3)[:3, None, :2, :2], None, {k}, 1)
+    torch.view_as_real(pair({x}, {s}) * pair({s}, {x}).conj()); (pair({x}, {s}) * 2j + {y}).imag
+    torch.view_as_real(pair({x}, {s}).transpose({d}, {e}).sum({d}) - {k})
+"""
 _CROSSINGS = """
     [{x}.sum({d}), {x}.sum({e})]; [{x}.sum(-1), {x}.flatten(0, -2).sum(0)]
     [({x} * {y}).sum(-1), ({x} + {z}).flatten(0, -2).sum(0) * {k}]
@@ -132,6 +143,8 @@ _DECISIONS = """
     {x}.argmax({d}, {keep}); {x}.argmin(); {x}.max({d}, {keep}); ({x} > 1).any({d}, {keep})
     ({x} != 2).all({dims}); {x}.long().to({integer}, copy=True); {x}.bool(); {x}.sign(); {x} % {k}
     {x}.detach() // {k}; {x} & {y}; {x} ^ {y}; ~{x}; {x}.long() >> 1; {x}.sort(dim={d}, stable=True)
+    {x}.detach().topk({k}, {d}).values; {x}.cummax({d}); {x}.argsort(stable=True, descending=True)
+    torch.bucketize({x}.contiguous(), ids.sort().values - 4)
 """
 _FUNCTIONS = """
     {x}.tanh(); {x}.sigmoid(); {x}.tanh().exp(); F.gelu({x}); F.silu({x}); {x} * 0.3; {x} / {k}
@@ -147,6 +160,7 @@ _STATISTICS = """
     F.layer_norm({x}, {x}.shape[1:], like({y}, {x})[0], like({z}, {x})[-1], 0.5)
     F.rms_norm({x}, {x}.shape[1:], like({y}, {x})[0], 0.5); F.group_norm({x}, 1, eps=0.5)
     F.batch_norm({x}, None, None, training=True, eps=0.5); F.avg_pool2d({x}, 2)
+    F.scaled_dot_product_attention({x}[None].tanh(), {s}[None].tanh(), {x}[None], is_causal={keep})
     F.cross_entropy({x}, spread(ids, {x}, 1)[:, 0])
     torch.cat([{x}.softmax({d}), {x} - {x}.mean({d}, True)], {e})
     torch._foreach_norm([{x}.sigmoid() + 1, {x}[{at}::2].tanh() + 2])
@@ -158,6 +172,7 @@ FAMILIES = (
     Family(16, Kind.EXACT, _ARITHMETIC),
     Family(4, Kind.EXACT, _LISTS),
     Family(9, Kind.EXACT, _SUMS),
+    Family(3, Kind.EXACT, _PRODUCTS),
     Family(5, Kind.EXACT, _CROSSINGS),
     Family(8, Kind.EXACT, _SCATTERS),
     Family(11, Kind.EXACT, _MUTATIONS, mutates=True),

@@ -24,7 +24,6 @@ from braze.lower import (
     products,
     random,
     reductions,
-    sampling,
     scatter,
     sorting,
     views,
@@ -53,7 +52,6 @@ FAMILIES = (
     pooling,
     random,
     reductions,
-    sampling,
     scatter,
     sorting,
 )

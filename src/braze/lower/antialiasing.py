@@ -13,7 +13,9 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply, where
 from braze.ir.ops import SUM
 from braze.ir.types import I32, Type
-from braze.lower.builder import Builder, Coords, Rules, Unsupported, View, replaced, static
+from braze.lower.builder import Builder, Coords, Rules, Unsupported, View, lazy, replaced, static
+from braze.lower.pointwise import is_nan
+from braze.lower.pooling import UNROLLED_TAPS
 from braze.sizes import Size
 
 aten = torch.ops.aten
@@ -71,30 +73,31 @@ def _totals(b: Builder, by: Filter) -> View:
     return b.fold(SUM, [by.count], [by.taps], term)
 
 
-def _filtered(b: Builder, x: View, dim: int, by: Filter) -> View:
-    totals = b.once(_totals, by)
-
-    def term(i: Coords, r: Coords) -> Expr:
-        weight, is_read = by.weight(i[dim], pixel := by.first(i[dim]) + ex.index(r[0], I32))
-        place = replaced(i, dim, ex.lookup(where(is_read, pixel, 0), by.length))
-        return where(is_read, x.at(place) * (weight / totals.at([i[dim]])), 0)
-
-    return b.fold(SUM, replaced(x.shape, dim, by.count), [by.taps], term)
-
-
-def _spread(b: Builder, grad: View, dim: int, by: Filter) -> View:
-    """Each pixel gathers from the results that may have read it."""
+def _filtered(b: Builder, x: View, dim: int, by: Filter, is_backward: bool) -> View:
+    """In the backward pass, each pixel gathers from the results that may have read it."""
     totals, reach = b.once(_totals, by), by.support / by.scale + 1
+    made, read = (by.length, by.count) if is_backward else (by.count, by.length)
+    taps = 2 * math.ceil(reach) + 1 if is_backward else by.taps
+
+    def source(own: Size, tap: Size) -> Expr:
+        earliest = ex.cast((ex.index(own, by.type) + 0.5) * (1 / by.scale) - reach, I32)
+        return (apply("max", earliest, 0) if is_backward else by.first(own)) + ex.index(tap, I32)
+
+    def share(i: Coords) -> Expr:
+        """NaN stands for an element that is not read."""
+        other = source(i[1], i[0])
+        result = ex.lookup(apply("min", other, read - 1), read) if is_backward else i[1]
+        weight, is_read = by.weight(result, ex.index(i[1], I32) if is_backward else other)
+        return where(is_read & (other < read), weight / totals.at([result]), math.nan)
+
+    shares = b.laid_out(lazy([taps, made], share), range(2))
 
     def term(i: Coords, r: Coords) -> Expr:
-        middle = (ex.index(i[dim], by.type) + 0.5) * (1 / by.scale)
-        number = apply("max", ex.cast(middle - reach, I32), 0) + ex.index(r[0], I32)
-        result = ex.lookup(apply("min", number, by.count - 1), by.count)
-        weight, is_read = by.weight(result, ex.index(i[dim], I32))
-        share = grad.at(replaced(i, dim, result)) * (weight / totals.at([result]))
-        return where(is_read & (number < by.count), share, 0)
+        weight = shares.at((r[0], i[dim]))
+        place = replaced(i, dim, ex.lookup(apply("min", source(i[dim], r[0]), read - 1), read))
+        return where(is_nan(weight), 0, x.at(place) * weight)
 
-    return b.fold(SUM, replaced(grad.shape, dim, by.length), [2 * math.ceil(reach) + 1], term)
+    return b.fold(SUM, replaced(x.shape, dim, made), [taps], term, unrolled=UNROLLED_TAPS)
 
 
 def _resize(
@@ -109,12 +112,13 @@ def _resize(
     given, resized = (b.like, x) if is_backward else (x, b.like)
     if aligns_corners or not x.dtype.is_floating_point or x.dtype.itemsize < 4:
         raise Unsupported("it aligns corners, or its dtype is narrow")
-    for dim in (3, 2):
+    shrinks = static(b.like.shape[2]) < static(x.shape[2])
+    for dim in (2, 3) if shrinks else (3, 2):  # so that the gathers along rows have fewer of them
         length, count, scale = static(given.shape[dim]), static(resized.shape[dim]), scales[dim - 2]
         if length == count:
             raise Unsupported("eager's kernels differ on a size that stays")
         by = Filter(*kind, length, count, 1 / static(scale) if scale else length / count, x.type)
-        x = (_spread if is_backward else _filtered)(b, x, dim, by)
+        x = _filtered(b, x, dim, by, is_backward)
     return x
 
 

@@ -21,6 +21,7 @@ aten = torch.ops.aten
 RULES = Rules()
 
 SUM, MEAN, MAX = range(3)  # modes
+LONGEST_BAG = 16  # on average; on an H100 bags of 10 take 0.45 of ATen's time, and of 50 take 1.3
 BAD_OFFSETS = Fault(RuntimeError, "the offsets of an embedding bag must rise within its indices")
 
 
@@ -42,6 +43,8 @@ def embedding_bag(
     if b.traits.keeps_order or mode not in (SUM, MEAN) or not is_usual:
         raise Unsupported("it is not a sum or a mean on a GPU")
     bags, (count,) = b.like.shape[0], ids.shape
+    if sizes.hint(count) > LONGEST_BAG * sizes.hint(bags):
+        raise Unsupported("ATen's kernel is as quick for long bags")
 
     def span(bag: Size) -> tuple[Expr, Expr]:
         """Where a bag starts, and its length."""

@@ -21,7 +21,6 @@ from braze.lower.builder import (
     Result,
     Rules,
     Scalar,
-    Shape,
     Unsupported,
     View,
     replaced,
@@ -35,8 +34,8 @@ aten = torch.ops.aten
 RULES = Rules()
 
 LONGEST_RANKED = 256  # elements of a row
-MOST_COMPARISONS = 1 << 24  # in all, if its rows are longer than a warp
-WARP = 32
+# On an H100, a million comparisons take 0.6 us, and ATen's kernels 10 us or 1 to 2 ns for each row.
+FEW_COMPARISONS, MOST_COMPARISONS = 2048, 24 << 20  # in one row, or else in all
 
 
 def _key(x: Expr, dtype: torch.dtype) -> Expr:
@@ -54,10 +53,12 @@ def _ranked(b: Builder, x: View, dim: int, count: Size, descends: bool) -> Seque
     if x.ndim == 0 or b.traits.keeps_order:
         raise Unsupported("ATen's kernel is quicker for it")
     dim %= x.ndim
-    length = sizes.bounds(x.shape[dim])[1]
-    if length > LONGEST_RANKED or (
-        length > WARP and sizes.hint(x.numel) * length > MOST_COMPARISONS
-    ):
+    length, rows = (
+        sizes.bounds(x.shape[dim])[1],
+        sizes.hint(sizes.product(replaced(x.shape, dim, 1))),
+    )
+    work = length * (length + 3 * sizes.bounds(count)[1])  # finding a result costs about three
+    if length > LONGEST_RANKED or (work > FEW_COMPARISONS and rows * work > MOST_COMPARISONS):
         raise Unsupported("its rows are too long to compare every pair")
     keys = b.compute(x.shape, lambda i: _key(x.at(i), x.dtype))
 
@@ -96,21 +97,16 @@ def histc(b: Builder, x: View, bins: int = 100, min: Scalar = 0, max: Scalar = 0
     has_range = isinstance(min, int) and isinstance(max, int) and -(1 << 30) < min < max < 1 << 30
     if b.traits.keeps_order or x.dtype not in (torch.int32, torch.int64) or not has_range:
         raise Unsupported("it is not of integers in a given range")
+    if sizes.bounds(x.numel)[1] > LONGEST_RANKED:
+        raise Unsupported("it has too many elements to compare each with every bin")
     low, high, flat = static(min), static(max), x.reshaped([x.numel])
 
-    def update(i: Coords) -> tuple[Shape, Expr, Expr]:
-        n = ex.cast(flat.at(i), I64)
-        counts = (n >= low) & (n <= high)
-        place = apply("min", apply("quot", (n - low) * bins, high - low), bins - 1)
-        return [ex.lookup(where(counts, place, 0), bins)], ex.const(1, x.type), counts
-
     def falls_in(i: Coords, r: Coords) -> Expr:
-        (place,), _, counts = update(r)
-        return ex.cast(counts & ex.same(place, i[0]), x.type)
+        n = ex.cast(flat.at(r), I64)
+        place = apply("min", apply("quot", (n - low) * bins, high - low), bins - 1)
+        return ex.cast((n >= low) & (n <= high) & apply("eq", place, ex.index(i[0])), x.type)
 
-    if sizes.bounds(x.numel)[1] <= LONGEST_RANKED:
-        return b.fold(SUM, [bins], flat.shape, falls_in)
-    return b.scatter(b.compute([bins], lambda i: ex.const(0, x.type)), flat.shape, update, SUM)
+    return b.fold(SUM, [bins], flat.shape, falls_in)
 
 
 def passed(length: Size, is_past: Callable[[Size], Expr]) -> Expr:
