@@ -20,6 +20,7 @@ from braze.frontend.corrections import opaque, overlap, precision, streams
 from braze.frontend.phases import Executable
 from braze.frontend.tracing.traced import Traced
 from braze.options import Options, resolve
+from braze.runtime.meanwhile import uncompiled_until_built
 from braze.runtime.preconditions import OVERLAP, checked, uncompiled
 
 if TYPE_CHECKING:
@@ -36,11 +37,12 @@ Fetched = tuple[Traced, warm.CacheEntry | None]
 class Backend:
     """An `observer` sees each graph once it is built, and may give what is to run instead.
 
-    With either field, no graph is cached.
+    With one, or with `targets`, no graph is cached. `braze.compile` says what `background` is.
     """
 
     targets: Targets | None = None
     observer: Callable[[Compiled], Executable | None] | None = None
+    background: bool = False
 
     def __call__(
         self,
@@ -70,6 +72,8 @@ class Backend:
                 check = functools.partial(_check_precompiled, warm.stamp(chosen))
                 ahead.offer_to_precompile(module, warm.restorer(traced, module), check)
         function = checked(traced, module)
+        if self.background:
+            function = uncompiled_until_built(function, traced, module)
         setattr(function, warm.ENTRY, entry)
         return function
 

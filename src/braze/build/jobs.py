@@ -49,6 +49,11 @@ def start(key: object, suffix: str, produce: Callable[[], bytes]) -> Job:
     return job
 
 
+def busy() -> set[Job]:
+    """Those that are running, or that a thread will take up."""
+    return {*_waiting.copy(), *(job for job in _jobs.copy().values() if job.lock.locked())}
+
+
 @contextlib.contextmanager
 def stopping_on_interrupt() -> Iterator[None]:
     try:
