@@ -28,7 +28,9 @@ def mark_changeable(joint: Graph, rereading: Iterable[Node], costly: Container[N
     strided = (node for node in joint.nodes if "as_strided" in str(node.target))
     reread = {roots[x] for node in (*rereading, *strided) for x in node.all_input_nodes}
     results = zip(nodes.leaves(output.args[0]), output.meta.get("desc", ()), strict=False)
-    trained = {getattr(_whole(what), "grad_of", None) for x, what in results if x is not None}
+    gradients = [(x, getattr(_whole(what), "grad_of", None)) for x, what in results if x]
+    trained = {owner for _, owner in gradients}
+    reread.update(x for x, owner in gradients if owner)  # such as the offsets of a jagged one
     for node in joint.find_nodes(op="placeholder"):
         is_tensor = isinstance(node.meta.get("val"), Tensor) and "desc" in node.meta
         if is_tensor and node not in reread:
