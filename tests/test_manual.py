@@ -22,6 +22,7 @@ from benchmarks import chart
 from braze import lower
 from braze.build import cache
 from braze.options import FROM_INDUCTOR, MODES
+from tools import list_ops
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -166,6 +167,10 @@ def test_the_environment_variables_are_listed():
     for page, path in PAGES.items():
         prose = re.sub(r"(?s)```c\n.*?```", "", path.read_text())
         assert set(re.findall(r"BRAZE_\w+", prose)) <= known, page
+
+
+def test_the_lowered_ops_are_listed():
+    assert list_ops.page() == list_ops.PAGE.read_text()
 
 
 def test_the_chart_has_the_current_figures():

@@ -1,0 +1,32 @@
+"""Writes the table of lowered ops in docs/ops.md, from the lowering rules."""
+
+from pathlib import Path
+
+from braze import lower
+from braze.frontend import nodes
+from braze.frontend.tracing.complex_formulas import ARITHMETIC, LINEAR
+from braze.lower import products, views
+from braze.lower.attention import sdpa
+
+PAGE = Path(__file__).parents[1] / "docs/ops.md"
+HEADER = "| Rules | ATen ops |\n| --- | --- |\n"
+
+
+def row(file, ops):
+    names = sorted({nodes.op_name(op).split(".")[1] for op in ops if nodes.is_builtin(op)})
+    return (
+        f"| [`{Path(file).stem}`](../src/braze/{file}) | {', '.join(f'`{x}`' for x in names)} |\n"
+    )
+
+
+def page():
+    tables = {family.__name__: family.RULES for family in lower.FAMILIES}
+    tables |= {family.__name__: family.FORMS for family in (products, sdpa, views)}
+    tables["braze.frontend.tracing.complex_formulas"] = {*ARITHMETIC, *LINEAR}
+    files = {"/".join(name.split(".")[1:]) + ".py": ops for name, ops in tables.items()}
+    rows = sorted(row(file, ops) for file, ops in files.items())
+    return PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
