@@ -130,3 +130,14 @@ def test_an_update_in_place_keeps_the_tensors_strides(native, grad, dynamic):
 
     args = randn(5, 6).t().requires_grad_(grad), torch.tensor([2, 0]), randn(6, 2, grad=grad)
     native.matches_eager(fn, *args, dynamic=dynamic, fallbacks=None, **LIMITS)
+
+
+@pytest.mark.parametrize("is_as_output", [True, False])
+def test_a_tangent_is_expected_in_its_outputs_layout_but_may_have_any(cpu, is_as_output):
+    graphs, x = [], randn(6, 4, 5, grad=True)
+    out = cpu.compile(lambda x: x.transpose(0, 1).sin(), graphs)(x)
+    tangent = torch.randn_like(out) if is_as_output else torch.randn(out.shape)
+    (grad,) = torch.autograd.grad(out, x, tangent)
+    torch.testing.assert_close(grad, x.cos() * tangent.transpose(0, 1))
+    *_, traced = graphs[1].module.graph.find_nodes(op="placeholder")
+    assert traced.meta["val"].stride() == out.stride()
