@@ -94,6 +94,8 @@ class _Language(types.ModuleType):
             return None  # kernels run in turn here, and there is no cache
         if asm.startswith("cvt.rn.bf16x2.f32"):
             return args[0].to(tl.bfloat16).to(dtype)
+        if "xor.b32 t, $4, 0x80808080" in asm:
+            return args[0].to(dtype) + (2.0**23 + 128)
         if "div.rn.f32" in asm:
             return tl.div_rn(*args)
         function = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}

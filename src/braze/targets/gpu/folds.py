@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from braze.ir.expr import Const, Dot, Expr, Fold, Load, Reduce, Scan, const
+from braze.ir.expr import Const, Dot, Expr, Fold, Load, Reduce, Scan, const, is_op
 from braze.ir.ops import MAX, OPS, SUM, Monoid
 from braze.ir.tile import Drift, OnlineDot, OnlineSum, Span
 from braze.ir.types import HALVES
@@ -59,7 +59,9 @@ class Folds:
             (self._exponentials if fold.monoid is MAX else self._squares)(fold)
             return
         name, term = f"{self._text.name(fold)}_acc", self._term(fold)
-        if self._span(fold).loops:
+        if self._is_of_products(fold, term):
+            term = applied(OPS["fma"], fold.type, [*map(self._text.name, fold.arg.operands), name])
+        elif self._span(fold).loops:
             term = self._reduced(fold, term) if self._folds_each_tile(fold) else term
             term = self._owned(fold, term)
             term = applied(fold.monoid.op, fold.type, [name, term])
@@ -187,6 +189,13 @@ class Folds:
         total = f"{name(fold)}_{'total' if self._folds_each_tile(fold) else 'sum'}"
         mean = applied(OPS["div"], fold.type, [name(fold.leader), seen])
         self._text.line(f"{name(drift)} = {total} + ({name(fold)}_pivot - {mean}) * {seen}")
+
+    def _is_of_products(self, fold: Reduce, term: str) -> bool:
+        """Whether it is a vector's product with a matrix, whose whole tiles add up in a loop."""
+        is_plain = term == self._text.name(fold.arg) and not self._folds_each_tile(fold)
+        multiplies = fold.monoid is SUM and fold.type.is_float and is_op(fold.arg, "mul")
+        has_template = self._tiles.schedule.kernel.template is not None
+        return has_template and multiplies and is_plain and self._span(fold).loops
 
     def _span(self, fold: Fold) -> Span:
         (span,) = (span for span in self._tiles.schedule.spans if span.axis in fold.over)

@@ -33,11 +33,21 @@ def splitmix(key, position):
     z = (z ^ z >> 28 ^ key) * 0xCB24D0A5C88C35B3
     return (z >> 32).to(tl.int32)
 """
+# Each of a word's four signed bytes, plus 128, becomes the last bits of 2**23.
+_PLACED = "".join(f"prmt.b32 ${k}, t, 0x4B000000, 0x765{k}; " for k in range(4))
+_WIDEN_BYTES = f"""
+@triton.jit
+def widen_bytes(x):
+    return tl.inline_asm_elementwise(
+        "{{ .reg .b32 t; xor.b32 t, $4, 0x80808080; {_PLACED}}}",
+        "=f,=f,=f,=f,r", [x.to(tl.int8)], tl.float32, True, 4,
+    ) - {2.0**23 + 128}
+"""
 
 
 def definitions(gpu: Gpu, multiplies: bool) -> dict[str, str]:
     """The source of each function, by how a call of it begins."""
-    found = {"splitmix(": _SPLITMIX}
+    found = {"splitmix(": _SPLITMIX, "widen_bytes(": _WIDEN_BYTES}
     for name, (first, ptx, operand, plain) in _FUNCTIONS.items():
         inline = f'tl.inline_asm_elementwise("{ptx}", "=f,f", [{operand}], tl.float32, True, 1)'
         inline = _ROUND_PAIRS if multiplies and name == "round_bf16" else inline

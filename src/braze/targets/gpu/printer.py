@@ -271,7 +271,10 @@ class _Printer:
         if isinstance(node, Const):
             return full(node)
         if is_converted_byte(node):
-            return _BYTE_TO_FLOAT.format(self._use(node.operands[0]))
+            (byte,), is_streamed = node.operands, not self._code.schedule.multiplies
+            is_signed = isinstance(byte, Load) and byte.value.dtype is torch.int8
+            is_packed = is_signed and is_streamed and self._has_packs(node)
+            return ("widen_bytes({})" if is_packed else _BYTE_TO_FLOAT).format(self._use(byte))
         if (
             is_op(node, "div")
             and node.type is F32
