@@ -1,5 +1,6 @@
 """`braze.compile`: a later start traces nothing, and never gives a stale result."""
 
+import builtins
 import copy
 import os
 import subprocess
@@ -48,6 +49,7 @@ def start(tmp_path, monkeypatch, traces):
     def run(program, library=""):
         torch._dynamo.reset()
         torch._dynamo.symbolic_convert._import_module.cache_clear()
+        monkeypatch.setattr(torch._dynamo.trace_rules._builtin_constant_ids, "function_ids", None)
         torch.manual_seed(0)
         traces.clear()
         imported("library", library)
@@ -57,7 +59,7 @@ def start(tmp_path, monkeypatch, traces):
 
 
 PREAMBLE = """
-import contextvars, dataclasses, enum, functools, importlib.metadata, math, os, types
+import abc, contextvars, dataclasses, enum, functools, importlib.metadata, math, os, types
 import torch, torch.nn.functional as F
 from torch import nn
 """
@@ -274,6 +276,61 @@ EDITS = {
         "3",
     ),
 }
+MAKER = "def make(k):\n class C:\n  def f(self): return %s\n return C\n"
+# Dynamo has no guard on any of these. Each has a factor, a library, and perhaps the two texts.
+UNGUARDED = {
+    "a base's value": ("D().f()", "class C: k = [@@]\nclass D(C):\n def f(s): return super().k[0]"),
+    "a base's private value": (
+        "D().f()",
+        "class C: _k = @@\nclass D(C):\n def f(self): return super()._k",
+    ),
+    "a metaclass's value": ("C._k", "class M(type): _k = @@\nclass C(metaclass=M): pass"),
+    "a method's closure": ("C().f()", MAKER % "k" + "C = make(@@)"),
+    "a class in a closure": ("C().f()", MAKER % "k._k" + "class D: _k = @@\nC = make(D)"),
+    "a module in a closure": (
+        "C().f()",
+        MAKER % "k.K" + "import library\nK = @@\nC = make(library)",
+    ),
+    "a method's default": ("C().k", "class C:\n def __init__(s, d={'k': @@}): s.k = d['k']"),
+    "an annotation": ("f.__annotations__['a']", "def f(a: @@): pass"),
+    "a function's new attribute": (
+        "g()",
+        "def f(): pass\ndef g(): return getattr(f, 'k', 2)\n@@",
+        *("", "f.k = 3"),
+    ),
+    "torch's new attribute": (
+        "f()",
+        "def f(): return getattr(torch, 'mine', 2)\n@@",
+        *("", "torch.mine = 3"),
+    ),
+    "a new builtin": ("f()", "import builtins\nbuiltins.mine = @@\ndef f(): return mine"),
+    "a field": (
+        "f()",
+        "@dataclasses.dataclass(init=False, eq=False)\nclass C: @@\n"
+        "o = C()\ndef f(): return len(dataclasses.fields(o))",
+        *("a: int", "a: int; b: int"),
+    ),
+    "a virtual subclass": (
+        "f()",
+        "class A(abc.ABC): pass\ndef f(): return 2 + isinstance(1, A)\n@@",
+        *("", "A.register(int)"),
+    ),
+    "what a metaclass checks": (
+        "f()",
+        "class M(type):\n def __instancecheck__(c, o): return K\nclass A(metaclass=M): pass\n"
+        "class B: pass\nK, o = @@, B()\ndef f(): return 2 + isinstance(o, A)",
+        *("False", "True"),
+    ),
+    "a class's item": ("C[0]", "K = @@\nclass C:\n def __class_getitem__(c, k): return K"),
+    "a member's attribute": (
+        "E(1).k",
+        "K = @@\nclass E(enum.Enum):\n A = 1\n def __init__(self, v): self.k = K",
+    ),
+}
+EDITS |= {
+    name: (CALL % f"x * library.{factor}", library, *(texts or "23"))
+    for name, (factor, library, *texts) in UNGUARDED.items()
+}
 QUICK = ("the function", "a library's global", "a version", "a module's operator", "a hook")
 
 
@@ -284,6 +341,9 @@ def test_an_edit_between_two_starts_gives_the_new_result(start, traces, monkeypa
     program, library, before, after = EDITS[name]
     monkeypatch.setenv("K", "")
     monkeypatch.delenv("K")
+    for module in (torch, builtins):  # so that it is removed afterwards
+        monkeypatch.setitem(vars(module), "mine", None)
+        del module.mine
     for edit, is_warm in ((before, False), (before, True), (after, False)):
         model = start(program.replace("@@", edit), library.replace("@@", edit))
         eager, x = copy.deepcopy(model), randn(4)

@@ -50,6 +50,7 @@ class Call:
         if self.hooks.guard_filter_fn or _dynamo.convert_frame._bytecode_hooks:
             raise Unstorable("its guards are filtered, or its bytecode is rewritten")
         code, items = self.frame.f_code, self.frame.f_locals.values()
+        items = (*items, *(x[0] for x in items if type(x) is tuple and x))  # as in `*args`
         values = (x.__self__ if isinstance(x, types.MethodType) else x for x in items)
         settings = [x.get_config_copy() for x in (_dynamo.config, torch.compiler.config)]
         describer = Describer()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import sysconfig
 import types
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ import torch
 
 from braze.errors import Unreadable, Unstorable
 from braze.frontend import nodes
+from braze.frontend.caching import members
 from braze.frontend.caching.values import SPELLED, Describer
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -43,6 +43,7 @@ class Fold(NamedTuple):
 class Notes:
     folds: list[Fold] = field(default_factory=list)
     variables: list[Any] = field(default_factory=list)  # Dynamo's, for names in the environment
+    unsourced: list[Any] = field(default_factory=list)  # functions, whose closures get no guards
 
 
 @contextlib.contextmanager
@@ -61,6 +62,8 @@ def taking_notes() -> Iterator[Notes]:
 
     def begin_and_note(tracer: Any, *args: Any, **kwargs: Any) -> None:
         begin(tracer, *args, **kwargs)
+        if tracer.funcvar.source is None and hasattr(tracer.funcvar, "fn"):
+            notes.unsourced.append(tracer.funcvar.fn)
         if tracer.f_code is _READ_VARIABLE:
             notes.variables.append(tracer.symbolic_locals["key"])
 
@@ -76,7 +79,10 @@ def taking_notes() -> Iterator[Notes]:
 class Unguarded:
     folds: list[Fold]  # with the function's digest, and the result's description
     environment: dict[str, str | None]
-    absent: dict[str, set[str]]  # by module, the names that the traced code spells and it lacks
+    names: set[str]  # all that the traced code spells
+    present: dict[str, set[str]]  # those of them that each module has
+    unsourced: set[str]  # the digests of the functions that Dynamo had no source for
+    members: list[str]
     gpus: list[object] | None
 
     @staticmethod
@@ -85,19 +91,33 @@ class Unguarded:
         known = (traced[0], *(function.__code__ for function in describer.functions))
         covered = {id(inner) for code in known for inner in _within(code)}
         names: set[str] = set()
-        for code in {id(code): code for code in traced}.values():
+        for code in (codes := {id(code): code for code in traced}).values():
             _check(code, id(code) in covered)
             names.update(code.co_names, (x for x in code.co_consts if isinstance(x, str)))
         variables = [variable.as_python_constant() for variable in notes.variables]
+        kept = (x for x in notes.unsourced if id(x.__code__) in codes)  # Dynamo may have restarted
+        unsourced = {describer.digest(x) for x in kept if _keeps_values(x, describer)}
+        present = {module.__name__: _among(module, names) for module in describer.modules}
+        lines = list(members.Members(describer, names).lines(unsourced))
         return Unguarded(
             [_described(fold, describer) for fold in notes.folds],
             {name: os.environ.get(name) for name in variables},
-            {x.__name__: names - vars(x).keys() for x in describer.modules if _may_change(x)},
+            names,
+            present,
+            unsourced,
+            lines,
             _gpus() if torch.cuda.is_initialized() else None,  # type: ignore[no-untyped-call]
         )
 
     def compare(self, describer: Describer) -> None:
         """Raises `Unreadable` if anything differs. The guards must have been compared."""
+        for module in describer.modules:
+            for name in _among(module, self.names) - self.present[module.__name__]:
+                raise Unreadable(f"{module.__name__} now has an attribute {name}")
+        lines = members.Members(describer, self.names).lines(self.unsourced)
+        for line, stored in zip(lines, self.members, strict=True):
+            if line != stored:
+                raise Unreadable(f"a member of {line.partition(' ')[0]} has changed")
         for digest, args, kwargs, result in self.folds:
             function = next(x for x in describer.functions if describer.digest(x) == digest)
             if describer.exactly(function(*args, **kwargs)) != result:
@@ -105,15 +125,23 @@ class Unguarded:
         for name, value in self.environment.items():
             if os.environ.get(name) != value:
                 raise Unreadable(f"the environment variable {name} has changed")
-        for module in describer.modules:
-            for name in vars(module).keys() & self.absent.get(module.__name__, ()):
-                raise Unreadable(f"{module.__name__} now has an attribute {name}")
         if self.gpus is not None and self.gpus != _gpus():
             raise Unreadable("it was traced beside other GPUs")
 
 
-def _may_change(module: types.ModuleType) -> bool:
-    return module.__name__.partition(".")[0] not in ("torch", *sys.stdlib_module_names)
+def _among(module: types.ModuleType, names: set[str]) -> set[str]:
+    """torch and Python load many of their submodules on demand."""
+    found, is_fixed = vars(module).keys() & names, members.is_fixed(module.__name__)
+    return {x for x in found if not (is_fixed and isinstance(vars(module)[x], types.ModuleType))}
+
+
+def _keeps_values(function: Any, describer: Describer) -> bool:
+    if members.is_fixed(function.__globals__.get("__name__")):
+        return False
+    has_values = bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+    if has_values and function not in describer.functions:
+        raise Unstorable(f"no guard leads to {function.__qualname__}, which Dynamo has traced")
+    return has_values
 
 
 def _check(code: types.CodeType, is_covered: bool) -> None:

@@ -52,7 +52,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     object: (),
 }
 # Dynamo calls these as it traces, and has no guard on what they return.
-_FOLDED = (importlib.metadata.version, importlib.util.find_spec)
+_FOLDED = (importlib.metadata.version, importlib.util.find_spec, sys.getrecursionlimit)
 _BUILTINS = [name for name in vars(builtins) if not name.startswith("_")]
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -62,6 +62,7 @@ class Describer:
 
     def __init__(self) -> None:
         self.functions: list[types.FunctionType] = []  # all that it has met
+        self.classes: list[type] = []
         self.modules: set[types.ModuleType] = set()
         self._digests: dict[int, tuple[str, object]] = {}  # an item is kept, and so is its id
 
@@ -114,6 +115,8 @@ class Describer:
             self._digests[id(item)] = hashlib.sha256(text).hexdigest()[:32], item
             if type(item) is types.FunctionType:
                 self.functions.append(item)
+            elif isinstance(item, type):
+                self.classes.append(item)
         return self._digests[id(item)][0]
 
     def home(self, scope: dict[str, Any]) -> str:
@@ -143,10 +146,13 @@ class Describer:
                         yield name
 
 
+def closed_over(function: types.FunctionType) -> list[object]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+
+
 def _wrapped(function: types.FunctionType) -> list[object]:
     """The functions that a decorator's wrapper may call."""
-    cells = (cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType())
-    inner = (*cells, vars(function).get("__wrapped__"))
+    inner = (*closed_over(function), vars(function).get("__wrapped__"))
     return [x for x in inner if type(x) is types.FunctionType or type(x) in _PARTS]
 
 
