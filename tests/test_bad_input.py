@@ -320,7 +320,7 @@ def test_calls_leak_nothing(native, calls):
 
     def fn(x, ids):
         y = (x[ids] @ x).relu() @ x
-        return y.sort()[0], y[1:], y * 2, ids.shape[0] * 1000
+        return y.logcumsumexp(1), y[1:], y * 2, ids.shape[0] * 1000
 
     compiled = native.compile(fn, dynamic=True)
     x, good, bad = native.copies([randn(4, 4), torch.tensor([1, 0, 3]), torch.tensor([1, 0, 4])])

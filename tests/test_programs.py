@@ -97,7 +97,7 @@ def test_scalars_and_constants_pass_through(engine):
 
 def test_an_op_with_no_lowering_runs_in_aten_and_is_reported(engine):
     report = engine.matches_eager(
-        lambda x: (x * 2).sort(1)[0] + 1, randn(4, 9), fallbacks=["aten.sort.default"]
+        lambda x: (x * 2).logcumsumexp(1) + 1, randn(4, 9), fallbacks=["aten.logcumsumexp.default"]
     )
     (fallback,) = report.fallbacks
     assert fallback.reason == "braze has no lowering for it"

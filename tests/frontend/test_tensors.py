@@ -185,6 +185,6 @@ def test_tensors_past_2_to_the_31_elements(name):
 def test_an_op_on_a_conjugate_view_waits_for_the_kernel_that_fusion_has_delayed(native):
     def fn(x, y):
         z = torch.view_as_complex(x.sin()).conj()
-        return z * z, x * y.cummax(0).values
+        return z.sin(), x * y.logcumsumexp(0)
 
     native.matches_eager(fn, randn(8, 2), randn(8, 2), fallbacks=None)

@@ -61,7 +61,7 @@ def test_a_cached_graph_is_dumped_too(dumped):
 def test_lookups_scans_branches_and_fallbacks_print(cpu, dumped):
     def fn(x, ids, flag):
         rows = torch.cond(flag, torch.sin, torch.cos, (x[ids].cumsum(1),))
-        return x.index_add(0, ids, rows).sort().values
+        return x.index_add(0, ids, rows).logcumsumexp(1)
 
     cpu.compile(fn)(randn(5, 40), torch.tensor([3, 1]), torch.tensor(True))
     text = dumped()["lower"]

@@ -265,7 +265,7 @@ def test_what_a_dispatch_mode_raises_in_an_op_arrives_as_it_is(gpu):
                 raise LookupError("no distances")
             return op(*args, **kwargs or {})
 
-    loss = gpu.compile(lambda x: torch.cdist(x, x * 2, p=1.0).sum())(gpu.randn(8, 16, grad=True))
+    loss = gpu.compile(lambda x: torch.cdist(x, x * 2, p=3.0).sum())(gpu.randn(8, 16, grad=True))
     with Refusing(), pytest.raises(LookupError, match="no distances"):
         loss.backward()
 

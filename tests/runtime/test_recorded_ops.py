@@ -41,6 +41,10 @@ def scaled(x):
     return torch._scaled_mm(a, a.t(), one, one, out_dtype=torch.float32)
 
 
+def order(x):
+    return x.view(4, -1).argsort().view_as(x) % 64
+
+
 def rotated(x):
     pairs = torch.view_as_complex((x * 2).view(64, 32, 2))
     return torch.view_as_real((pairs * pairs).sqrt()) * 2
@@ -48,12 +52,12 @@ def rotated(x):
 
 # Each takes a 64 x 64 matrix. Between them, they have every kind of argument.
 ANYWHERE = {
-    "sort": lambda x: torch.sort(x, dim=1, stable=True, descending=True),
+    "sort": lambda x: torch.sort(x.view(4, -1), dim=1, stable=True, descending=True),
     "topk": lambda x: x.flatten().topk(9),
     "mv": lambda x: x @ x[0],
-    "searchsorted": lambda x: torch.searchsorted(x.abs().cumsum(1), x, side="right"),
-    "cdist": lambda x: torch.cdist(x, x[:8], p=1.0),
-    "upsample": lambda x: aten._upsample_bilinear2d_aa(x[None, None], [9, 7], False, 0.14),
+    "searchsorted": lambda x: torch.searchsorted(x, x, side="right", sorter=order(x)),
+    "cdist": lambda x: torch.cdist(x, x[:8], p=3.0),
+    "upsample": lambda x: aten._upsample_bilinear2d_aa(x[None, None], [9, 7], True, 0.14),
     "renorm": lambda x: x.renorm(2, 0, 0.5),
     "complex": rotated,
 }
@@ -66,7 +70,6 @@ ON_A_GPU = {
     "int_mm": lambda x: torch._int_mm(a := (x * 40).to(torch.int8), a.t()),
     "embedding_bag": lambda x: F.embedding_bag(indices(x, 64), x, mode="mean"),
     "kthvalue": lambda x: x.kthvalue(3),
-    "cummax": lambda x: x.cummax(1),
     "logcumsumexp": lambda x: x.logcumsumexp(0),
     "grid_sample": lambda x: F.grid_sample(x[None, None], x.view(1, 64, 32, 2), align_corners=True),
     "unfold": lambda x: F.unfold(x[None, None], 3),
@@ -141,7 +144,7 @@ def bags(x, table):
 
 
 def sorted_rows(x, table):
-    return (x @ table).sort().values.cumsum(1).topk(4).values.tanh()
+    return (x @ table).view(4, -1).sort().values.cumsum(1).topk(4).values.tanh()
 
 
 @pytest.mark.parametrize(
@@ -282,7 +285,7 @@ def test_a_declaration_covers_no_other_op_and_none_that_is_tagged_unsafe(gpu, op
 
 def test_a_declared_op_mutates_inputs_temporaries_and_results_of_libraries(gpu):
     def fn(x, total):
-        temporary, result = x.sin(), x.sort().values
+        temporary, result = x.sin(), x.logcumsumexp(1)
         for target in (total, temporary, result):
             accumulate(target, x.cos())
         return temporary * result
@@ -296,7 +299,7 @@ def test_a_declared_op_mutates_inputs_temporaries_and_results_of_libraries(gpu):
 
 def test_an_op_mutates_a_librarys_result_at_sizes_too_large_to_record(gpu, monkeypatch):
     def fn(x):
-        accumulate(result := x.cummax(1).values, x)
+        accumulate(result := x.logcumsumexp(1), x)
         return result * 2
 
     def slow_gpu(plan, step):

@@ -58,7 +58,9 @@ def test_only_a_prefetch_comes_before_the_wait(rows, template):
         assert (b"prefetch.L2" in before) == (binary is product)
 
 
-@pytest.mark.parametrize("before", [lambda x: x, lambda x: x.sort()[0]], ids=["nothing", "call"])
+@pytest.mark.parametrize(
+    "before", [lambda x: x, lambda x: x.logcumsumexp(1)], ids=["nothing", "call"]
+)
 def test_a_product_that_cannot_start_early_does_not_prefetch(before):
     args, choice = (sample(BF16, 1, 512), sample(BF16, 512, 512)), only(Template(1, 4, 512))
     (product,) = binaries(hardware.H100, lambda x, w: F.linear(before(x), w), *args, **choice)

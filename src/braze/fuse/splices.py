@@ -22,7 +22,7 @@ from braze.sizes import Axis, Leaf, Size
 
 MOST_SUMS = 2  # that a program finds for each of its points
 NORMED_ROWS = 4  # of the matrix, that a program multiplies by the norm that it has found
-NORMED_PER_WARP = 512  # terms of each of those rows
+NORMED_PER_WARP = 512  # terms of each of those rows; twice as many if they are bytes
 LONGEST_NORM = 8192  # terms, which stay in registers
 NORM_LOADS = 4  # vectors that a norm may read, since every program reads them
 NORM_INSTRUCTIONS = 24  # and what it may compute for each term
@@ -115,7 +115,10 @@ def with_norm(norm: Kernel, product: Kernel) -> Kernel | str:
     element = ex.rounded(Rewriter({j: k})(store.body), store.out.dtype)
     rewrite = Rewriter(known={vector: element})
     terms = max(sizes.power_of_two(sizes.hint(k.extent)), SMALLEST_MATRIX_TILE)
-    tile = Template(1, NORMED_ROWS, terms, warps=max(terms // NORMED_PER_WARP, 1), stages=1)
+    n = product.roles.n
+    is_of_bytes = all(x.value.dtype.itemsize == 1 for x in product.loads if x.axes >= {n, k})
+    warps = max(terms // (NORMED_PER_WARP * (1 + is_of_bytes)), 1)
+    tile = Template(1, NORMED_ROWS, terms, warps=warps, stages=1)
     return replace(
         product, stores=tuple(s.rewritten(rewrite) for s in product.stores), template=tile
     )

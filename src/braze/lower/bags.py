@@ -21,7 +21,7 @@ aten = torch.ops.aten
 RULES = Rules()
 
 SUM, MEAN, MAX = range(3)  # modes
-LONGEST_BAG = 16  # on average; on an H100 bags of 10 take 0.45 of ATen's time, and of 50 take 1.3
+LONGEST_BAG = 12  # on average; on Hopper, even bags of 10 take 0.45 of ATen's time, uneven ones 1.2
 BAD_OFFSETS = Fault(RuntimeError, "the offsets of an embedding bag must rise within its indices")
 
 

@@ -40,7 +40,7 @@ _TMA_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
 # The first is for a convolution whose terms do not fill longer steps.
 _PATCH_TILES: _Rows = ((128, 64, 64, 4, 4), *_TILES[:6])
 _SKINNY_TILES: _Rows = ((16, 32, 512, 4, 5), (16, 16, 512, 2, 5), (16, 64, 256, 4, 5))
-# By whether the matrix is contiguous along K. Without timing, the first is taken.
+# By whether the matrix is contiguous along K. For short rows, the first is taken.
 _VECTOR_TILES: Mapping[bool, _Rows] = {
     True: ((1, 1, 4096, 4, 1), (1, 4, 1024, 4, 4), (1, 1, 4096, 8, 1), (1, 2, 2048, 4, 3)),
     False: ((1, 64, 128, 4, 3), (1, 32, 256, 4, 4), (1, 128, 64, 4, 4)),
@@ -48,6 +48,9 @@ _VECTOR_TILES: Mapping[bool, _Rows] = {
 # Bytes. By `benchmarks/crossovers.py` on an H200, the first tile takes 0.93 of the second's time at
 # 14 KB, and 1.08 at 20 KB.
 LONG_VECTOR = 16 << 10
+# For long rows of 8-bit weights, this takes 0.84 of the second tile's time. For narrower weights
+# the first takes 0.69 of it.
+_BYTE_TILE = (1, 4, 4096, 4, 3)
 
 
 def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
@@ -166,9 +169,7 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
     short, is_wide = min(problem.m, problem.n), problem.m <= problem.n
     is_heavy = cost.has_heavy_epilogue(problem)  # for which the widest tile leaves no registers
     if short == 1:
-        along_k = runs(problem)[is_wide][1] == "k"
-        is_long = along_k and problem.k * problem.a.dtype.itemsize > LONG_VECTOR
-        rows = _VECTOR_TILES[along_k] if options.autotune else _VECTOR_TILES[along_k][is_long:][:1]
+        rows = _vector_tiles(problem)[: None if options.autotune else 1]
     else:
         rows = _SKINNY_TILES if short <= SKINNY else _TILES[is_heavy:]
     if short <= SKINNY and not is_wide:
@@ -181,6 +182,18 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
     if has_tma and short >= 64 and problem.batch == 1 and problem.a.dtype.itemsize <= 2:
         for tile in _fitted(_TMA_TILES[is_heavy:], problem):
             yield replace(tile, tma=True, realign=not is_aligned)
+
+
+def _vector_tiles(problem: Problem) -> _Rows:
+    """The likeliest first."""
+    matrix, dim = runs(problem)[problem.m <= problem.n]
+    rows = _VECTOR_TILES[dim == "k"]
+    if dim != "k" or problem.k * matrix.dtype.itemsize <= LONG_VECTOR:
+        return rows
+    if matrix.prologue is None or not matrix.is_unpacked:
+        return (rows[1], rows[0], *rows[2:])
+    has_bytes = matrix.prologue.bytes_fused >= problem.batch * problem.m * problem.k * problem.n
+    return (_BYTE_TILE, *rows) if has_bytes else rows
 
 
 def _fitted(rows: _Rows, problem: Problem) -> Iterator[Template]:
