@@ -22,11 +22,12 @@ def hits(cpu, log, tmp_path, monkeypatch):
         eager, before = copy.deepcopy(model), len(log.getvalue())
         wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5)
         compiled = cpu.compile(wrapped, fullgraph=False, **settings)
-        for x in (randn(n, 6) for n in rows):
+        for x in (randn(n, 6, dtype=model.a.weight.dtype) for n in rows):
             torch.testing.assert_close(*(results := (compiled(x), eager(x))))
             if torch.is_grad_enabled():
                 sum(y.square().sum() for y in results).backward()
         torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, eager)))
+        torch.testing.assert_close(model.state_dict(), eager.state_dict())
         return log.getvalue()[before:].count("graph taken from the cache")
 
     yield hits
@@ -50,6 +51,20 @@ def test_only_the_bucket_that_has_changed_is_traced(hits):
 @pytest.mark.slow
 def test_dynamic_sizes(hits):
     assert [hits(Chain(), rows, dynamic=True) for rows in ((4, 9), (5, 3))] == [0, 3]
+
+
+@pytest.mark.slow
+def test_buffers_views_and_a_frozen_stretch_may_cross_buckets(hits):
+    class Mixed(Chain):
+        def forward(self, x):
+            y = self.middle(self.a(x))
+            row = y[0]
+            with torch.no_grad():
+                scale = self.c(self.b(x)).sigmoid()
+            return self.c(self.b(y).tanh_()) * scale + row
+
+    first, second = (hits(Mixed(nn.BatchNorm1d(6)).double(), (16,)) for _ in range(2))
+    assert first == 0 and second >= 3
 
 
 @pytest.mark.slow

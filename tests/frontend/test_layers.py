@@ -1,5 +1,6 @@
 """Equal layers go through AOTAutograd once, and give the graphs that tracing them all gives."""
 
+import contextlib
 import copy
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from harness import randn
 from torch import nn
 from torch.fx.node import map_arg
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from braze.frontend.corrections import unused_results
 from braze.frontend.origins import origin
@@ -94,6 +96,10 @@ def unequal(model):
     return model
 
 
+def restriding(k, x):
+    return x if k != 1 else x.sum(0, keepdim=True).repeat(2, 1, 1)
+
+
 def encoder():
     return nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 4)
 
@@ -102,7 +108,7 @@ def encoder():
 CASES = {
     "several results": (ending(lambda self, x, y: (x + y, y)), COPIED),
     "other strides of a gradient": (
-        lambda: Stack(between=lambda k, x: x if k != 1 else x.sum(0, keepdim=True).repeat(2, 1, 1)),
+        lambda: Stack(between=restriding),
         "each layer is traced, since their tensors have other strides",
     ),
     "a result without a gradient": (ending(lambda self, x, y: (x + y, y > 0)), COPIED),
@@ -229,3 +235,35 @@ def test_a_norm_that_updates_its_statistics_unseen_is_traced_in_each_layer(cpu):
     eager, x = copy.deepcopy(model), randn(2, 3, 6, grad=True)
     torch.testing.assert_close(cpu.compile(model)(x), eager(x))
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "block",
+    [torch.no_grad, lambda: torch.autocast("cpu"), lambda: sdpa_kernel(SDPBackend.MATH), None],
+)
+def test_a_failed_attempt_leaves_no_switch_behind(monkeypatch, block):
+    class Switching(Stack):
+        def forward(self, x):
+            before = F.scaled_dot_product_attention(*[x[None] @ x.mT] * 3)
+            with block() if block else contextlib.nullcontext():
+                results = super().forward(x)
+            if block is None:
+                torch.set_grad_enabled(False)
+            return before, *results
+
+    def end(self, x, y):
+        statistics = self.mean, self.var, True, 0.1, 1e-5
+        return x + torch.native_batch_norm(y.float(), None, None, *statistics)[0]
+
+    model = Switching(lambda: Block(end)) if block else Switching(between=restriding)
+    model.blocks.append(copy.deepcopy(model.blocks[0]))
+    for each in model.blocks:
+        each.register_buffer("mean", torch.zeros(3))
+        each.register_buffer("var", torch.ones(3))
+    x, graphs = randn(2, 3, 6, grad=True), []
+    for _ in range(2):
+        with torch.enable_grad():
+            graphs.append(traced(model, x))
+        monkeypatch.setattr(stand_ins, "repeated", lambda module: [])
+    assert graphs[0] == graphs[1]

@@ -75,6 +75,8 @@ def _work() -> None:
         with contextlib.suppress(Exception):  # whoever needs the result will meet the error
             _waiting.popleft().result()
     _vacancies().release()
+    if _waiting and _vacancies().acquire(blocking=False):  # one has come just before the release
+        _work()
 
 
 def _forget_threads() -> None:

@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from braze.frontend import nodes, overrides, private
+from braze.frontend import nodes, overrides, private, switches
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.caching import buckets
 from braze.frontend.corrections import (
@@ -126,7 +126,8 @@ def trace(
     keep_history_of_views(module)
     keep_strides(module)
     nested = any(isinstance(x, list | tuple | dict) for x in inputs)  # from compiled autograd
-    is_bucket = storable and buckets.has_fake_call()
+    is_bucket = storable and buckets.has_fake_call() and switches.can_be_restored(module)
+    restore = switches.restorer()
     layers = [] if nested or _differentiates(module) else stand_ins.equal_layers(module)
     with (
         private.patched(config, _SETTINGS),
@@ -144,7 +145,9 @@ def trace(
             compiled = _flatten_graph_inputs(module, inputs, run_autograd)
         else:
             compiled = stand_ins.traced_once(lambda x: run_autograd(x, inputs), module, layers)
-    if not is_bucket or buckets.has_fake_call():
+    if is_bucket and not buckets.has_fake_call():
+        restore()  # DDP now runs Dynamo's graph
+    else:
         with private.optional("counting graphs"):  # by which DDP knows to make the fake call
             torch._dynamo.utils.counters["aot_autograd"]["total"] += 1
     everything = (*held(module).values(), *inputs)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from braze.frontend import nodes, private
+from braze.frontend import nodes, private, switches
 from braze.frontend.corrections import earlier_results
 from braze.frontend.inputs import held
 from braze.frontend.tensors import storage_address
@@ -152,6 +152,7 @@ def traced_once(
 ) -> _Result:
     """`trace` runs AOTAutograd, and must `expand` the first ATen graph that it gets."""
     _tables.append(table := _Table(nodes.leaves(module.graph.output_node().args[0])))
+    restore = switches.restorer()
     try:
         # The very last layer gets its gradient from elsewhere, often with other strides.
         if groups := [_Group(layers[:-1]) for layers in equal]:
@@ -161,6 +162,7 @@ def traced_once(
         if table.is_expanded:
             raise
         log.info("each layer is traced, since %s", str(error).partition("\n")[0])
+        restore()
     finally:
         _tables.pop()
     return trace(module)
@@ -171,7 +173,7 @@ def equal_layers(module: GraphModule) -> list[list[Layer]]:
     with private.optional("tracing equal layers once"):
         env, is_watched = nodes.shape_env(), bool(torch._functorch.config.joint_custom_pass)
         if env is not None and not (env.var_to_range or is_watched or held(module)):
-            return repeated(module)
+            return repeated(module) if switches.can_be_restored(module) else []
     return []
 
 
