@@ -41,10 +41,6 @@ def scaled(x):
     return torch._scaled_mm(a, a.t(), one, one, out_dtype=torch.float32)
 
 
-def order(x):
-    return x.view(4, -1).argsort().view_as(x) % 64
-
-
 def rotated(x):
     pairs = torch.view_as_complex((x * 2).view(64, 32, 2))
     return torch.view_as_real((pairs * pairs).sqrt()) * 2
@@ -55,7 +51,7 @@ ANYWHERE = {
     "sort": lambda x: torch.sort(x.view(4, -1), dim=1, stable=True, descending=True),
     "topk": lambda x: x.flatten().topk(9),
     "mv": lambda x: x @ x[0],
-    "searchsorted": lambda x: torch.searchsorted(x, x, side="right", sorter=order(x)),
+    "index_reduce": lambda x: x.index_reduce(0, torch.arange(64, device=x.device), x.t(), "amax"),
     "cdist": lambda x: torch.cdist(x, x[:8], p=3.0),
     "upsample": lambda x: aten._upsample_bilinear2d_aa(x[None, None], [9, 7], True, 0.14),
     "renorm": lambda x: x.renorm(2, 0, 0.5),

@@ -231,7 +231,7 @@ def _running(
 def _running_extreme(monoid: Monoid, b: Builder, x: View, dim: int) -> Sequence[Result]:
     """The position is that of the last NaN, or else of the last tie."""
     if x.ndim == 0 or b.traits.keeps_order:
-        raise Unsupported("ATen's kernel is quicker for it")
+        raise Unsupported("ATen's kernel is quicker")
     dim %= x.ndim
     type = position_type(x.shape[dim])
 

@@ -51,7 +51,7 @@ def _key(x: Expr, dtype: torch.dtype) -> Expr:
 def _ranked(b: Builder, x: View, dim: int, count: Size, descends: bool) -> Sequence[Result]:
     """The first `count` of each row, and their positions. Ties stay in order."""
     if x.ndim == 0 or b.traits.keeps_order:
-        raise Unsupported("ATen's kernel is quicker for it")
+        raise Unsupported("ATen's kernel is quicker")
     dim %= x.ndim
     length, rows = (
         sizes.bounds(x.shape[dim])[1],
