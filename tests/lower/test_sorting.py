@@ -8,9 +8,9 @@ SPECIALS = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, 1.0, -
 
 
 def with_ties(*shape, dtype=torch.float32):
-    """NaNs are positive, since CUDA's radix sort puts a negative one first."""
+    """All NaNs have the same bits, since CUDA's radix sort orders them by those."""
     x = SPECIALS[torch.randint(len(SPECIALS), shape)].to(dtype)
-    return torch.where(x.isnan(), x.abs(), x)
+    return x.masked_fill(x.isnan(), math.nan)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.bool], ids=str)

@@ -187,9 +187,9 @@ def test_inspect_says_what_is_inside(tagger, device, capsys):
         "s1 is at least 3",
         "'top': Scores(float32[s0, s1, 2]",
         "norm.bias: float32[8]",
-        "1 x aten.topk.default",
     ):
         assert line in printed
+    assert ("1 x aten.topk.default" in printed) == ("for cpu" in printed)
 
 
 class Counter(nn.Module):

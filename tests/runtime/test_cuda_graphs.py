@@ -513,7 +513,7 @@ def test_attention_with_dropout_draws_afresh_and_trains_with_its_own_mask(gpu, b
         return found
 
     with sdpa_kernel(getattr(SDPBackend, backend)), gpu.counting() as counts:
-        got, want = steps(gpu.compile(fn)), steps(fn)
+        got, want = steps(gpu.compile(fn, options={"eager_random": True})), steps(fn)
     assert counts.replayed
     assert not torch.equal(got[-1][0], got[-2][0])
     for ours, eagers in zip(tree_leaves(got), tree_leaves(want), strict=True):
