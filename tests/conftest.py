@@ -13,6 +13,7 @@ ENGINES = ["c", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--aarch64", action="store_true", help="emulate that for the C engine")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m slow` selects
@@ -57,33 +58,43 @@ def fresh_state():
 @pytest.fixture(params=ENGINES)
 def engine(request):
     """Runs a test through each code generator."""
-    yield from _checked(request.param)
+    return _engine(request, request.param)
 
 
 @pytest.fixture(params=ENGINES[1:])
 def gpu(request):
     """For what only the Triton printer does."""
-    yield from _checked(request.param)
+    return _engine(request, request.param)
 
 
-def _checked(name):
-    yield Engine(name)
-    errors = getattr(sys.modules.get("interpreter"), "errors", [])
-    if errors:
-        first = errors[0]
-        errors.clear()
-        raise first
+def _engine(request, name):
+    if name != "c" or not request.config.getoption("aarch64"):
+        return Engine(name)
+    from emulation import Emulated
+
+    return Emulated()
+
+
+@pytest.fixture(autouse=True)
+def launches_succeed():
+    """What goes wrong in a kernel that Python runs cannot be raised through the executor."""
+    yield
+    for name in ("interpreter", "emulation"):
+        if errors := getattr(sys.modules.get(name), "errors", []):
+            first = errors[0]
+            errors.clear()
+            raise first
 
 
 @pytest.fixture(params=["c", ENGINES[-1]])
 def native(request):
     """For tests that are too large for the interpreter, or that do not depend on the printer."""
-    return Engine(request.param)
+    return _engine(request, request.param)
 
 
 @pytest.fixture
-def cpu():
-    return Engine("c")
+def cpu(request):
+    return _engine(request, "c")
 
 
 @pytest.fixture

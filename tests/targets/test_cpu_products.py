@@ -15,7 +15,10 @@ from braze.hardware.info import describe
 from braze.matmul import Operand, Problem, Template, template_choices
 from braze.package.archs import CPUS
 
-on_x86 = pytest.mark.skipif(not host_cpu().features, reason="elsewhere the library is chosen")
+on_x86 = pytest.mark.skipif(
+    f"{not host_cpu().features} or config.getoption('aarch64')",
+    reason="elsewhere the library is chosen",
+)
 USABLE = [cpu for cpu in LEVELS if set(cpu.features) <= set(host_cpu().features)]
 SMALL = Template(16, 64, 32)
 wide_and_narrow = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

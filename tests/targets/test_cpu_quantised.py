@@ -7,6 +7,7 @@ import random
 import packings
 import pytest
 import torch
+from emulation import EMULATED
 from harness import ARCHS, Level, randn
 from multiplying import forced, run_as, whole
 from packings import Quantised, drawn
@@ -20,8 +21,9 @@ DISTINCT = [name for name in ("avx512_vnni", "avx2", "baseline") if name in ARCH
 EXACT = {"rtol": 0, "atol": 0}
 
 
-def each_arch(names):
-    return pytest.mark.parametrize("level", [Level("c", ARCHS[x]) for x in names], ids=list(names))
+each_level = pytest.mark.parametrize(
+    "level", [*(pytest.param(Level("c", ARCHS[name]), id=name) for name in DISTINCT), *EMULATED]
+)
 
 
 @on_x86
@@ -42,6 +44,7 @@ def test_quantised_weights_are_never_stored_as_floats(cpu, packing, rows):
     assert "GATHER" not in report.kernels[0].source
 
 
+@on_x86
 @pytest.mark.skipif("avx512" not in ARCHS, reason="16 values need 16 lanes")
 def test_a_table_of_weights_has_eagers_roundings_and_nans(cpu):
     layer = Quantised(packings.neighbouring_nibbles, 256, 128, 64, torch.bfloat16)
@@ -50,7 +53,7 @@ def test_a_table_of_weights_has_eagers_roundings_and_nans(cpu):
     assert "pick(" in report.kernels[0].source
 
 
-@each_arch(DISTINCT)
+@each_level
 def test_one_kernel_unpacks_weights_for_any_number_of_rows(level):
     layer, calls = Quantised(packings.two_bits, 37, 72, 24), [[ints(m, 72)] for m in (9, 2, 8, 21)]
     report = run_as(SMALL, level, layer, *calls[0], then=calls[1:], dynamic=True, **EXACT)
@@ -80,7 +83,7 @@ def exactly(a, b):
     return (a.long() @ b.long()).int()
 
 
-@each_arch(DISTINCT)
+@each_level
 def test_products_of_bytes_are_exact_in_any_layout(level):
     def fn(a, b, at, bt):
         pairs = (a, b), (at.t(), bt.t()), (a[:5], bt.t())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from emulation import EMULATED
 from harness import LEVELS, Level, sample
 
 from braze.explain.report import Report
@@ -52,12 +53,14 @@ ZIG_CC = ZIG and [str(Path(ZIG.origin).with_name("zig")), "cc"]
 needs_zig = pytest.mark.skipif(not ZIG, reason="needs the ziglang package")
 
 
-@pytest.fixture(params=LEVELS, ids=lambda cpu: f"{cpu.vector_bytes}-bytes")
+@pytest.fixture(
+    params=[*(pytest.param(Level("c", x), id=f"{x.vector_bytes}-bytes") for x in LEVELS), *EMULATED]
+)
 def level(request):
-    """Each instruction set that this machine has."""
-    if not set(request.param.features) <= set(host_cpu().features):
+    """Each instruction set that this machine has, or can emulate."""
+    if not set(request.param.target.features) <= set(host_cpu().features):
         pytest.skip("this processor lacks the instructions")
-    return Level("c", request.param)
+    return request.param
 
 
 def run(engine, fn, *args):
