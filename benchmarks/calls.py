@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from benchmarks import runtimes
 from benchmarks.starts import WORKLOADS
 from benchmarks.workloads import dtype_on
 
@@ -37,26 +38,6 @@ def _inductor_with_freezing(fn):
     return torch.compile(fn)
 
 
-def _onnx_runtime(fn):
-    """For inference on a CPU. It needs the packages onnxruntime and onnxscript."""
-    import onnxruntime
-
-    module, sessions = torch.nn.Module().eval(), []
-    module.forward = fn
-
-    def call(*args):
-        if not sessions:
-            settings = onnxruntime.SessionOptions()
-            settings.intra_op_num_threads = torch.get_num_threads()
-            exported = torch.onnx.export(module, args, dynamo=True, verbose=False).model_proto
-            sessions.append(onnxruntime.InferenceSession(exported.SerializeToString(), settings))
-        names = (each.name for each in sessions[0].get_inputs())
-        inputs = {name: x.numpy() for name, x in zip(names, args, strict=True)}
-        return torch.from_numpy(sessions[0].run(None, inputs)[0])
-
-    return call
-
-
 ENGINES = {
     "eager": lambda fn: fn,
     "aot_eager": lambda fn: torch.compile(fn, backend="aot_eager"),
@@ -70,7 +51,8 @@ ENGINES = {
     BASE: _braze,
     "braze-max-autotune": lambda fn: _braze(fn, mode="max-autotune"),
     "braze-freeze": lambda fn: _braze(fn, options={"freeze": True}),
-    "onnxruntime": _onnx_runtime,
+    "onnxruntime": runtimes.onnx_runtime,
+    "openvino": runtimes.openvino,
 }
 
 

@@ -118,6 +118,14 @@ TARGETS = (
         peer="inductor-freezing",
         engine="braze-freeze",
     ),
+    _on_cpu(
+        "every frozen encoder against the faster of ONNX Runtime and OpenVINO",
+        "call_us",
+        1 / 1.05,
+        peer=("onnxruntime", "openvino"),
+        workloads=("bert_infer", "resnet50_infer", "whisper_encode"),
+        engine="braze-freeze",
+    ),
 )
 
 
@@ -155,4 +163,13 @@ PRODUCT_TARGETS = (
     _shapes("the same under max-autotune", engine=_TUNED),
     _hints("every hinted size against static", engine="braze-hinted", peers=("braze",)),
     _hints("the same under max-autotune", engine=f"{_TUNED}-hinted", peers=(_TUNED,)),
+)
+
+# For `benchmarks.eight_bits`: how many times as fast as the second the first should be.
+QUANTISED_TARGETS = (
+    ("decode int4", "decode int8", 1.4),
+    ("decode int8", "llama.cpp Q8_0", 1.0),
+    ("decode int4", "llama.cpp Q4_0", 0.8),  # which quantises activations, as braze may not
+    ("bert int8", "bert float32", 1.5),
+    ("bert int8", "bert int8, Inductor", 1.0),
 )

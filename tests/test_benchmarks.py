@@ -1,5 +1,6 @@
 """The benchmarks' harness: what it runs, what it counts, and how it sums results up."""
 
+import importlib.util
 import shutil
 from pathlib import Path
 
@@ -9,10 +10,20 @@ import torch
 import torch.nn.functional as F
 
 import braze
-from benchmarks import chart, cliffs, headline, processes, records, roofline, runner, table
+from benchmarks import (
+    chart,
+    cliffs,
+    eight_bits,
+    headline,
+    processes,
+    records,
+    roofline,
+    runner,
+    table,
+)
 from benchmarks.__main__ import parse, plan
 from benchmarks.accuracy import mismatches
-from benchmarks.calls import BASE, Call
+from benchmarks.calls import BASE, ENGINES, Call
 from benchmarks.field import FIELD, WORKLOADS
 from benchmarks.patterns import KINDS, Draw
 from benchmarks.worker import costliest
@@ -206,3 +217,23 @@ def test_a_pattern_is_checked_with_its_own_dropout_and_its_bytes_are_counted():
     assert not cliffs.errors(pattern, upstream, found)
     assert cliffs.errors(pattern, upstream, [y, kept, gradient * 1.001])
     assert cliffs.fewest_bytes(pattern, upstream, found) == 5 * x.nbytes + kept.nbytes
+
+
+def test_a_llama_cpp_without_simd_is_not_judged():
+    times = {"decode int8": 15, "decode int4": 12, "llama.cpp Q8_0": 16, "llama.cpp Q4_0": 9}
+    assert [line.split()[0] for line in eight_bits.verdicts(times)] == ["missed", "met", "missed"]
+    warning, own = eight_bits.verdicts(times | {"llama.cpp Q4_0": 150})
+    assert "not judged" in warning and "1.25 times as fast as decode int8" in own
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_a_runtime_computes_in_float32(engine):
+    if not all(map(importlib.util.find_spec, (engine, "onnxscript"))):
+        pytest.skip(f"needs the extra {engine}")
+    x, w = torch.randn(64, 256), torch.randn(128, 256)
+
+    def fn(x):
+        return F.linear(x, w).relu()
+
+    torch.testing.assert_close(ENGINES[engine](fn)(x), fn(x), rtol=1e-4, atol=1e-4)
