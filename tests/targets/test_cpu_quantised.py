@@ -8,7 +8,7 @@ import packings
 import pytest
 import torch
 from emulation import EMULATED
-from harness import ARCHS, Level, randn
+from harness import ARCHS, HALVES, Level, randn
 from multiplying import forced, run_as, whole
 from packings import Quantised, drawn
 from test_cpu_products import SMALL, ints, on_x86
@@ -16,14 +16,14 @@ from test_cpu_products import SMALL, ints, on_x86
 from braze import Report
 from braze.matmul import Template
 
-# These have a different instruction for bytes, or another number of lanes.
-DISTINCT = [name for name in ("avx512_vnni", "avx2", "baseline") if name in ARCHS]
 EXACT = {"rtol": 0, "atol": 0}
-
-
-each_level = pytest.mark.parametrize(
-    "level", [*(pytest.param(Level("c", ARCHS[name]), id=name) for name in DISTINCT), *EMULATED]
-)
+# These have a different instruction for bytes, or another number of lanes.
+DISTINCT = [
+    pytest.param(Level("c", ARCHS[name]), id=name, marks=marks)
+    for name, marks in (("avx512_vnni", ()), ("avx2", ()), ("baseline", pytest.mark.slow))
+    if name in ARCHS
+]
+each_level = pytest.mark.parametrize("level", [*DISTINCT, *EMULATED])
 
 
 @on_x86
@@ -170,6 +170,21 @@ def test_random_quantised_layers_are_exact_and_read_only_their_tensors(packing, 
     compiled = level.compile(fn, options=options, dynamic=bool(args) or rng.random() < 0.3)
     want = x.double() @ layer.formula(*layer.tensors).double().t()
     assert torch.equal(compiled(x, *args), want.to(dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("rows", [1, 6, 19])
+@pytest.mark.parametrize("level", DISTINCT[:2])
+def test_each_matrix_of_a_batch_has_weights_of_its_own(level, rows, dtype):
+    def fn(x, scale, q, r):
+        wide = (r.long() >> 5) + (torch.arange(r.shape[-1]) & 3)
+        return x @ (q * scale).mT, x @ wide.to(x.dtype).mT
+
+    args = [whole(*shape, dtype=dtype) for shape in ((3, rows, 150), (3, 40, 1))]
+    args += (drawn(torch.int8, 3, 40, 150) for _ in range(2))
+    template = Template(1, 1, 128) if rows == 1 else SMALL
+    assert len(run_as(template, level, fn, *args, **EXACT).kernels) == 2
 
 
 class Product(torch.nn.Module):

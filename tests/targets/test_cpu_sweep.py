@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Level
+from harness import ARCHS, Level
 from multiplying import forced
-from test_cpu_products import USABLE, ints
+from test_cpu_products import ints
 
 from braze.matmul import Template
 
@@ -138,7 +138,7 @@ def test_a_random_program_matches_eager(program, seed):
         options = forced(Template(*sides, splits=rng.choice((1, 1, 3))))
     if rng.random() < 0.3:
         fn, options = Weighted(fn, args.pop(1)), {**options, "freeze": True}
-    compiled = Level("c", rng.choice(USABLE)).compile(
+    compiled = Level("c", rng.choice([*ARCHS.values()])).compile(
         fn, options=options, dynamic=rng.random() < 0.3
     )
     limits = {"rtol": 0, "atol": 0} if is_exact else {"rtol": 1e-4, "atol": 1e-3}

@@ -141,9 +141,9 @@ class Panels:
     def _compute_along_terms(self, sweep: Sweep) -> None:
         """A step of as many columns as there are lanes is squares, and each is then turned."""
         text, n, k, vectors = self._text, self._n, self._k, self._panel.vectors
+        self._v.declare_floats("squares", len(sweep.starts), sweep.lane.extent)
         with text.block(f"for (int v = 0; v < {vectors}; v++) {{", "}"):
             for is_last in self._feeds.steps(sweep, str(k), f"{k} + depth"):
-                text.line(f"f32v squares[{len(sweep.starts)}][LANES];")
                 with text.block("for (int column = 0; column < LANES; column++) {", "}"):
                     text.line(
                         f"const i64 {n} = least(first_column + v * LANES + column, {n}_end - 1);"

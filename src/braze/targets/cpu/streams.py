@@ -33,9 +33,10 @@ class Streams:
     def multiply(self, total: str) -> None:
         """Fills `total` at each point of the block."""
         text, m, n, stream = self._text, self._m, self._n, self._stream
+        self._v.declare_floats("sums", stream.most_rows, self._sweep.lane.extent)
         self._stage()
         with text.block(f"for (i64 start = {n}_start; start < {n}_end; start += LANES) {{", "}"):
-            text.line(f"f32v sums[{stream.most_rows}][LANES] = {{0}};")
+            text.line("for (int r = 0; r < height; r++) EACH_LANE sums[r][lane] = splat_f32(0);")
             with (
                 text.block(f"for (int column = 0; column < LANES; column += {stream.columns})"),
                 text.block(f"for (int row = 0; row < height; row += {stream.rows}) {{", "}"),
