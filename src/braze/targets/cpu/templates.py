@@ -29,7 +29,7 @@ MOST_TOTALS = 1 << 17  # of a block, which shares the second-level cache with it
 NARROWEST = 16  # columns; fewer leave most lanes idle
 FEWEST_TERMS = 1 << 15  # in a product that is worth building a kernel for
 MANY_TERMS = 1 << 24  # beside which the cost of calling the library is nothing
-LARGE_SIDE = 512
+LARGE_SIDE = 256
 LONG_K = 1 << 13
 
 # The time of moving one element, in multiply-adds.
@@ -117,10 +117,13 @@ def _is_promising(template: Template, problem: Problem, device: DeviceInfo) -> b
 
 
 def _rivals_library(problem: Problem) -> bool:
-    """Where both have the same instruction. The library is up to 10% ahead on a large product."""
-    is_large = min(problem.m, problem.n, problem.k) >= LARGE_SIDE
+    """Where both have the same instruction. With nothing to fuse, the library is level or ahead
+    on a large product, and well ahead on one with a short K."""
+    sides = problem.m, problem.n, problem.k
+    is_short = problem.k < DEPTH and problem.batch * math.prod(sides) >= MANY_TERMS
     is_bare = problem.epilogue is None and not problem.b.is_unpacked
-    return _is_streamed(problem) or not (has_matrix_tiles() or (is_large and is_bare))
+    is_outrun = is_bare and (is_short or min(sides) >= LARGE_SIDE)
+    return _is_streamed(problem) or not (has_matrix_tiles() or is_outrun)
 
 
 def _is_streamed(problem: Problem) -> bool:
