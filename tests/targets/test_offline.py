@@ -177,3 +177,14 @@ def test_unaligned_operands_are_loaded_as_vectors():
     )
     assert widths(ptx) == {16}
     assert b"wgmma" in ptx
+
+
+def test_small_indices_are_never_added_in_pairs():
+    """ptxas lost the 1 of one such sum, so that a max pool's gradient went to the wrong rows."""
+
+    def fn(x, grad, places):
+        return torch.ops.aten.adaptive_max_pool2d_backward(grad, x, places)
+
+    args = randn(2, 3, 9, 10), randn(2, 3, 4, 3), torch.zeros(2, 3, 4, 3, dtype=torch.int64)
+    (ptx,) = build(hardware.H100, "ptx", fn, *args)
+    assert b"add.s16 a0" in ptx and b"16x2" not in ptx

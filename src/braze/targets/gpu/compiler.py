@@ -25,6 +25,7 @@ _SETTINGS = (
     *("TRITON_INSTRUMENTATION_MODE", "TRITON_KERNEL_OVERRIDE", "TRITON_OVERRIDE_DIR"),
 )
 
+_WORKER = Path(__file__).with_name("worker.py")
 _workers: dict[Identity | None, Workers] = {}
 
 
@@ -34,7 +35,7 @@ class Identity:
 
     version: str
     settings: tuple[tuple[str, str], ...]  # of the environment
-    tools: tuple[str, ...]  # the fingerprints of Triton's library, of ptxas and of libdevice
+    tools: tuple[str, ...]  # the fingerprints of the worker, Triton's library, ptxas and libdevice
 
 
 def identity() -> Identity | None:
@@ -47,14 +48,14 @@ def identity() -> Identity | None:
     settings = {name: os.environ[name] for name in names}
     bundled = sorted(Path(triton.__path__[0], "backends", "nvidia", "bin").glob("ptxas*"))
     chosen = [shutil.which(x) or x for name, x in settings.items() if name.endswith("_PATH")]
-    tools = map(fingerprint, (library.__file__, *bundled, *chosen))
+    tools = map(fingerprint, (_WORKER, library.__file__, *bundled, *chosen))
     return Identity(triton.__version__, tuple(settings.items()), tuple(tools))
 
 
 def workers(triton: Identity | None) -> Workers:
     """Those that have these settings, even if the environment changes before a build begins."""
     if triton not in _workers:
-        _workers[triton] = Workers(Path(__file__).with_name("worker.py"), dict(os.environ))
+        _workers[triton] = Workers(_WORKER, dict(os.environ))
     return _workers[triton]
 
 

@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +19,22 @@ from unittest import mock
 MOST_THREADS = 1024  # of one program
 TENSOR_COLUMNS = 512  # of the tensor memory, where a card has one
 
+# LLVM pairs up arithmetic on small indices, and ptxas 12.8 can lose a constant of such a pair.
+_PAIRED = re.compile(r"\b(add|min|max)(\.[su]16)x2\s+([^,]+),([^,]+),([^;]+);")
+_UNPAIRED = (
+    r"{ .reg .b32 a, b; .reg .b16 a0, a1, b0, b1; mov.b32 a,\4; mov.b32 b,\5; "
+    r"mov.b32 {a0, a1}, a; mov.b32 {b0, b1}, b; \1\2 a0, a0, b0; \1\2 a1, a1, b1; "
+    r"mov.b32 \3, {a0, a1}; }"
+)
+
 
 def prepare() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     import triton.runtime.cache
+    from triton.backends.nvidia.compiler import CUDABackend
 
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *args: _PAIRED.sub(_UNPAIRED, make_ptx(*args))
     # Triton hashes its whole installation for a cache that is not used here: half a second.
     triton.runtime.cache.triton_key = lambda: "braze"
 
