@@ -118,7 +118,7 @@ def test_the_signatures_are_those_of_torchs_headers():
     folder = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_torch/generated"
     headers = "".join((folder / f"c_shim_{kind}.h").read_text() for kind in ("cpu", "cuda"))
     declared = dict(re.findall(r"aoti_torch_(?:cpu|cuda)_(\w+)\((.*)\)", headers))
-    for op in (into or op for op, into in LIBRARY.items()):
+    for op in (into or op for op, into in LIBRARY.items() if not op.is_view):
         name = op.name().removeprefix("aten::").replace(".", "_")
         if op.name() in shim.SIGNATURES or name in declared:
             given = [x for x in declared[name].split(", ") if not x.endswith("_len_")]

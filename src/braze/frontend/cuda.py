@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ Pool = tuple[int, int]
 
 _C: Any = torch._C
 _count_modes = private.find("torch._C._len_torch_dispatch_stack", lambda: 1)  # there may be one
-_SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")  # of a whole device
 
 
 def keep_busy(device: torch.device, cycles: int) -> None:
@@ -67,25 +65,6 @@ def _entered(device: int, pool: Pool) -> Callable[[], None] | None:
         if not entered:
             leave()
     return leave if entered else None
-
-
-def delay_synchronization() -> list[Callable[[], object]]:
-    """Makes other threads wait before they synchronize a device, until each result is called.
-
-    CUDA would fail them during a capture. The GIL keeps them out, but an op that is called from
-    Python lets go of it.
-    """
-    lock = threading.RLock()
-    lock.acquire()
-
-    def delayed(synchronize: Callable[..., object], *args: object) -> object:
-        with lock:
-            return synchronize(*args)
-
-    originals = {name: getattr(_C, name) for name in _SYNCHRONIZERS if hasattr(_C, name)}
-    undoing = [functools.partial(setattr, _C, *pair) for pair in originals.items()]
-    vars(_C).update({name: functools.partial(delayed, each) for name, each in originals.items()})
-    return [*undoing, lock.release]
 
 
 def pool_bytes(pool: Pool) -> int:

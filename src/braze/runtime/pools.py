@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import torch
 
-from braze.frontend import cuda
+from braze.frontend import cuda, synchronization
 
 log = logging.getLogger("braze")
 
@@ -42,10 +42,17 @@ def open_pool(device: int, stream: int, runs_python: int) -> Callable[[], object
     log.debug("recording a CUDA graph on cuda:%d", device)
     if (leave := cuda.enter_pool(device, pools[stream])) is None:
         _explain(device, "torch's allocator has no private memory for them")
-    if leave is None or not runs_python:
-        return leave
+        return None
+    undoing = None
+    try:
+        undoing = synchronization.delay(lets_go=bool(runs_python))
+    finally:
+        if undoing is None:
+            leave()
     # Like `leave`, this has no Python frame in which Ctrl-C could stop it.
-    return functools.partial(list, map(operator.call, [leave, *cuda.delay_synchronization()]))
+    return (
+        None if undoing is None else functools.partial(list, map(operator.call, [leave, *undoing]))
+    )
 
 
 @functools.cache
