@@ -1,6 +1,6 @@
 """Quantised models on a CPU: decoding beside llama.cpp, and torchao's dynamic int8 beside float32.
 
-All take turns at being timed, and each one's fastest round counts. llama.cpp is left out unless
+All take turns at being timed, and each one's fastest call counts. llama.cpp is left out unless
 `llama-bench` is on the PATH. The command prints each target, and fails on a wrong result.
 """
 
@@ -9,11 +9,12 @@ import functools
 import shutil
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import torch
 
-from benchmarks import llama_cpp, timing
+from benchmarks import llama_cpp
 from benchmarks.accuracy import mismatches
 from benchmarks.calls import ENGINES
 from benchmarks.field import causal_lm, decoding
@@ -21,7 +22,7 @@ from benchmarks.quantised import Int4Linear, Int8Linear, swap_linears
 from benchmarks.targets import QUANTISED_TARGETS
 
 CACHED = 1024  # tokens before the one that is decoded
-SECONDS = 0.5  # of a turn
+CALLS = 30  # of a turn
 # Four layers of a 1B Llama: 309 million weights, which no cache holds even in 4 bits.
 LLAMA = {
     "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4,
@@ -30,11 +31,11 @@ LLAMA = {
 
 
 def timed(fn, args):
-    return functools.partial(timing.rounds_us, lambda: fn(*args), "cpu", SECONDS)
+    return lambda: [s * 1e6 for s in timeit.repeat(lambda: fn(*args), repeat=CALLS, number=1)]
 
 
 def decoders(folder, wrong):
-    """By name, a function that times some rounds. `wrong` receives what differs from eager."""
+    """By name, a function that times some calls. `wrong` receives what differs from eager."""
     for name, layer, kind in (("int8", Int8Linear, "Q8_0"), ("int4", Int4Linear, "Q4_0")):
         module = swap_linears(causal_lm("cpu", "llama", **LLAMA), layer)
         work = decoding("cpu", module, 1, CACHED)
@@ -47,8 +48,8 @@ def decoders(folder, wrong):
         yield f"decode {name}", timed(compiled, work.args)
         if shutil.which(llama_cpp.PROGRAM):
             llama_cpp.write_model(path := folder / f"{kind}.gguf", module.config, kind)
-            settings = path, CACHED, torch.get_num_threads(), timing.ROUNDS
-            yield f"llama.cpp {kind}", functools.partial(llama_cpp.rounds_us, *settings)
+            settings = path, CACHED, torch.get_num_threads(), CALLS
+            yield f"llama.cpp {kind}", functools.partial(llama_cpp.tokens_us, *settings)
 
 
 def _cast(tensors, dtype):

@@ -6,7 +6,6 @@ import subprocess
 import numpy as np
 
 PROGRAM = "llama-bench"
-TOKENS = 16  # of one round
 
 
 def write_model(path, config, kind):
@@ -47,12 +46,12 @@ def write_model(path, config, kind):
     writer.close()
 
 
-def rounds_us(path, cached, threads, rounds):
-    """The time of a token in each round, after `cached` others. Its cache of keys is float16."""
-    settings = {"m": path, "p": 0, "n": TOKENS, "d": cached, "t": threads, "r": rounds, "o": "json"}
+def tokens_us(path, cached, threads, count):
+    """The times of `count` tokens, each after `cached` others. Its cache of keys is float16."""
+    settings = {"m": path, "p": 0, "n": 1, "d": cached, "t": threads, "r": count, "o": "json"}
     command = [PROGRAM, *(word for flag, x in settings.items() for word in (f"-{flag}", str(x)))]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{PROGRAM} failed:\n{done.stderr}")
     (result,) = json.loads(done.stdout)
-    return [ns / TOKENS / 1e3 for ns in result["samples_ns"]]
+    return [ns / 1e3 for ns in result["samples_ns"]]
