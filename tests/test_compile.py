@@ -379,6 +379,7 @@ double.register_autograd(lambda ctx, g: g * %d)
 
 
 DOUBTS = {
+    "x * (x._base is None)": "the base of a view",
     "x * len(importlib.metadata.version('torch'))": "may have called version",
     "(x * 2, id(library.layer))": "keeps the id of an object",
     "x * library.k(library.layer)": "assumed to be constant",

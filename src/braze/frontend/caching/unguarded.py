@@ -151,6 +151,8 @@ def _check(code: types.CodeType, is_covered: bool) -> None:
         module = path.removesuffix(".py").partition(os.sep)[0]
         if module not in _STATELESS and (module != "os" or code.co_name not in _OF_ENVIRONMENT):
             raise Unstorable(f"it calls {module}.{code.co_qualname}, which may read any state")
+    elif "_base" in code.co_names and not file.startswith(nodes.TORCH_FOLDER):
+        raise Unstorable(f"{code.co_qualname} may read the base of a view, which has no guards")
     elif not is_covered and not file.startswith(nodes.TORCH_FOLDER):
         raise Unstorable(f"no guard leads to {code.co_qualname}, which Dynamo has traced")
 
