@@ -22,6 +22,7 @@ import torch
 
 from benchmarks.calls import ENGINES, Call
 from benchmarks.field import WORKLOADS
+from benchmarks.starts import LLAMAS
 from benchmarks.workloads import GPU_ONLY
 from braze import Options, hardware
 from braze.backward import Backward
@@ -164,7 +165,7 @@ def main():
     pairs = [
         (name, device)
         for device in ([settings.device] if settings.device else ["cuda", "cpu"])
-        for name in settings.names or WORKLOADS
+        for name in settings.names or [x for x in WORKLOADS if x not in LLAMAS]
         if device == "cuda" or name not in GPU_ONLY
     ]
     failures = []
