@@ -110,8 +110,8 @@ def _resize(
 ) -> View:
     aligns_corners, *scales = (*rest[is_backward:], None, None)
     given, resized = (b.like, x) if is_backward else (x, b.like)
-    if aligns_corners or not x.dtype.is_floating_point or x.dtype.itemsize < 4:
-        raise Unsupported("it aligns corners, or its dtype is narrow")
+    if aligns_corners:
+        raise Unsupported("it aligns corners")
     shrinks = static(b.like.shape[2]) < static(x.shape[2])
     for dim in (2, 3) if shrinks else (3, 2):  # so that the gathers along rows have fewer of them
         length, count, scale = static(given.shape[dim]), static(resized.shape[dim]), scales[dim - 2]

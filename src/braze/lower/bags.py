@@ -39,8 +39,7 @@ def embedding_bag(
     padding: Size = -1,
 ) -> Sequence[Result]:
     """The bags, the bag of each index, and each bag's size. The last bag ends with the indices."""
-    is_usual = ids.ndim == offsets.ndim == 1 and (weights or table).dtype is table.dtype
-    if b.traits.keeps_order or mode not in (SUM, MEAN) or not is_usual:
+    if b.traits.keeps_order or mode not in (SUM, MEAN) or not ids.ndim == offsets.ndim == 1:
         raise Unsupported("it is not a sum or a mean on a GPU")
     bags, (count,) = b.like.shape[0], ids.shape
     if sizes.hint(count) > LONGEST_BAG * sizes.hint(bags):

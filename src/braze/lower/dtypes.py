@@ -48,6 +48,7 @@ _LETTERS: Mapping[str, Callable[[set[torch.dtype], torch.dtype], bool]] = {
     "m": lambda own, first: own != {torch.bool},  # they promote to a number
     "L": lambda own, first: own == {torch.int64},
     "I": lambda own, first: own <= _INDICES,
+    "J": lambda own, first: len(own) == 1 and own <= _INDICES,
     "C": lambda own, first: own <= {torch.int64, torch.uint8},
     "X": lambda own, first: own <= {*_INDICES, torch.bool, torch.uint8},
 }
@@ -81,12 +82,17 @@ _ON_ANY_DEVICE = {
     """,
     "m": """
         addcmul clamp.Tensor div.Tensor_mode floor_divide fmod remainder pow.Tensor_Tensor
-        threshold_backward
+        bucketize searchsorted threshold_backward
     """,
     "z": "bitwise_and bitwise_not bitwise_or bitwise_xor",
     "s": "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__",
     "T": "heaviside",
-    "W": "_cdist_backward _cdist_forward",
+    "W": """
+        _cdist_backward _cdist_forward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+        _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+    """,
+    "FJJF": "_embedding_bag _embedding_bag_forward_only",
+    "FJJJJ.F": "_embedding_bag_backward",
     "f.": "binary_cross_entropy_with_logits huber_loss normal soft_margin_loss",
     ".f": "bernoulli.Tensor mish_backward",
     ".f.": "mse_loss_backward smooth_l1_loss_backward",

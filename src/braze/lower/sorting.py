@@ -136,8 +136,7 @@ def searchsorted(
     fits = row.ndim == 1 or (row.ndim > 1 and row.shape[:-1] == shape[:-1])
     if sorter is not None or not fits or side not in (None, "right", "left" * (not right)):
         raise Unsupported("it has a sorter, or operands that eager refuses")
-    if (dtype := common_dtype([row, x])) is torch.bool:
-        raise Unsupported("it compares booleans")
+    dtype = common_dtype([row, x])
 
     def position(i: Coords) -> Expr:
         wanted = ex.rounded(element(x, i, dtype), dtype)
