@@ -102,7 +102,7 @@ class _Graph:
             raise Unstorable("it holds tensors of this process, such as an optimizer's state")
         if any(map(Launch.of, nodes.within(module))):
             raise Unstorable("it launches a Triton kernel outside a triton_op")
-        if any(subclasses.is_one(node.meta.get("example_value")) for node in module.graph.nodes):
+        if any(subclasses.is_one(nodes.example_value(node)) for node in module.graph.nodes):
             raise Unstorable("it takes a tensor subclass")
         reach, devices = keys.Reach.of(module), keys.devices(module)
         return _Graph(entry.key, reach, devices, _outside(reach, devices), pickling.dumps(module))

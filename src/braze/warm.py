@@ -202,7 +202,7 @@ def check_precompilable(module: GraphModule) -> None:
     """Dynamo's guards do not cover a custom op's rule for autograd."""
     calls = (node for node in nodes.within(module) if custom_ops.is_one(node.target))
     for node in calls:
-        results = nodes.leaves(node.meta.get("example_value"))
+        results = nodes.leaves(nodes.example_value(node))
         if any(getattr(x, "requires_grad", False) for x in results):
             raise Unstorable(f"the rule for the gradient of {node.target} could change")
 

@@ -52,6 +52,11 @@ def has_sizes_from_data() -> bool:
     return not env.var_to_range.keys() <= env.backed_var_to_val.keys()
 
 
+def example_value(node: Node) -> Any:
+    """What Dynamo traced for `node`, or None if it has no value."""
+    return node.meta.get("example_value")
+
+
 def example(like: Any, shape: Sequence[Any], strides: Any = None, **changes: Any) -> Any:
     """A traced tensor on the device of `like`. It is contiguous unless `strides` are given."""
     with like.fake_mode:

@@ -20,7 +20,7 @@ _DEVICES = ("cpu", "cuda")
 def can_be_restored(module: GraphModule) -> bool:
     """For Dynamo's graph, in which a switch is a call with no operand and no value."""
     calls = (node for node in module.graph.nodes if node.op == "call_function")
-    found = (x for x in calls if not x.all_input_nodes and x.meta.get("example_value") is None)
+    found = (x for x in calls if not x.all_input_nodes and nodes.example_value(x) is None)
     return all(nodes.op_name(node.target) in _KNOWN for node in found)
 
 

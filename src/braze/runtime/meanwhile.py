@@ -46,9 +46,7 @@ def uncompiled_until_built(
 
 
 def _obstacle(traced: Traced, module: GraphModule) -> str | None:
-    examples = (
-        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
-    )
+    examples = (nodes.example_value(node) for node in module.graph.output_node().all_input_nodes)
     if traced.sharing is not None and any(getattr(x, "requires_grad", False) for x in examples):
         # Eager's batch norm saves its statistics, and unlike compiled code hides their updates.
         return "it updates an input that an earlier call may have saved"

@@ -28,7 +28,7 @@ def plan_fake_call(module: GraphModule, traced: Sequence[Any]) -> None:
     """Keeps it only where braze has corrected a layout. `traced` are the inputs and the results."""
     graph = module.graph
     ends = (*graph.find_nodes(op="placeholder"), *nodes.leaves(graph.output_node().args[0]))
-    examples = [x.meta.get("example_value") if isinstance(x, Node) else x for x in ends]
+    examples = [nodes.example_value(x) if isinstance(x, Node) else x for x in ends]
     with disable_proxy_modes_tracing():
         is_alike = len(traced) == len(examples) and all(map(_is_alike, traced, examples))
     TracingContext.get().fakify_first_call = nodes.has_sizes_from_data() or not is_alike

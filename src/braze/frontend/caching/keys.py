@@ -85,7 +85,7 @@ class Reach:
         ops = list(filter(custom_ops.is_one, targets))
         for node in calls if ops else ():
             if custom_ops.is_one(node.target) or isinstance(node.target, HigherOrderOperator):
-                examples = (x.meta.get("example_value") for x in node.all_input_nodes)
+                examples = (nodes.example_value(x) for x in node.all_input_nodes)
                 if any(getattr(x, "constant", None) is not None for x in examples):
                     raise Unstorable(f"tracing may run the kernel of {node.target} on a constant")
         policies = [inner.meta.get(_POLICY) for inner in nodes.graph_modules(module)]
@@ -125,7 +125,7 @@ def _refuse(found: Iterable[overrides.Override]) -> None:
 
 
 def devices(module: GraphModule) -> list[torch.device]:
-    examples = (node.meta.get("example_value") for node in nodes.within(module))
+    examples = (nodes.example_value(node) for node in nodes.within(module))
     return sorted({x.device for x in examples if isinstance(x, Tensor)}, key=str)
 
 
@@ -220,7 +220,7 @@ def _lines(module: GraphModule, inputs: Container[str] = ()) -> Iterator[str]:
     yield _meta(module.meta, positions)
     for node in module.graph.nodes:
         yield line(module, node, positions, inputs)
-        if isinstance(example := node.meta.get("example_value"), Tensor):
+        if isinstance(example := nodes.example_value(node), Tensor):
             yield str(example.device)  # an argument may say just "cuda", for the current one
         positions[node] = f"%{len(positions)}"
     for name, child in module.named_children():

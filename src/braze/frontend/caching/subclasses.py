@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from braze.errors import Unstorable
 from braze.frontend import nodes, private
 from braze.frontend.corrections.overlap import parts
+from braze.frontend.nodes import example_value
 from braze.frontend.tensors import storage_address
 
 _enable_python_dispatcher = private.find("torch._dispatch.python.enable_python_dispatcher")
@@ -53,8 +54,8 @@ def probe(module: GraphModule) -> tuple[list[str], list[Any]]:
     if calls and nodes.has_sizes_from_data():
         raise Unstorable("it has both tensor subclasses and sizes from data")
     for node in calls:
-        operands = map_arg((node.args, node.kwargs), _example)
-        trains = any(getattr(y, "requires_grad", False) for y in nodes.leaves(_example(node)))
+        operands = map_arg((node.args, node.kwargs), example_value)
+        trains = any(getattr(y, "requires_grad", False) for y in nodes.leaves(example_value(node)))
         if (call := f"{node.target!r} {trains} {_Log({}).spelled(operands, True)}") not in found:
             with (
                 _fake_mode(operands),
@@ -65,10 +66,6 @@ def probe(module: GraphModule) -> tuple[list[str], list[Any]]:
             ):
                 found[call] = _Log(ops).follow(node, *tree_map_only(Tensor, _as_leaf, operands))
     return [line for lines in found.values() for line in lines], list(ops)
-
-
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def _fake_mode(operands: Any) -> Any:
@@ -83,7 +80,7 @@ def _as_leaf(x: Tensor) -> Tensor:
 def _meets_one(node: Node) -> bool:
     if not node.op.startswith("call") or nodes.higher_order_name(node.target):
         return False
-    examples = map(_example, node.all_input_nodes)
+    examples = map(example_value, node.all_input_nodes)
     return any(is_one(x) or (type(x) in (list, tuple) and any(map(is_one, x))) for x in examples)
 
 

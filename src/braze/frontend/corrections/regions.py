@@ -34,7 +34,7 @@ def _is_region(node: Node) -> bool:
 
 
 def _has_gradient(node: Node) -> bool:
-    examples = nodes.leaves(node.meta.get("example_value"))
+    examples = nodes.leaves(nodes.example_value(node))
     return any(getattr(x, "requires_grad", False) for x in examples)
 
 

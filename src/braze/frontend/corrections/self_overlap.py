@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from braze.frontend import nodes
 from braze.frontend.corrections.overlap import hint
+from braze.frontend.nodes import example_value
 from braze.frontend.tensors import outside_tracing, storage_address
 
 _ASSIGNMENTS = "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
@@ -42,16 +43,14 @@ def _is_suspect(node: Node) -> bool:
     is_torchs = node.op == "call_method" or home == "torch" or nodes.is_builtin(node.target)
     updates = node.target in _OPERATORS or (is_torchs and _name(node).endswith("_"))
     written = next(iter(node.args), None) if updates else is_torchs and node.kwargs.get("out")
-    if not isinstance(written, Node) or not _is_plain(x := _example(written)):
+    if not isinstance(written, Node) or not _is_plain(x := example_value(written)):
         return False
     operands = nodes.leaves((node.args[1:], node.kwargs)) if updates else node.all_input_nodes
-    others = (_example(n) for n in operands if isinstance(n, Node) and (updates or n != written))
+    others = (
+        example_value(n) for n in operands if isinstance(n, Node) and (updates or n != written)
+    )
     repeats = any(hint(n) > 1 and not hint(k) for n, k in zip(x.shape, x.stride(), strict=True))
     return repeats or any(_is_plain(y) and _overlap(x, y) for y in others)
-
-
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def _is_plain(x: Any) -> bool:
@@ -82,14 +81,14 @@ def _bytes(x: Tensor) -> range:
 
 
 def _try(node: Node) -> None:
-    examples = list(map(_example, node.all_input_nodes))
+    examples = list(map(example_value, node.all_input_nodes))
     if not all(_is_plain(x) if isinstance(x, Tensor) else _is_known(x) for x in examples):
         return
     size = max(_bytes(x).stop for x in examples if isinstance(x, Tensor))
     storages: dict[int, Tensor] = {}
 
     def real(operand: Node) -> Any:
-        if not isinstance(x := _example(operand), Tensor):
+        if not isinstance(x := example_value(operand), Tensor):
             return getattr(getattr(x, "node", None), "hint", x)
         fresh = torch.empty(size, dtype=torch.uint8, device="cpu")
         storage = storages.setdefault(storage_address(x), fresh).untyped_storage()

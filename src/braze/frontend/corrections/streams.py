@@ -91,7 +91,7 @@ class _Compiling(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         if _synchronises(n) or _is_stream_or_event(n):
-            return n.meta.get("example_value")
+            return nodes.example_value(n)
         if not isinstance(subgraph := n.target, _Subgraph):
             return _fake(super().run_node(n), self._context)
         args, _ = self.fetch_args_kwargs_from_env(n)
@@ -150,7 +150,7 @@ def _cut(module: GraphModule) -> Graph:
     for node in module.graph.nodes:
         if node.op == "placeholder" or (node.op == "get_attr" and not _is_shared(node, module)):
             copies[node] = outer.node_copy(node)
-    symbols = [node for node in copies if isinstance(node.meta.get("example_value"), torch.SymInt)]
+    symbols = [node for node in copies if isinstance(nodes.example_value(node), torch.SymInt)]
     rest = [n for n in module.graph.nodes if n not in copies and not _is_shared(n, module)]
     for (computes, stream), group in itertools.groupby(rest, lambda n: (_computes(n), _stream(n))):
         run = list(group)
@@ -175,7 +175,7 @@ def _extract(
     graph, copies = Graph(), dict[Node, Node]()
     for operand in operands:
         copies[operand] = graph.placeholder(operand.name)
-        copies[operand].meta["example_value"] = operand.meta.get("example_value")
+        copies[operand].meta["example_value"] = nodes.example_value(operand)
     for node in run:
         for shared in node.all_input_nodes:
             if shared not in copies:
@@ -215,7 +215,7 @@ def _computes(node: Node) -> bool:
     """The other nodes handle streams, or change a mode that may outlast a subgraph."""
     if node.op == "output" or _synchronises(node) or _is_stream_or_event(node):
         return False
-    examples = nodes.leaves([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
+    examples = nodes.leaves([nodes.example_value(x) for x in (node, *node.all_input_nodes)])
     is_op = nodes.is_op(node.target) or hasattr(node.target, "overloads")
     return is_op or any(isinstance(example, _TRACED) for example in examples)
 
@@ -233,7 +233,7 @@ def _positions(node: Node) -> list[int]:
 
 
 def _is_stream_or_event(node: Node) -> bool:
-    return isinstance(node.meta.get("example_value"), torch.Stream | torch.Event)
+    return isinstance(nodes.example_value(node), torch.Stream | torch.Event)
 
 
 def _synchronises(node: Node) -> bool:

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from braze.errors import Unstorable
 from braze.frontend import nodes
 from braze.frontend.caching import custom_ops, keys
+from braze.frontend.nodes import example_value
 from braze.frontend.tensors import storage_address
 
 FEWEST_LAYERS = 4  # two of them are traced in any case
@@ -48,15 +49,11 @@ class Layer:
         return Layer(body, list(inputs), [node for node in body if not own.issuperset(node.users)])
 
 
-def example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def repeated(module: GraphModule) -> list[list[Layer]]:
     """Groups of equal layers, each in the graph's order. The outermost modules are preferred."""
     calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     # A node without a value, such as the start of an autocast block, may change what follows.
-    changes = itertools.accumulate(example(node) is None for node in calls)
+    changes = itertools.accumulate(example_value(node) is None for node in calls)
     states, groups = dict(zip(calls, changes, strict=True)), []
     runs, depth = [calls], 0
     while runs:
@@ -93,25 +90,27 @@ def _signature(module: GraphModule, layer: Layer, states: Mapping[Node, int]) ->
         lines = tuple(keys.line(module, node, names) for node in layer.body)
     except Unstorable:  # it calls code that may do otherwise each time
         return None
-    edges = [(names[x], example(x)) for x in (*layer.inputs, *layer.outputs)]
+    edges = [(names[x], example_value(x)) for x in (*layer.inputs, *layer.outputs)]
     return states[layer.body[0]], lines, *((k, Layout.of(x), x.requires_grad) for k, x in edges)
 
 
 def _is_isolated(layer: Layer) -> bool:
     own = set(layer.body)
-    inputs, outputs = ([example(node) for node in x] for x in (layer.inputs, layer.outputs))
+    inputs, outputs = ([example_value(node) for node in x] for x in (layer.inputs, layer.outputs))
     if not all(_is_plain(x) and not x._version for x in (*inputs, *outputs)):  # none is mutated
         return False
     for node in layer.body:
         is_builtin = not custom_ops.is_one(node.target) and not nodes.higher_order_name(node.target)
-        if node.op == "get_attr" or not is_builtin or example(node) is None:
+        if node.op == "get_attr" or not is_builtin or example_value(node) is None:
             return False
     # Gradients from within and from elsewhere would be added up in another order.
-    if any(example(x).requires_grad and not own.issuperset(x.users) for x in layer.inputs):
+    if any(example_value(x).requires_grad and not own.issuperset(x.users) for x in layer.inputs):
         return False
     # AOTAutograd must see that a result of the graph is a view.
     if any(
-        example(x)._is_view() and user.op == "output" for x in layer.outputs for user in x.users
+        example_value(x)._is_view() and user.op == "output"
+        for x in layer.outputs
+        for user in x.users
     ):
         return False
     new = set(map(storage_address, outputs))

@@ -22,8 +22,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from braze.frontend import nodes, private, switches
 from braze.frontend.corrections import earlier_results
 from braze.frontend.inputs import held
+from braze.frontend.nodes import example_value
 from braze.frontend.tensors import storage_address
-from braze.frontend.tracing.layers import Layer, Layout, example, repeated
+from braze.frontend.tracing.layers import Layer, Layout, repeated
 
 log = logging.getLogger("braze")
 
@@ -109,7 +110,9 @@ def _traced(call: _Call, given: Sequence[Tensor | None]) -> list[Any]:
 class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, place: _Place, *given: Tensor) -> tuple[Tensor, ...]:
-        like = [example(x) for x in place.layer.outputs] if place.starts == place.ends else given
+        like = (
+            [example_value(x) for x in place.layer.outputs] if place.starts == place.ends else given
+        )
         results = _traced(_Call(place, False, _layouts(given), _layouts(like)), given)
         pairs = zip(results, like, strict=True)
         ctx.mark_non_differentiable(*(result for result, x in pairs if not x.requires_grad))

@@ -14,7 +14,7 @@ def follow_outputs(module: GraphModule) -> bool:
     A gradient most often does, as when attention reads transposed heads. But it never has the gaps
     of a slice or the overlaps of `unfold`.
     """
-    found = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
+    found = (nodes.example_value(x) for x in module.graph.output_node().all_input_nodes)
     tensors = [x for x in nodes.leaves(list(found)) if getattr(x, "requires_grad", False)]
     return bool(tensors) and all(_is_dense(x) and _is_unambiguous(x) for x in tensors)
 
