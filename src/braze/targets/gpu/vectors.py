@@ -73,6 +73,8 @@ def _cycles(
     size = value.dtype.itemsize
     if _is_vector(plane, span, offset, length):
         return max(1 / length, warp * size / LINE)
+    if stores and span.group > 1 and has_runs(offset, span.axis):
+        return 1  # it gets a layout of its own, in which neighbouring threads store neighbours
     pieces = _spread(offset, span.axis, warp * length) * size / (SECTOR if stores else LINE)
     return min(max(pieces, 1), warp)
 
