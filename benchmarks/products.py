@@ -46,11 +46,21 @@ MODELS = [
     ("nn", 1024, 1024, 64, 96),
     ("nn", 197, 197, 64, 768),
 ]
+# The first product of a feed-forward block, in encoders and decoders of ten sizes.
+BLOCKS = [
+    ("nt", tokens, width, inner)
+    for width, inner in (
+        *((512, 2048), (768, 3072), (896, 4864), (1024, 4096), (1152, 4304)),
+        *((1280, 5120), (1536, 8960), (2048, 8192), (3072, 8192), (4096, 14336)),
+    )
+    for tokens in (4096, 16384)
+]
 LONG = [("nt", 128, 262144, 256), ("nt", 256, 197951, 512), ("nt", 32, 65536, 32)]
 
 # Each group with its function, its engines and its shapes.
 GROUPS = {
     "models": (lambda a, b: a @ b, ("eager", "braze", TUNED), MODELS),
+    "epilogue": (lambda a, b: F.gelu(a @ b), ("eager", "bare", "braze"), BLOCKS),
     "vector": (lambda a, b: a @ b, ("eager", "braze"), [("nt", 1, k, n) for k, n in LLAMA]),
     "long": (lambda a, b: a @ b, ("eager", PEER, "braze", TUNED), LONG),
     "relu": (
@@ -80,8 +90,8 @@ def operands(layout, m, k, n, *batch):
 
 def compiled(group, shape):
     fn, engines, _ = GROUPS[group]
-    found = {}
-    for engine in engines:
+    found = {"bare": torch.mm} if "bare" in engines else {}
+    for engine in (engine for engine in engines if engine not in found):
         is_hinted = engine.endswith("-hinted")
         a, b = operands(shape[0], HINTS[1], *shape[2:]) if is_hinted else operands(*shape)
         if is_hinted:

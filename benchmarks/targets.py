@@ -34,8 +34,11 @@ MODELS = ("bert_infer", "gpt2_train", "llama_token", "resnet50_infer", "vit_trai
 VARIANTS = ("bert_lengths", "gpt2_mixed_train", "llama_batch_32")
 STARTS = ("adamw_step", *MODELS)
 GAINS = {  # over Inductor's best mode, on a GPU
-    "llama_token": 1.45, "bert_infer": 1.3, "gpt2_train": 1.25, "resnet50_infer": 1.25,
-    "vit_train": 1.1, "flex_causal_train": 1.0, "flex_window_train": 1.0,
+    "llama_token": 1.45, "bert_infer": 1.3, "gpt2_train": 1.4, "resnet50_infer": 1.25,
+    "vit_train": 1.3, "flex_causal_train": 1.0, "flex_window_train": 1.0,
+    "llama_train": 1.25, "whisper_encode": 1.25, "llama_prefill": 1.3, "bert_mlm_train": 1.4,
+    "llama_long_train": 1.4, "document_attention_train": 1.4, "qwen3_lora_train": 1.6,
+    "muon_step": 1.6, "flux_denoise": 1.12, "kmeans_step": 1.12, "mamba2_train": 2.5,
 }  # fmt: skip
 SWEEP_LIMIT = 1.03  # of kernel time, against the faster of eager and Inductor
 OVERHEAD_US = 3.0  # that a graph of one kernel may add on a CPU to what Dynamo costs
@@ -88,6 +91,13 @@ TARGETS = (
         engine="braze-max-autotune",
     ),
     Target("every peak of memory against Inductor's", "peak_mb", 1.1, devices=("cuda",)),
+    Target(
+        "llama_train's added memory against Inductor's",
+        "added_mb",
+        0.6,
+        workloads=("llama_train",),
+        devices=("cuda",),
+    ),
     _near_floor("mean memory-bound kernel time over the floor", "kernel_us", 1.1, geometric_mean),
     _near_floor("every memory-bound kernel time over the floor", "kernel_us", 1.17),
     Target(
@@ -159,6 +169,7 @@ PRODUCT_TARGETS = (
     _long("every long K against Inductor's best", limit=1.0),
     _mean("mean with ReLU against Inductor's max-autotune", group="relu", peers=(_PEER,)),
     _mean("mean matrix-vector against cuBLAS", group="vector"),
+    _mean("mean with GELU against bare cuBLAS", group="epilogue", limit=1.03, peers=("bare",)),
     _shapes("every shape of the models against eager"),
     _shapes("the same under max-autotune", engine=_TUNED),
     _hints("every hinted size against static", engine="braze-hinted", peers=("braze",)),

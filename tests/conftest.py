@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from harness import Engine
+from harness import Engine, InterpretedHopper
 
 ENGINES = ["c", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -65,6 +65,14 @@ def engine(request):
 def gpu(request):
     """For what only the Triton printer does."""
     return _engine(request, request.param)
+
+
+@pytest.fixture
+def hopper(gpu):
+    """For the largest tiles, and specialised warps."""
+    if gpu.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    return gpu if gpu.name == "cuda" else InterpretedHopper(gpu.name)
 
 
 def _engine(request, name):

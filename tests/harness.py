@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from braze.backend import Backend
 from braze.explain.report import Report
-from braze.hardware import X86_LEVELS, Cpu, host_cpu
+from braze.hardware import H100, X86_LEVELS, Cpu, host_cpu
 from braze.matmul import Vendor
 from braze.package.archs import CPUS
 from braze.targets.cpu.target import CpuTarget
@@ -109,6 +109,16 @@ class Level(Engine):
 
     def backend(self, observer=None):
         return Backend(lambda device: CpuTarget(self.target), observer)
+
+
+class InterpretedHopper(Engine):
+    """The interpreter, with the shared memory of an H100."""
+
+    def backend(self, observer=None):
+        from interpreter import SMALL_GPU, InterpreterTarget
+
+        card = replace(SMALL_GPU, shared_bytes=H100.shared_bytes)
+        return Backend(lambda device: InterpreterTarget(card), observer)
 
 
 def _tensors(tree):

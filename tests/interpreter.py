@@ -11,6 +11,7 @@ import linecache
 import types
 from dataclasses import dataclass, replace
 
+import gluon
 import numpy as np
 import torch
 import triton
@@ -19,6 +20,7 @@ from triton.runtime import interpreter
 
 from braze.hardware import Gpu
 from braze.ir.program import Entry
+from braze.targets.gpu.hopper import HEADER as GLUON_HEADER
 from braze.targets.gpu.printer import HEADER
 from braze.targets.gpu.target import GpuTarget
 from braze.targets.gpu.tiles import element
@@ -63,6 +65,8 @@ class _Assertion(Exception):
 
 
 class _Language(types.ModuleType):
+    tensor, data = staticmethod(_tensor), staticmethod(_data)  # for the stand-ins of Gluon
+
     def __getattr__(self, name):
         return getattr(tl, name)
 
@@ -94,6 +98,10 @@ class _Language(types.ModuleType):
             return None  # kernels run in turn here, and there is no cache
         if asm.startswith("cvt.rn.bf16x2.f32"):
             return args[0].to(tl.bfloat16).to(dtype)
+        if asm.startswith("cvt.rz.bf16x2.f32"):
+            x = _data(args[0])
+            cut = (x.view(np.uint32) & 0xFFFF0000).view(np.float32)
+            return _tensor(np.where(np.isnan(x), x, cut), tl.float32).to(dtype)
         if "xor.b32 t, $4, 0x80808080" in asm:
             return args[0].to(dtype) + (2.0**23 + 128)
         if "div.rn.f32" in asm:
@@ -169,11 +177,13 @@ interpreter._get_np_dtype = lambda dtype: (
 
 @functools.cache
 def _function(source, name):
-    body = source.removeprefix(HEADER)
+    body = source.removeprefix(HEADER).removeprefix(GLUON_HEADER)
     file = f"<kernel {hash(source)}>"
     linecache.cache[file] = (len(body), None, body.splitlines(keepends=True), file)
     jit = types.SimpleNamespace(jit=interpreter.InterpretedFunction)
     scope = {"triton": jit, "tl": _Language("tl"), "language": tl, "libdevice": _Libdevice()}
+    if source.startswith(GLUON_HEADER):
+        scope |= {"gluon": jit, **gluon.names(scope["tl"])}
     exec(compile(body, file, "exec"), scope)
     return scope[name]
 

@@ -8,6 +8,7 @@ from braze.matmul import Template, Vendor
 
 BF16 = torch.bfloat16
 TILED = Template(32, 32, 32)
+SPECIALISED = Template(128, 256, 64, warps=8, stages=3, tma=True, specialised=True)
 
 
 def whole(*shape, dtype=BF16, grad=False):

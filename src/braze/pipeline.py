@@ -25,6 +25,7 @@ from braze.frontend.phases import Phase
 from braze.frontend.weights import marked
 from braze.fuse.launches import join_launches
 from braze.fuse.layouts import choose_layouts
+from braze.fuse.narrowing import narrow_in_products
 from braze.fuse.packing import pack
 from braze.fuse.padding import pad_for_products
 from braze.fuse.pieces import write_pieces_in_place
@@ -34,6 +35,7 @@ from braze.fuse.split import split_reductions
 from braze.fuse.stages import fuse_stages
 from braze.fuse.totals import sum_in_producers
 from braze.fuse.updates import update_in_place
+from braze.fuse.widening import widen_in_products
 from braze.ir.graph import Body, Graph
 from braze.ir.kernel import Launch
 from braze.ir.plan import Plan
@@ -120,8 +122,10 @@ PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     # Plan -> Plan
     pad_for_products,  # aligned rows for the temporaries of products
     choose_layouts,  # loop orders, and strides for the values that reach memory
-    split_reductions,  # partial results, where the rows are too few
+    widen_in_products,  # a thin float32 product reads 16-bit factors as they are
+    narrow_in_products,  # and one of few terms stores 16 bits, if those are all that is read
     fuse_products,  # chains, epilogues and prologues
+    split_reductions,  # partial results, where the rows are too few
     choose_products,  # a template or the library, for each product
     share_copies,  # neighbouring products share their equal copies of an operand
     freeze,  # what depends on the weights alone becomes a plan of its own

@@ -70,10 +70,23 @@ def test_templates_with_no_sound_estimate_are_left_to_timing():
     residual = Neighbour(bytes_apart=3 << 24, bytes_fused=2 << 24, instructions=1)
     for posed in (
         problem(1, 4096, 4096, b=by_columns),
-        problem(65536, 64, 64, a=single, b=single, out=single, epilogue=residual),
+        problem(256, 64, 64, a=single, b=single, out=single, epilogue=residual),
     ):
         assert default_choice(posed) == Vendor()
         assert braze.matmul.template_choices(posed, H100, TUNING)
+
+
+def test_thin_float32_products_go_to_the_matrix_units_where_those_are_fast():
+    single = Operand(dtype=torch.float32, strides=(1024, 1), is_aligned=True)
+    thin, square = (problem(4096, 1024, n, a=single, b=single, out=single) for n in (16, 1024))
+    assert default_choice(thin).in_parts and default_choice(square) == Vendor()
+
+
+def test_warps_are_specialised_where_that_saves_a_large_epilogue():
+    result = 2 * 8192 * 4096
+    gating = Neighbour(bytes_apart=4 * result, bytes_fused=3 * result, instructions=16)
+    assert default_choice(problem(8192, 1024, 4096, epilogue=gating)).specialised
+    assert default_choice(problem(8192, 1024, 4096)) == Vendor()
 
 
 def test_the_default_mode_counts_what_fusion_saves():

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from braze import sizes
 from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir.expr import Expr, Load, Value, axes_of, lookups_in
@@ -38,7 +40,8 @@ def problem_at(product: Product, point: Point) -> Problem:
     if product.epilogue is not None:
         out = product.out
         epilogue = _neighbour(product.epilogue.launch.kernel, out, product.is_needed, point)
-        epilogue = replace(epilogue, is_strided=product.epilogue.is_strided)
+        reduces = {product.roles.m: "m", product.roles.n: "n", None: ""}[product.epilogue.along]
+        epilogue = replace(epilogue, is_strided=product.epilogue.is_strided, reduces=reduces)
     addend = None
     if "bias" in product.windows and product.windows["bias"].shape == product.windows["out"].shape:
         addend = _operand(product, "bias", point)
@@ -70,9 +73,10 @@ def _operand(product: Product, name: str, point: Point) -> Operand:
     before = None
     if prologue is not None:
         before = _neighbour(prologue.launch.kernel, window.value, False, point)
-        before = replace(
-            before, is_strided=_is_scattered(prologue.element, axes_along(name, product.roles)[-2:])
-        )
+        element, axes = prologue.element, axes_along(name, product.roles)[-2:]
+        is_half = isinstance(element, Load) and element.value.dtype is torch.bfloat16
+        only_widens = is_half and dtype is torch.float32
+        before = replace(before, is_strided=_is_scattered(element, axes), only_widens=only_widens)
     return Operand(
         dtype=dtype,
         strides=(rows, columns),
@@ -107,5 +111,5 @@ def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> 
     return Neighbour(
         bytes_apart=total(kernel.accesses),
         bytes_fused=total(others),
-        instructions=cost(node for node in kernel.nodes if len(node.axes) == len(kernel.rows)),
+        instructions=cost(node for node in kernel.nodes if len(node.axes) == len(kernel.axes)),
     )

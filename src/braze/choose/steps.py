@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from braze import sizes
+from braze.fuse.epilogue_totals import by_tiles
 from braze.fuse.split import divided
 from braze.hardware import GPU_LINE_BYTES, GPU_VECTOR_BYTES
 from braze.ir import expr as ex
@@ -22,7 +23,7 @@ from braze.ir.store import Store
 from braze.ir.template import Template
 from braze.lower.calls import new_call
 from braze.sizes import Axis, Size
-from braze.targets.choices import Choice, External, Problem, Vendor, ragged
+from braze.targets.choices import Choice, External, Problem, Vendor, ragged, takes_epilogue
 from braze.targets.protocol import Traits
 
 aten = torch.ops.aten
@@ -39,6 +40,10 @@ def steps_for(
         run = replace(product.library.run, target=choice.function)
         call = replace(product.library, run=run, native=None)
         return [call if step is product.library else step for step in product.parts]
+    after = product.epilogue
+    if isinstance(choice, Vendor) and after is not None and after.along is not None:
+        bare = replace(product, epilogue=None, is_needed=True)  # what it stores is pointwise
+        return [*steps_for(choice, bare, problem, traits), *after.apart]
     writer = _Writer(product, problem, traits)
     if isinstance(choice, Template):
         writer.template(choice)
@@ -65,15 +70,21 @@ class _Writer:
         # What only says how the steps are arranged must not tell equal kernels apart.
         tile = replace(template, splits=1, realign=False, prologue=True, epilogue=True)
         chunk = sizes.maximum(sizes.ceildiv(k.extent, template.splits * template.k), 1) * template.k
-        stores = product.storing(product.result(total), with_epilogue=template.epilogue)
+        is_fused, after = takes_epilogue(template, self._problem), product.epilogue
+        stores = product.storing(product.result(total), with_epilogue=is_fused)
         kernel = Kernel(product.roles.rows, (k,), stores, template=tile)
         if template.splits > 1 and not sizes.proves_le(k.extent, chunk):
             partial, finish = divided(kernel, chunk)
             self._launch(partial, with_epilogue=False)
             kernel = finish.squeezed()
-        self._launch(kernel, with_epilogue=template.epilogue)
-        if product.epilogue is not None and not template.epilogue:
-            self.steps.append(product.epilogue.launch)
+        elif is_fused and after is not None and after.along is not None:
+            tile_along = template.m if after.along is product.roles.m else template.n
+            partial, finish = by_tiles(kernel, after.along, tile_along)
+            self._launch(partial, with_epilogue=True)
+            self.steps.append(after.launch.running(finish.squeezed()))
+            return
+        self._launch(kernel, with_epilogue=is_fused)
+        self.steps += after.apart if after is not None and not is_fused else ()
 
     def vendor(self, vendor: Vendor) -> None:
         product, problem = self._product, self._problem
@@ -95,7 +106,7 @@ class _Writer:
             self._decompose(windows["a"], windows["b"], vendor.splits)
         elif grown.keys().isdisjoint(product.roles.rows):
             self.steps.append(product.library_on(windows))
-            self.steps += [product.epilogue.launch] if product.epilogue else []
+            self.steps += product.epilogue.apart if product.epilogue else ()
         else:
             if "bias" in product.windows:
                 windows["bias"] = self._copy("bias", grown)

@@ -1,12 +1,13 @@
-"""The rules that lay a pointwise kernel over a product's axes, as its prologue or its epilogue."""
+"""The rules that lay a kernel over a product's axes, as its prologue or its epilogue."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from braze import sizes
+from braze.fuse.epilogue_totals import is_divisible
 from braze.ir import expr as ex
-from braze.ir.expr import Check, Expr, Load
+from braze.ir.expr import Check, Expr, Load, axes_of
 from braze.ir.kernel import Kernel, Launch, step_along, volume
 from braze.ir.product import Epilogue, Product, Prologue
 from braze.ir.types import FORMATS
@@ -17,22 +18,35 @@ MOST_STREAMS = 4  # of a prologue, each waiting in shared memory; a stencil has 
 MOST_PACKED = 8  # elements of a factor that come from one of a stream, as 4-bit weights do
 
 _OTHER_COORDINATES = "the kernel does not visit each element of the matrix once"
+_WHOLE_REDUCTION = "a product's tile does not hold the whole of a reduction"
 
 
-def as_epilogue(product: Product, launch: Launch) -> Epilogue | str:
+def as_epilogue(product: Product, launch: Launch, *, reduces: bool = False) -> Epilogue | str:
+    """If it `reduces`, each tile may store partial results along M or N."""
     kernel, rows = launch.kernel, product.roles.rows
-    if (reason := _why_not_pointwise(kernel)) is not None:
+    if reason := _why_not_plain(kernel) if reduces else _why_not_pointwise(kernel):
         return reason
     loads = [node for node in kernel.loads if node.value is product.out]
-    points, results = (sizes.product(axis.extent for axis in x) for x in (kernel.rows, rows))
+    points, results = (sizes.product(axis.extent for axis in x) for x in (kernel.axes, rows))
     if len(loads) != 1 or loads[0].mask is not None or points != results:
         return _OTHER_COORDINATES
-    if (mapping := sizes.solved(kernel.rows, loads[0].coords[0], product.offset("out"))) is None:
+    if (mapping := sizes.solved(kernel.axes, loads[0].coords[0], product.offset("out"))) is None:
         return _OTHER_COORDINATES
-    rewrite = Rewriter(mapping)
-    stores = tuple(replace(store.rewritten(rewrite), axes=rows) for store in kernel.stores)
-    steps = {step_along(at, product.roles.n) for _, at in Kernel(rows, (), stores).accesses}
-    return Epilogue(launch, stores, is_strided=not steps <= {0, 1})
+    rewrite, along = Rewriter(mapping), None
+    if kernel.folded:
+        along, *others = rewrite.axes(kernel.folded)
+        if others or along not in rows[-2:] or along in rewrite.axes(kernel.rows):
+            return "the kernel reduces along neither the rows of the result nor its columns"
+        if not is_divisible(kernel):
+            return _WHOLE_REDUCTION
+    kept = tuple(axis for axis in rows if axis is not along)
+    stores = tuple(
+        replace(store.rewritten(rewrite), axes=rows if kernel.is_wide(store) else kept)
+        for store in kernel.stores
+    )
+    swept = Kernel(rows, (), stores).accesses
+    steps = {step_along(at, product.roles.n) for _, at in swept if along in (None, *axes_of(at))}
+    return Epilogue(launch, stores, is_strided=not steps <= {0, 1}, along=along)
 
 
 def as_prologue(launch: Launch, product: Product, name: str, traits: Traits) -> Prologue | str:
@@ -55,8 +69,10 @@ def as_prologue(launch: Launch, product: Product, name: str, traits: Traits) -> 
 
 
 def _why_not_pointwise(kernel: Kernel) -> str | None:
-    if kernel.folded:
-        return "a product's tile does not hold the whole of a reduction"
+    return _WHOLE_REDUCTION if kernel.folded else _why_not_plain(kernel)
+
+
+def _why_not_plain(kernel: Kernel) -> str | None:
     if any(s.mask is not None or s.over or not sizes.is_affine(s.coords[0]) for s in kernel.stores):
         return "the kernel scatters, or changes part of a tensor"
     return "the kernel may raise" if any(isinstance(n, Check) for n in kernel.nodes) else None

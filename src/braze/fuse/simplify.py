@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Apply, Check, Expr, Load, Reduce, Test, Value
@@ -14,6 +16,7 @@ from braze.ir.flow import live_steps, origins_of, storage_owners
 from braze.ir.graph import AnyStep, Call, Graph, Stage
 from braze.ir.kernel import Launch, step_along, volume
 from braze.ir.ops import SUM, TRANSCENDENTAL
+from braze.ir.types import HALVES
 from braze.ir.walk import Rewriter, cost, masked, sizes_in, still_checked, walk
 from braze.sizes import Axis, Binary, Leaf, Size
 from braze.targets.protocol import Targets
@@ -41,6 +44,7 @@ def simplify(graph: Graph, targets: Targets) -> Graph:
     stored, uses = _needed_in_memory(graph, steps), _count_uses(steps)
     expiry = _expiry(steps)
     totals = {step.store.out for step in steps if isinstance(step, Stage) and step.folded}
+    rounded = stored | _narrowed_again(steps)
     inlined: dict[Value, Stage] = {}
     result: list[AnyStep] = []
     for step in steps:
@@ -52,7 +56,7 @@ def simplify(graph: Graph, targets: Targets) -> Graph:
             # What follows a reduction, such as a mean's division, can run in that one's kernel.
             launch = targets(out.device).traits.launch_cost * totals.isdisjoint(step.reads)
             if lasts and _is_worth_inlining(step, uses[out], out in stored, launch):
-                inlined[out] = replace(step, rounds=step.rounds or out in stored)
+                inlined[out] = replace(step, rounds=step.rounds or out in rounded)
         elif isinstance(step, Launch) and (loads := _free_loads(step)):
             own = {x.value: inlined[x.value] for x in loads if x.value in inlined}
             kernel = step.kernel.rewritten({}, functools.partial(_inline, own))
@@ -73,6 +77,19 @@ def _needed_in_memory(graph: Graph, steps: Sequence[AnyStep]) -> set[Value]:
             found.update(step.reads if _writes_back(graph, step) else step.overwrites)
         else:
             found.update(set(step.reads).difference(node.value for node in _free_loads(step)))
+    return found
+
+
+def _narrowed_again(steps: Sequence[AnyStep]) -> set[Value]:
+    """Those that are widened and then cast back, which is as good as storing them."""
+    widened: dict[Value, Value] = {}
+    found = set[Value]()
+    for stage in (step for step in steps if isinstance(step, Stage) and len(step.loads) == 1):
+        (load,), out, body = stage.loads, stage.store.out, stage.store.body
+        if body is load and load.value.dtype in HALVES and out.dtype is torch.float32:
+            widened[out] = load.value
+        elif load.value in widened and widened[load.value].dtype is out.dtype:
+            found.update([widened[load.value]] * (body is ex.rounded(load, out.dtype)))
     return found
 
 

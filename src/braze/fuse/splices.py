@@ -15,7 +15,6 @@ from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Reduce, Value
 from braze.ir.kernel import Kernel, step_along
-from braze.ir.store import Store
 from braze.ir.template import SMALLEST_MATRIX_TILE, Template
 from braze.ir.walk import Rewriter, cost
 from braze.sizes import Axis, Leaf, Size
@@ -35,7 +34,7 @@ def in_reader(product: Kernel, reader: Kernel) -> Kernel | str:
 
     It is a product of the same operand, or else pointwise.
     """
-    if len(product.stores) > 1 or not _is_dense(product.stores[0]):
+    if len(product.stores) > 1 or not product.stores[0].is_dense:
         return "the product stores more than one whole result"
     if reader.template is not None:
         found = _inlined(product, reader) if _are_siblings(product, reader) else None
@@ -64,7 +63,7 @@ def by_product(products: Sequence[Kernel], reader: Kernel) -> list[Kernel]:
 def with_residual(product: Kernel, norm: Kernel) -> tuple[Kernel, Kernel] | None:
     """What `norm` stores before its first total, as the epilogue of `product`, and the rest."""
     early = (s for s in norm.stores if s.axes == norm.folded and not norm.passes[s.body])
-    store = next(filter(_is_dense, early), None)
+    store = next((s for s in early if s.is_dense), None)
     if store is None or norm.rows or norm.split or norm.scans or len(norm.stores) == 1:
         return None
     element = ex.rounded(store.body, store.out.dtype)
@@ -101,7 +100,7 @@ def with_norm(norm: Kernel, product: Kernel) -> Kernel | str:
     wide = [node for node in norm.nodes if j in node.axes]
     if not (
         template.m == product.roles.m.extent == 1
-        and _is_dense(store)
+        and store.is_dense
         and store.coords == (j,)
         and j.extent == k.extent
         and sizes.hint(k.extent) <= LONGEST_NORM
@@ -160,10 +159,6 @@ def _template(product: Kernel) -> Template:
 
 def _sections(product: Kernel) -> tuple[range, ...]:
     return product.sections or (range(sizes.hint(product.roles.n.extent)),) * len(product.stores)
-
-
-def _is_dense(store: Store) -> bool:
-    return store.mask is None and store.over is None and not store.scatters
 
 
 def _loads_of(kernel: Kernel, value: Value) -> list[Load]:

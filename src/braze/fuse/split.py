@@ -19,6 +19,7 @@ from braze.ir.moments import deviation, is_mean, moved, or_from_extremes, undivi
 from braze.ir.ops import MAX, MIN, PRODUCT, SUM
 from braze.ir.partials import from_partials
 from braze.ir.plan import Plan
+from braze.ir.product import Product
 from braze.ir.store import Store
 from braze.ir.types import DTYPES
 from braze.ir.walk import walk
@@ -28,12 +29,18 @@ from braze.targets.protocol import MOST_PARTS, Target, Targets
 
 def split_reductions(plan: Plan, targets: Targets) -> Plan:
     """The chunks depend on the sizes and the device alone, so results are repeatable."""
+
+    def rounds(launch: Launch) -> tuple[Launch, ...]:
+        return tuple(map(launch.running, _in_rounds(launch.kernel, targets(launch.device))))
+
     steps: list[Launch | Call] = []
     for step in plan.steps:
-        if isinstance(step, Call) or step.kernel.dots or step.kernel.ragged is not None:
+        if isinstance(step, Product) and (after := step.epilogue) and after.along is not None:
+            steps.append(replace(step, epilogue=after._replace(rounds=rounds(after.launch))))
+        elif isinstance(step, Call) or step.kernel.dots or step.kernel.ragged is not None:
             steps.append(step)
         else:
-            steps += map(step.running, _in_rounds(step.kernel, targets(step.device)))
+            steps += rounds(step)
     return plan.with_steps(steps)
 
 

@@ -47,6 +47,11 @@ class Gpu:
         return isinstance(self.arch, int) and self.arch >= 90
 
     @property
+    def has_warp_groups(self) -> bool:
+        """Whether groups of four warps start products that then run by themselves, as on Hopper."""
+        return self.arch == 90
+
+    @property
     def has_tensor_memory(self) -> bool:
         """Whether its matrix units keep their totals in a memory of their own."""
         return isinstance(self.arch, int) and 100 <= self.arch < 120

@@ -25,11 +25,18 @@ class Prologue(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """A pointwise kernel that reads each result once."""
+    """A kernel that reads each result once. It is pointwise, but for any reductions `along` one of
+    M and N."""
 
     launch: Launch
     stores: tuple[Store, ...]  # over the product's axes
     is_strided: bool  # it touches something that is not contiguous along N
+    along: Axis | None = None
+    rounds: tuple[Launch, ...] = ()  # `launch` as it runs by itself, if its reductions are split
+
+    @property
+    def apart(self) -> tuple[Launch, ...]:
+        return self.rounds or (self.launch,)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,7 +75,7 @@ class Product(Launch):
     @property
     def parts(self) -> list[Launch | Call]:
         """The steps that do the same with nothing fused."""
-        after = [self.epilogue.launch] if self.epilogue else []
+        after = self.epilogue.apart if self.epilogue else ()
         return [*(prologue.launch for prologue in self.prologues.values()), self.library, *after]
 
     @property

@@ -46,6 +46,11 @@ class Store:
         """Whether two points may store to one place."""
         return self.combine is not None or any(map(lookups_in, self.coords))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it gives each of its points an element of a new value."""
+        return self.mask is None and self.over is None and not self.scatters
+
     def rewritten(self, rewrite: Rewriter) -> Store:
         return replace(
             self,

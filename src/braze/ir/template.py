@@ -14,7 +14,7 @@ class Template:
     """braze's own kernel. A program covers `m` by `n` results, and `k` terms at a step.
 
     With `m` or `n` of 1 it is a matrix-vector kernel. Any other tile runs on a GPU's matrix units.
-    A CPU takes the three as upper limits, and ignores `warps`, `stages` and `tma`.
+    A CPU takes the three as upper limits, and ignores what only a GPU has.
     """
 
     m: int
@@ -31,6 +31,12 @@ class Template:
     tma: bool = False
     """Programs stay resident, and TMA moves the tiles of aligned tensors."""
 
+    specialised: bool = False
+    """With `tma` on Hopper, more warps load the tiles and run the epilogue while these multiply."""
+
+    in_parts: bool = False
+    """The matrix units multiply float32 factors, each as three bfloat16 that add up to it."""
+
     realign: bool = False
     """First copy an operand whose rows do not start at multiples of 16 bytes."""
 
@@ -38,7 +44,7 @@ class Template:
     """Compute an operand in the kernel, where a pointwise kernel would have stored it."""
 
     epilogue: bool = True
-    """Take in the pointwise kernel that reads the result."""
+    """Take in the kernel that reads the result."""
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "warps", "stages", "splits"):

@@ -59,6 +59,7 @@ FORMATS: Mapping[torch.dtype, Format] = {
 }
 
 HALVES = (torch.float16, torch.bfloat16)
+THIN = 64  # the longest M or N of a float32 product that mostly waits for its larger factor
 
 # A matrix product can read the 8-bit floats, and some targets convert them. No other op is lowered.
 LOADABLE: Mapping[torch.dtype, Format] = {

@@ -18,7 +18,7 @@ UNPACKED_SHARE = 0.4  # of a prologue's traffic; reading int8 and writing 16 bit
 
 @dataclass(frozen=True, kw_only=True)
 class Neighbour:
-    """A pointwise kernel that writes an operand or reads the result, and could be taken in."""
+    """A kernel that writes an operand or reads the result, and could be taken in."""
 
     bytes_apart: int
     """What it reads and writes as a kernel of its own."""
@@ -34,6 +34,12 @@ class Neighbour:
 
     As a prologue, it is a copy that reads its elements one by one.
     """
+
+    only_widens: bool = False
+    """As a prologue, it turns bfloat16 into float32 and does no more."""
+
+    reduces: str = ""
+    """For an epilogue with reductions, "m" or "n": the dimension that they run along."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +93,12 @@ def runs(problem: Problem) -> list[tuple[Operand, str]]:
     """Both operands and the result, each with the dimension that it is contiguous along."""
     matrices = ((problem.a, "mk"), (problem.b, "kn"), (problem.out, "mn"))
     return [(x, dims[x.strides[0] != 1]) for x, dims in matrices]
+
+
+def takes_epilogue(template: Template, problem: Problem) -> bool:
+    """Only whole sums in whole tiles can be reduced."""
+    reduces = problem.epilogue is not None and bool(problem.epilogue.reduces)
+    return template.epilogue and not (reduces and (template.splits > 1 or template.is_vector))
 
 
 def ragged(problem: Problem) -> set[str]:

@@ -57,6 +57,7 @@ class Traits:
     computes_operands: bool  # a factor may be any expression, and not only a load or weights
     multiplies_bytes: bool  # it has templates for 8-bit integers, whose sums are int32
     joins_products: bool  # it pays to give several products one launch
+    least_reduced_bytes: float  # of a product's result, for its tiles to take in a reduction of it
     templates_suit_any_size: bool  # so one that was chosen for a size also serves far from it
     splits_variances: bool  # a row has so few chunks that one program merges all their moments
     unrolled_taps: tuple[float, float]  # the most of a depthwise filter: in one row, and in all

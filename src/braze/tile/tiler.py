@@ -67,6 +67,8 @@ class _Tiler(Nest):
             return tuple(Phase(each, _Tiler(each).run()) for each in self._schedule.phases)
         if self._schedule.multiplies_first:
             return self._product()
+        if kernel.dots and kernel.mix_order:
+            return self._product_with_totals()
         if kernel.sections:
             return tuple(self._section(*each) for each in kernel.siblings.items())
         if self._schedule.hoists:
@@ -115,6 +117,16 @@ class _Tiler(Nest):
         with self._loops(self._schedule.spans[:-1]):
             self._add(Finish(dot), dot, len(self._bodies) - 1)
             self._store(self._kernel.stores)
+        return tuple(self._bodies[0])
+
+    def _product_with_totals(self) -> tuple[Statement, ...]:
+        """A program has one tile, which its epilogue reduces along M or N."""
+        self._sweep([self._schedule.mnk[2]], self._kernel.dots, (), (), False, ())
+        for fold in self._kernel.mix_order:
+            self._compute([fold.arg], 0)
+            self._bodies[0] += [Begin(fold), Accumulate(fold)]
+            self._add(Finish(fold), fold, 0)
+        self._store(self._kernel.stores)
         return tuple(self._bodies[0])
 
     def _prefetches(self, is_last: bool) -> list[Prefetch]:

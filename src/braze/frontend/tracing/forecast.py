@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from braze.frontend import nodes, storage
 from braze.frontend.symbols import size_hint
 from braze.frontend.tracing import statistics
-from braze.ir.types import FORMATS
+from braze.ir.types import FORMATS, THIN
 
 aten = torch.ops.aten
 
@@ -114,6 +114,8 @@ class Forecast:
         if _skips_tiles(node):
             bias = nodes.named(node.target, node.args, node.kwargs)["attn_bias"]
             yield from (self._unrepeated(x) for x in operands if x is not bias)
+        elif _is_thin(node):
+            yield from map(self._unwidened, operands)
         elif not self._fuses(node):
             yield from (self._roots[x] for x in operands)
         else:
@@ -127,6 +129,13 @@ class Forecast:
         root = self._roots[node]
         is_repeat = _packet(root) is aten.clone and elements(root.args[0]) < elements(root)
         return self._roots[root.all_input_nodes[0]] if is_repeat else root
+
+    def _unwidened(self, node: Node) -> Node:
+        """The 16-bit tensor, if `node` is a copy of one."""
+        root = self._roots[node]
+        operands = self.operands.get(root) if _packet(root) is aten._to_copy else None
+        is_wider = operands and 2 * nbytes(operands[0]) == nbytes(root)
+        return self._roots[operands[0]] if operands and is_wider else root
 
     def _uncopied(self, node: Node) -> Node:
         """What `node` is a copy or a multiple of. That is cheap to compute, however often."""
@@ -192,6 +201,15 @@ def _skips_tiles(node: Node) -> bool:
     bias = given["attn_bias"].meta["val"]
     is_shared = bias.ndim == 4 and (size_hint(bias.shape[1]) == 1 or size_hint(bias.stride(1)) == 0)
     return bool(bias.is_cuda and bias.dtype.itemsize == 2 and is_shared)
+
+
+def _is_thin(node: Node) -> bool:
+    """Whether `node` is a GPU's float32 product that widens its factors as it reads them."""
+    if node.target is not aten.mm.default:
+        return False
+    result = node.meta["val"]
+    is_thin = any(isinstance(n, int) and n <= THIN for n in result.shape)
+    return bool(is_thin and result.is_cuda and result.dtype is torch.float32)
 
 
 def _is_plain(x: Tensor) -> bool:

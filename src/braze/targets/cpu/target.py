@@ -46,6 +46,7 @@ class CpuTarget:
         computes_operands=False,
         multiplies_bytes=True,
         joins_products=False,
+        least_reduced_bytes=math.inf,
         templates_suit_any_size=True,
         splits_variances=False,
         unrolled_taps=(15, math.inf),

@@ -16,6 +16,7 @@ from braze import sizes
 from braze.hardware import GPU_VECTOR_BYTES
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
+from braze.ir.types import THIN
 from braze.targets.choices import (
     Choice,
     External,
@@ -24,6 +25,7 @@ from braze.targets.choices import (
     Vendor,
     ragged,
     runs,
+    takes_epilogue,
 )
 from braze.targets.gpu import shared_memory
 
@@ -38,6 +40,7 @@ LONG_RUN = 256  # bytes
 
 # Seconds.
 LAUNCH = 1.2e-6  # of the shortest kernel
+FINISH = 2.5e-6  # of the kernel that adds up the tiles' totals
 VENDOR_START = 3.2e-6  # and down to a template's, below SHORT_K terms
 TEMPLATE_START = 2.3e-6
 DESCRIPTOR_SETUP = 3.5e-6  # a program's descriptors
@@ -59,6 +62,22 @@ TMA_RATE = 1.26
 SMALL_TILE_LOSS = 0.37  # the rate falls as this power of a tile's area
 SKINNY_RATE = 0.45  # with under 64 rows, of what a taller tile gets
 DTYPE_SLOWDOWN = {1: 1.5, 2: 1.0, 4: 2.0}  # by the operands' bytes; the fit was to 16-bit floats
+
+# Of specialised warps, on an H200. An epilogue slows the products beside it by most of its time.
+SPECIALISED_START = 4e-6  # seconds
+SPECIALISED_RATES = {128 * 128: 0.745, 128 * 256: 0.711}  # of the peak FLOP/s, by a tile's area
+HANDING_ON = {128 * 128: 0.6e-6, 128 * 256: 0.25e-6}  # seconds for each tile
+BESIDE_INSTRUCTION = 0.85  # of its own time
+BESIDE_BYTES = 150e9  # a second, beyond those of the result
+REDUCING = 16  # instructions
+
+# Of float32 products, on an H200. The library's rate falls in proportion for a side under `THIN`.
+FLOAT32_RATE = 0.72
+FLOAT32_EPILOGUE_TERMS = 30
+PARTS_SLOWDOWN = 1.7  # over the peak rates of the matrix units and of the instructions, in turn
+FEWEST_IN_PARTS = 1 << 22  # FLOPs; below, a microsecond is not worth the second that a build takes
+CUTTING = 9  # instructions that take a factor's element apart
+SCALING = 8  # and that each total takes at each step
 
 # Of the library's convolutions.
 CONVOLUTION_START = 5.5e-6  # seconds, with the launch that clears its workspace
@@ -83,6 +102,8 @@ MEMORY_OVERLAP_NORM = 4.0  # and for the wait for main memory
 def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
     if isinstance(choice, External):
         return choice.seconds + _neighbours(problem, device)
+    if isinstance(choice, Template) and choice.specialised:
+        return _specialised(choice, problem, device)
     if isinstance(choice, Template):
         return MARGIN * _template(choice, problem, device)
     if problem.op == "convolution":
@@ -95,14 +116,17 @@ def is_trusted(template: Template, problem: Problem) -> bool:
     if template.is_vector:
         return runs(problem)[problem.m <= problem.n][1] == "k"  # the matrix's rows lie along K
     if problem.a.dtype is torch.float32:
-        return False
+        flops = 2 * problem.batch * problem.m * problem.k * problem.n
+        return template.in_parts and flops >= FEWEST_IN_PARTS
+    if template.specialised or (problem.epilogue is not None and problem.epilogue.reduces):
+        return template.specialised or not takes_epilogue(template, problem)
     shortest = SHORTEST_HEAVY_TMA if has_heavy_epilogue(problem) else SHORTEST_TMA
     return not template.tma or (template.splits == 1 and problem.k >= shortest)
 
 
-def has_heavy_epilogue(problem: Problem) -> bool:
-    """Whether the epilogue moves a second tensor of the result's size."""
-    return problem.epilogue is not None and problem.epilogue.bytes_fused > 1.5 * _bytes(problem)[2]
+def has_heavy_epilogue(p: Problem, tensors: float = 1.5) -> bool:
+    """Whether the epilogue moves more than so many tensors of the result's size."""
+    return p.epilogue is not None and p.epilogue.bytes_fused > tensors * _bytes(p)[2]
 
 
 def _stream(count: float, device: DeviceInfo) -> float:
@@ -150,6 +174,9 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     if p.a.dtype.itemsize == 2 and not (is_aligned or vendor.padded or 1 in (p.m, p.n)):
         rate, share = UNALIGNED_RATE, share / 2
     computing = 2 * p.batch * p.m * (p.k + VENDOR_EPILOGUE_TERMS) * p.n / (peak * rate)
+    if p.a.dtype is torch.float32 and peak == device.flops[torch.float32] and min(p.m, p.n) > 1:
+        rate = FLOAT32_RATE * min(min(p.m, p.n) / THIN, 1)
+        computing = 2 * p.batch * p.m * (p.k + FLOAT32_EPILOGUE_TERMS) * p.n / (peak * rate)
     start = TEMPLATE_START + (VENDOR_START - TEMPLATE_START) * min(p.k / SHORT_K, 1)
     total = start + max(computing, sum(counts) / (share * device.bandwidth))
     if is_long:
@@ -222,8 +249,9 @@ def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
     others, moved, fetched, instructions = map(sum, zip(*feeds, strict=True))
 
     written, work = _bytes(p)[2], 2
-    if p.epilogue is not None and t.epilogue:
+    if p.epilogue is not None and takes_epilogue(t, p):
         written, work = p.epilogue.bytes_fused, work + p.epilogue.instructions
+        others += FINISH * bool(p.epilogue.reduces)
     else:
         others += _apart(p.epilogue, device)
     if splits > 1:
@@ -259,6 +287,26 @@ def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
     return others + TEMPLATE_START + own
 
 
+def _specialised(t: Template, p: Problem, device: DeviceInfo) -> float:
+    """The last tile's epilogue has nothing to hide behind."""
+    *factors, result = _bytes(p)
+    others = _apart(p.a.prologue, device) + _apart(p.b.prologue, device)
+    written, work, area = result, 0, t.m * t.n
+    if (after := p.epilogue) is not None and t.epilogue:
+        written, work = after.bytes_fused, after.instructions + REDUCING * bool(after.reduces)
+        others += FINISH * bool(after.reduces)
+    else:
+        others += _apart(after, device)
+    tiles = p.batch * math.ceil(p.m / t.m) * math.ceil(p.n / t.n)
+    terms = area * math.ceil(p.k / t.k) * t.k
+    rate = device.flops[p.a.dtype] / device.cores * SPECIALISED_RATES.get(area, SKINNY_RATE)
+    ending = area * work * BESIDE_INSTRUCTION / _instruction_rate(device)
+    ending += max(written - result, 0) / tiles / BESIDE_BYTES
+    each = 2 * terms / rate + HANDING_ON.get(area, 0) + ending
+    times = math.ceil(tiles / device.cores) * each + ending, _stream(sum(factors) + written, device)
+    return others + SPECIALISED_START + _overlapped(*times, norm=MEMORY_OVERLAP_NORM)
+
+
 def _instruction_rate(device: DeviceInfo) -> float:
     """Of one multiprocessor, in a second."""
     return device.flops[torch.float32] / device.cores / 2
@@ -271,6 +319,8 @@ def _step(
     terms, fetching = t.m * t.n * t.k, fetched / FETCH_BYTES
     if t.is_vector:
         return _overlapped((3 * terms + instructions) / _instruction_rate(device), fetching)
+    if t.in_parts:
+        return _overlapped(_step_in_parts(t, p, device, instructions), fetching)
     at_peak = (
         2 * terms * device.cores / device.flops[p.a.dtype] * DTYPE_SLOWDOWN[p.a.dtype.itemsize]
     )
@@ -278,6 +328,17 @@ def _step(
     computing = at_peak / (rate * (SKINNY_RATE if t.m < 64 else 1))
     computing += instructions / _instruction_rate(device)
     return max(_overlapped(computing, fetching), at_peak / VENDOR_RATE)
+
+
+def _step_in_parts(t: Template, p: Problem, device: DeviceInfo, instructions: float) -> float:
+    """A factor that is only widened needs no cutting, and is one part."""
+    whole = [t.prologue and x.prologue is not None and x.prologue.only_widens for x in (p.a, p.b)]
+    whole = whole if sum(whole) == 1 else [False, False]
+    cut = sum(side * t.k for side, is_whole in zip((t.m, t.n), whole, strict=True) if not is_whole)
+    instructions = instructions * (not any(whole)) + CUTTING * cut + SCALING * t.m * t.n
+    terms = max(t.m, 32) * max(t.n, 32) * t.k * (3 if any(whole) else 9)
+    multiplying = 2 * terms * device.cores / device.flops[torch.bfloat16]
+    return PARTS_SLOWDOWN * (multiplying + instructions / _instruction_rate(device))
 
 
 def _fitting(t: Template, p: Problem, device: DeviceInfo) -> int:

@@ -57,6 +57,45 @@ def load_shifted(buffer, starts, count, ROWS: tl.constexpr, WIDTH: tl.constexpr)
     return tile.to(buffer.dtype.element_ty, bitcast=True)
 """
 
+# A float32 is three bfloat16. Each counts 1/256 of the one before, so that none underflows.
+# The matrix units find the nine products of those exactly. They round their sums towards zero, so
+# the small products go first, and each step starts afresh. An infinity or a NaN is in the first
+# part alone, whose product then decides.
+DOT_IN_PARTS = """
+@triton.jit
+def first_part(x):
+    part = tl.inline_asm_elementwise(
+        "cvt.rz.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, True, 2
+    )
+    return part, (x - part.to(tl.float32)) * 256
+
+
+@triton.jit
+def parts(x):
+    high, rest = first_part(x)
+    middle, rest = first_part(rest)
+    return high, middle, first_part(rest)[0]
+
+
+@triton.jit
+def dot_in_parts(a, b):
+    if a.dtype == tl.bfloat16:
+        a0 = a
+        b0, b1, b2 = parts(b)
+        small = tl.dot(a0, b1, tl.dot(a0, b2) * 0.00390625)
+    elif b.dtype == tl.bfloat16:
+        a0, a1, a2 = parts(a)
+        b0 = b
+        small = tl.dot(a1, b0, tl.dot(a2, b0) * 0.00390625)
+    else:
+        a0, a1, a2 = parts(a)
+        b0, b1, b2 = parts(b)
+        small = tl.dot(a1, b2, tl.dot(a2, b1, tl.dot(a2, b2) * 0.00390625))
+        small = tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0, small * 0.00390625)))
+        small = tl.dot(a0, b1, tl.dot(a1, b0, small * 0.00390625))
+    return tl.dot(a0, b0, tl.where(tl.abs(small) < float("inf"), small * 0.00390625, 0.0))
+"""
+
 
 class Dots:
     def __init__(
@@ -128,6 +167,8 @@ class Dots:
             return
         with self._tiles.in_plane(feed.spans):
             direct = _stored_factor(factor, dot.dtype)
+            if self._is_in_parts(dot) and list(map(_is_one_part, dot.factors)).count(True) == 1:
+                direct = _stored_factor(factor, torch.bfloat16) if direct is None else direct
             if direct is not None and Let(direct) in body and dot.over[0] in direct.axes:
                 self._statements([each for each in body if each not in (Let(direct), Let(factor))])
                 self._factor(dot, feed.side, self._stored(direct))
@@ -151,7 +192,14 @@ class Dots:
 
     def _add(self, dot: Dot) -> None:
         name = self._text.name(dot)
-        self._text.line(f"{name} = tl.dot({name}_a, {name}_b, {name}{self._settings(dot)})")
+        if self._is_in_parts(dot):
+            self._text.line(f"{name} += dot_in_parts({name}_a, {name}_b)")
+        else:
+            self._text.line(f"{name} = tl.dot({name}_a, {name}_b, {name}{self._settings(dot)})")
+
+    def _is_in_parts(self, dot: Dot) -> bool:
+        template = self._tiles.schedule.kernel.template
+        return dot.dtype is torch.float32 and template is not None and template.in_parts
 
     def _settings(self, dot: Dot) -> str:
         if dot.dtype.itemsize == 1 and not dot.is_fast:
@@ -182,6 +230,10 @@ def _find(matrices: Sequence[Matrix], buffer: Value, offset: Size | None) -> Mat
 
 def _corner(matrix: Matrix) -> str:
     return f"[{matrix.outer.axis}_at, {matrix.inner.axis}_at]"
+
+
+def _is_one_part(factor: Expr) -> bool:
+    return _stored_factor(factor, torch.bfloat16) is not None
 
 
 def _stored_factor(factor: Expr, dtype: torch.dtype) -> Load | None:

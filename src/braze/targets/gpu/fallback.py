@@ -24,7 +24,7 @@ WARPS = 4  # for smaller tiles
 
 def fallback(schedule: GpuSchedule, gpu: Gpu) -> GpuSchedule | None:
     """It has the largest tiles that are sure to fit. Most schedules need none."""
-    plain = replace(schedule, stages=1, registers=None, descriptors=(), shifted=())
+    plain = replace(schedule, stages=1, registers=None, descriptors=(), shifted=(), halves=())
     # The stages of a product are an option of Triton's, which the worker lowers by itself.
     is_staged = schedule.stages > 1 and not schedule.multiplies
     has_threads = schedule.warps * gpu.warp <= MOST_THREADS
@@ -52,21 +52,24 @@ def _halved(schedule: GpuSchedule) -> GpuSchedule | None:
     old = max(able, key=lambda span: span.tile)
     new = replace(old, tile=old.tile // 2)
     is_split = kernel.split is not None and kernel.split.axis is old.axis
+    sweeps_rows = bool(kernel.mix_order) and (kernel.is_chain or not kernel.dots)
     if old.axis in kernel.folded and kernel.visits:
         new = replace(new, overshoots=old.is_ragged)
         kernel = replace(kernel, visits=tuple(map(in_halves, kernel.visits)))
-    elif old.block == old.tile and not (old.axis in kernel.folded or is_split or kernel.mix_order):
+    elif old.block == old.tile and not (old.axis in kernel.folded or is_split or sweeps_rows):
         new = replace(new, block=new.tile)
     spans = tuple(new if span is old else span for span in schedule.spans)
     return replace(schedule, kernel=kernel, spans=spans)
 
 
 def _least(schedule: GpuSchedule, span: Span) -> int:
-    """Attention holds its heads whole, and a mix-order reduction its rows."""
+    """Attention holds its heads whole, and any mix-order reduction all that it needs at once."""
     kernel = schedule.kernel
     if kernel.scores:
         is_free = span.axis in kernel.folded or (span.axis is kernel.roles.m and not kernel.split)
         return SMALLEST_MATRIX_TILE if is_free else span.tile
+    if kernel.dots and any(span.axis in fold.over for fold in kernel.mix_order):
+        return span.tile
     if kernel.dots:
         is_fp8 = span.axis in kernel.folded and any(x.dtype.itemsize == 1 for x in kernel.dots)
         return SMALLEST_MATRIX_TILE * (2 if is_fp8 else 1)

@@ -52,7 +52,7 @@ class Folds:
                 self._text.line(f"{name(fold)}_tops = {full(_identity(fold), shape)}")
             self._text.line(f"{name(fold.leader)} = {full(_identity(fold), row)}")
         else:
-            self._text.line(f"{name(fold)}_acc = {full(_identity(fold), shape)}")
+            self._text.line(f"{name(fold)}_acc = {full(_identity(fold), shape, tiles.layout)}")
 
     def accumulate(self, fold: Reduce) -> None:
         if isinstance(fold, OnlineSum):
@@ -207,7 +207,8 @@ class Folds:
         if fold not in kernel.mix_order:
             is_apart = kernel.across_rows or self._is_by_thread(fold)
             return bool(kernel.scores) or (isinstance(fold, OnlineSum) and not is_apart)
-        return kernel.across_rows or inner.tile >= self._threads * PER_THREAD
+        is_within_warp = self._tiles.layout is not None
+        return kernel.across_rows or is_within_warp or inner.tile >= self._threads * PER_THREAD
 
     def _is_by_thread(self, fold: Fold) -> bool:
         """Whether each thread keeps one total of its own elements, and exchanges none in the loop.

@@ -54,7 +54,7 @@ from braze.ir.walk import walk
 from braze.sizes import Axis, Mod, Size
 from braze.targets.gpu import dependent_launch as overlap
 from braze.targets.gpu import division, instructions
-from braze.targets.gpu.dots import LOAD_SHIFTED, Dots
+from braze.targets.gpu.dots import DOT_IN_PARTS, LOAD_SHIFTED, Dots
 from braze.targets.gpu.folds import PER_THREAD, Folds
 from braze.targets.gpu.pairs import PICK_MEMBERS, picked
 from braze.targets.gpu.power import POWER
@@ -89,7 +89,7 @@ _ATOMICS = {SUM: "tl.atomic_add", MAX: "tl.atomic_max", MIN: "tl.atomic_min"}
 
 
 def print_triton(code: TileCode[GpuSchedule], variant: Variant, gpu: Gpu) -> str:
-    return _Printer(code, variant, gpu).run()
+    return Printer(code, variant, gpu).run()
 
 
 def _step(size: Size, axis: Axis) -> Size | None:
@@ -113,34 +113,47 @@ def _narrowed(value: str, dtype: torch.dtype) -> str:
     return value + f".to({stored})" * (form.is_narrow or form.type is BOOL)
 
 
-class _Printer:
+class Printer:
+    header = HEADER
+
     def __init__(self, code: TileCode[GpuSchedule], variant: Variant, gpu: Gpu) -> None:
         self._gpu = gpu
         self._code = code
         self._variant = variant
         self._text = Text()
         self._use = self._text.name
-        self._tiles = Tiles(code.schedule, variant, self._text)
-        self._folds = Folds(self._tiles, self._text, gpu.warp)
-        self._dots = Dots(self._tiles, self._text, variant, self._statements, self._stored)
+        self._follow(code.schedule)
         self._is_unmasked = False
         self._fenced = False
         self._reread: frozenset[Value] = frozenset()  # by any sweep so far
         self._loop: Loop | None = None
 
-    def run(self) -> str:
-        code, text = self._code, self._text
+    def _follow(self, schedule: GpuSchedule, layout: str | None = None) -> None:
+        self._schedule = schedule
+        self._tiles = Tiles(schedule, self._variant, self._text, layout)
+        self._folds = Folds(self._tiles, self._text, self._gpu.warp)
+        self._dots = Dots(self._tiles, self._text, self._variant, self._statements, self._stored)
+
+    def _kernel(self) -> None:
+        code = self._code
         self._folds.define_combiners(code.schedule.kernel.nodes)
-        text.line("")
-        text.line("@triton.jit")
         parameters = "table, rows" if code.packed else ", ".join(map(str, code.parameters))
-        with text.block(f"def {code.name}({parameters}):"):
+        with self._function(code.name, parameters):
             for line in overlap.opening(code, self._variant, self._gpu):
-                text.line(line)
+                self._text.line(line)
             self._dots.describe()
             with self._programs():
                 self._tiles.find_blocks()
                 self._statements(code.body)
+
+    def _function(self, name: str, parameters: str) -> AbstractContextManager[None]:
+        self._text.line("")
+        self._text.line("@triton.jit")
+        return self._text.block(f"def {name}({parameters}):")
+
+    def run(self) -> str:
+        code, text = self._code, self._text
+        self._kernel()
         helpers = {
             **instructions.definitions(self._gpu, code.schedule.multiplies),
             "prefetch(": overlap.PREFETCH,
@@ -149,10 +162,11 @@ class _Printer:
             "power(": POWER,
             "load_shifted(": LOAD_SHIFTED,
             "pick_members(": PICK_MEMBERS,
+            "dot_in_parts(": DOT_IN_PARTS,
         }
         body = str(text).replace(f"def {code.name}(", "")
         body += POWER * ("power(" in body)  # which calls another
-        return HEADER + "".join(h for call, h in helpers.items() if call in body) + str(text)
+        return self.header + "".join(h for call, h in helpers.items() if call in body) + str(text)
 
     def _programs(self) -> AbstractContextManager[None]:
         """Opens the scope of one program. A resident one's loads run ahead into the next."""
@@ -215,7 +229,7 @@ class _Printer:
                 case Barrier():
                     self._text.line("tl.debug_barrier()")
                 case Section(axis, blocks, own):
-                    block = self._tiles.size(self._code.schedule.blocks[axis])
+                    block = self._tiles.size(self._schedule.blocks[axis])
                     test = f"({block} >= {blocks.start}) & ({block} < {blocks.stop})"
                     with self._text.block(f"if {test}:"):
                         self._statements(own)
@@ -271,7 +285,7 @@ class _Printer:
         if isinstance(node, Const):
             return full(node)
         if is_converted_byte(node):
-            (byte,), is_streamed = node.operands, not self._code.schedule.multiplies
+            (byte,), is_streamed = node.operands, not self._schedule.multiplies
             is_signed = isinstance(byte, Load) and byte.value.dtype is torch.int8
             is_packed = is_signed and is_streamed and self._has_packs(node)
             return ("widen_bytes({})" if is_packed else _BYTE_TO_FLOAT).format(self._use(byte))
@@ -304,9 +318,7 @@ class _Printer:
         return f"tl.broadcast_to({self._use(node.arg)}, {shape})" if grows else self._use(node.arg)
 
     def _has_packs(self, node: Expr) -> bool:
-        each = math.prod(self._tiles.shape(node.axes)) // (
-            self._code.schedule.warps * self._gpu.warp
-        )
+        each = math.prod(self._tiles.shape(node.axes)) // (self._schedule.warps * self._gpu.warp)
         return self._gpu.backend == "cuda" and each >= division.PACK
 
     def _load(self, node: Load, stop: str | None = None) -> str:
@@ -325,13 +337,16 @@ class _Printer:
         operands = tiles.address(node.value, offset, node.axes)
         zero = "0.0" if node.type.is_float else "0"
         operands += "" if mask is None else f", {mask}, other={zero}"
-        if self._loop is not None and node.value in self._reread:
-            low, high = sizes.bounds(offset)
-            axes = self._code.schedule.kernel.axes
-            shared = not node.axes.issuperset(axes) or high - low < volume(axes) // PER_THREAD
-            policy = "last" if shared or node.value in self._loop.again else "first"
+        if (policy := self._eviction(node)) is not None:
             operands += f", eviction_policy='evict_{policy}'"
         return f"tl.load({operands})"
+
+    def _eviction(self, node: Load) -> str | None:
+        if self._loop is None or node.value not in self._reread:
+            return None
+        (low, high), axes = sizes.bounds(node.coords[0]), self._schedule.kernel.axes
+        shared = not node.axes.issuperset(axes) or high - low < volume(axes) // PER_THREAD
+        return "last" if shared or node.value in self._loop.again else "first"
 
     def _load_tail(self, node: Load) -> None:
         """Fills in, one by one, the elements of a vector that the buffer ends in."""
@@ -349,7 +364,7 @@ class _Printer:
             self._text.line("place += tl.num_programs(1)")
 
     def _store(self, store: Store) -> None:
-        kernel, tiles, line = self._code.schedule.kernel, self._tiles, self._text.line
+        kernel, tiles, line = self._schedule.kernel, self._tiles, self._text.line
         in_place = any(node.value is store.out for node in kernel.loads)
         if in_place and len(kernel.stores) > 1 and not (self._fenced or self._follows(store)):
             # Another thread may still need the old value, for another of the stores.
@@ -373,7 +388,7 @@ class _Printer:
     def _follows(self, store: Store) -> bool:
         """Whether, in a loop that a barrier would keep from loading ahead, each element's store
         waits for its only load. Triton repeats a load only if its tile leaves threads idle."""
-        schedule, shape = self._code.schedule, self._tiles.shape(store.axes)
+        schedule, shape = self._schedule, self._tiles.shape(store.axes)
         fills = math.prod(shape) >= schedule.warps * self._gpu.warp * PER_THREAD
         uses = any(isinstance(n, Load) and n.value is store.out for n in walk([store.body]))
         return self._loop is not None and schedule.stages > 1 and fills and uses

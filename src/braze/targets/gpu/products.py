@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from braze import sizes
 from braze.hardware import Gpu
 from braze.ir.expr import Value, lookups_in
@@ -9,10 +11,11 @@ from braze.ir.kernel import Kernel, step_along
 from braze.ir.program import ALIGNMENT
 from braze.ir.template import Template
 from braze.ir.tile import Span
-from braze.sizes import Size, Symbol
+from braze.sizes import Axis, Size, Symbol
 from braze.targets.gpu import shared_memory
 from braze.targets.gpu.plane import Plane
 from braze.targets.gpu.schedule import GpuSchedule, Matrix
+from braze.targets.gpu.specialised import specialised
 
 BAND = 8  # rows of tiles that are swept together, so that they share operands in the L2 cache
 LONGEST_BOX = 256  # elements along one side of what TMA moves at once
@@ -24,7 +27,9 @@ def product_schedule(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) ->
     spans = (
         Span(m, template.m, template.m),
         Span(n, template.n, template.n),
-        Span(k, template.k, k.extent if kernel.split is None else kernel.split.chunk),
+        Span(
+            k, template.k, split.chunk if (split := kernel.split) and split.axis is k else k.extent
+        ),
     )
     tma = template.tma and gpu.has_tma and not template.is_vector
     plane = Plane(kernel, m, n, multiples)
@@ -36,7 +41,7 @@ def product_schedule(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) ->
     shifted = tuple(x for x in narrow if _loses_vectors(x, plane) and sizes.proves_le(0, x.offset))
     # Shifted loads wait in registers, so a second program must have room to compute meanwhile.
     is_small = template.m * template.n <= 64 * template.warps * gpu.warp
-    return GpuSchedule(
+    schedule = GpuSchedule(
         kernel,
         (*(Span(axis, 1, 1) for axis in batch), *spans),
         warps=template.warps,
@@ -49,6 +54,16 @@ def product_schedule(kernel: Kernel, gpu: Gpu, multiples: tuple[Symbol, ...]) ->
         shifted=shifted,
         hoists=template.is_vector,
     )
+    if not (tma and template.specialised and gpu.has_warp_groups):
+        return schedule
+    boxes = (_in_batch(matrix, batch) for matrix in operands)
+    factors = tuple(x for x in boxes if _suits_tma(x, plane))
+    return specialised(replace(schedule, descriptors=factors), gpu) or schedule
+
+
+def _in_batch(matrix: Matrix, batch: tuple[Axis, ...]) -> Matrix:
+    moving = (axis for axis in batch if sizes.proves_le(1, sizes.coefficient(matrix.offset, axis)))
+    return replace(matrix, batch=tuple(moving)[:1])
 
 
 def _programs_per_core(kernel: Kernel, t: Template, gpu: Gpu) -> int:
@@ -64,7 +79,7 @@ def _matrix(spans: tuple[Span, ...], buffer: Value, offset: Size) -> Matrix | No
     moving = sorted((span for span in spans if steps[span] != 0), key=lambda s: steps[s] == 1)
     if lookups_in(offset) or len(moving) != 2 or steps[moving[0]] is None or steps[moving[1]] != 1:
         return None
-    return Matrix(buffer, offset, *moving)
+    return Matrix(buffer, offset, moving[0], moving[1])
 
 
 def _in_vectors(matrix: Matrix, plane: Plane, *lengths: Size) -> bool:
@@ -81,7 +96,7 @@ def _suits_tma(matrix: Matrix, plane: Plane) -> bool:
         not sizes.varies(matrix.start)
         and sizes.proves_le(matrix.inner.axis.extent, matrix.pitch)
         and max(matrix.outer.tile, matrix.inner.tile) <= LONGEST_BOX
-        and _in_vectors(matrix, plane, matrix.start, matrix.pitch)
+        and _in_vectors(matrix, plane, matrix.start, matrix.pitch, *matrix.strides)
     )
 
 

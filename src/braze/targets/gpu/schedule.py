@@ -8,7 +8,7 @@ from braze import sizes
 from braze.ir.expr import Value
 from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Schedule, Span
-from braze.sizes import Size
+from braze.sizes import Axis, Size
 
 DESCRIPTOR_BYTES = 128
 
@@ -21,6 +21,12 @@ class Matrix:
     offset: Size
     outer: Span
     inner: Span
+    batch: tuple[Axis, ...] = ()  # if any, one descriptor has a matrix for each point of this
+
+    @property
+    def strides(self) -> list[Size]:
+        """From one matrix of the batch to the next."""
+        return [sizes.coefficient(self.offset, axis) for axis in self.batch]
 
     @property
     def pitch(self) -> Size:
@@ -28,7 +34,8 @@ class Matrix:
 
     @property
     def start(self) -> Size:
-        return self.offset - self.pitch * self.outer.axis - self.inner.axis
+        within = self.pitch * self.outer.axis + self.inner.axis
+        return self.offset - within - sizes.dot(self.strides, self.batch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +49,16 @@ class GpuSchedule(Schedule):
     descriptors: tuple[Matrix, ...] = ()  # the accesses that TMA makes
     shifted: tuple[Matrix, ...] = ()  # unaligned loads, put together from aligned vectors
     held: GpuSchedule | None = None  # the same programs with no loop, for rows that fit one tile
+    halves: tuple[GpuSchedule, ...] = ()  # the product and its epilogue, if each has its own warps
+    whole: GpuSchedule | None = None  # of which it is one of those
+
+    @property
+    def phases(self) -> tuple[GpuSchedule, ...]:
+        return self.halves
+
+    @property
+    def blocks(self) -> dict[Axis, Size]:
+        return super().blocks if self.whole is None else self.whole.blocks
 
     @property
     def excess(self) -> Size | None:
@@ -69,4 +86,5 @@ class GpuSchedule(Schedule):
         if self.kernel.is_chain:
             m, _, k = self.mnk
             return f"attention, {m.tile}x{k.tile} scores at a time, warps {self.warps}"
-        return f"tile {'x'.join(str(span.tile) for span in self.spans) or 1}, warps {self.warps}"
+        tile = "x".join(str(span.tile) for span in self.spans) or 1
+        return f"tile {tile}, warps {self.warps}" + ", specialised" * bool(self.halves)

@@ -19,6 +19,7 @@ from braze.targets.gpu.attention_tiles import AttentionTiles
 from braze.targets.gpu.compiler import TritonSource
 from braze.targets.gpu.dependent_launch import is_dependent, starts_early
 from braze.targets.gpu.fallback import fallback, retiled
+from braze.targets.gpu.hopper import print_gluon
 from braze.targets.gpu.printer import print_triton
 from braze.targets.gpu.reductions import GpuReductions
 from braze.targets.gpu.schedule import GpuSchedule
@@ -46,6 +47,7 @@ class GpuTarget:
         computes_operands=True,
         multiplies_bytes=False,
         joins_products=True,
+        least_reduced_bytes=8 << 20,
         templates_suit_any_size=False,
         splits_variances=True,
         unrolled_taps=(16, 16),  # 25 leave it short of registers
@@ -89,7 +91,9 @@ class GpuTarget:
         return schedules(binding, self.hardware)
 
     def source(self, code: TileCode[GpuSchedule], variant: Variant) -> str:
-        return print_triton(_suited(code, variant), variant, self.hardware)
+        if (code := _suited(code, variant)).schedule.halves:
+            return print_gluon(code, self.hardware)
+        return print_triton(code, variant, self.hardware)
 
     def request(self, code: TileCode[GpuSchedule], variant: Variant) -> TritonSource:
         code = _suited(code, variant)
@@ -107,7 +111,9 @@ class GpuTarget:
             "debug": any(fault.on_gpu for fault in code.faults),  # keeps the assertions
             "sanitize_overflow": False,  # integers wrap, as in eager
         }
-        if code.schedule.multiplies:
+        if code.schedule.halves:
+            options["num_warps"] = code.schedule.halves[-1].warps  # the others start by themselves
+        elif code.schedule.multiplies:
             options["num_stages"] = code.schedule.stages
         if gpu.backend == "cuda":
             options["enable_reflect_ftz"] = False  # keeps subnormals in libdevice
@@ -126,6 +132,8 @@ class GpuTarget:
 
 
 def _suited(code: TileCode[GpuSchedule], variant: Variant) -> TileCode[GpuSchedule]:
+    if code.schedule.halves and variant != Variant():
+        return retiled(code, replace(code.schedule, halves=()))
     held = code.schedule.held
     return code if held is None or not variant.short else retiled(code, held)
 

@@ -14,6 +14,7 @@ from braze import sizes
 from braze.hardware import has_matrix_units
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
+from braze.ir.types import THIN
 from braze.options import Options
 from braze.targets.choices import SKINNY, Choice, External, Neighbour, Problem, ragged, runs
 from braze.targets.gpu import cost, shared_memory
@@ -37,6 +38,10 @@ _TILES: _Rows = (
     (32, 32, 256, 4, 4),
 )
 _TMA_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
+_SPECIALISED_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 6))
+# For float32 in parts. Of the thin tiles, N is the problem's short side.
+_PARTS_TILES: _Rows = ((128, 128, 256, 8, 2), (64, 128, 128, 4, 3), (64, 64, 128, 4, 3))
+_THIN_TILES: _Rows = ((128, 64, 256, 4, 3), (64, 64, 256, 4, 3))
 # The first is for a convolution whose terms do not fill longer steps.
 _PATCH_TILES: _Rows = ((128, 64, 64, 4, 4), *_TILES[:6])
 _SKINNY_TILES: _Rows = ((16, 32, 512, 4, 5), (16, 16, 512, 2, 5), (16, 64, 256, 4, 5))
@@ -81,6 +86,8 @@ def obstacle(t: Template, problem: Problem, device: DeviceInfo) -> str | None:
     width = problem.a.dtype.itemsize
     if not _has_templates(problem.a.dtype, device):
         return "the device has no templates for this dtype"
+    if t.in_parts and (device.kind != "cuda" or width != 4 or t.is_vector):
+        return "only NVIDIA's matrix units take float32 in parts"
     if width == 1 and (t.k < 32 or t.realign):
         return "8-bit floats need 32 terms at a step, and cannot be copied"
     totals = t.m * t.n * (t.k if t.is_vector else 1)
@@ -124,6 +131,7 @@ def shared_template(
 def _is_like(problem: Problem, first: Problem) -> bool:
     a, b = problem.a, problem.b
     is_plain = a.is_aligned and b.is_aligned and not (b.prologue or ragged(problem))
+    is_plain &= problem.epilogue is None or not problem.epilogue.reduces
     return is_plain and problem.n > 1 and (b.strides[0] == 1) == (first.b.strides[0] == 1)
 
 
@@ -149,10 +157,12 @@ def _templates(problem: Problem, device: DeviceInfo, options: Options) -> Iterat
     prologues = (True, False) if problem.a.prologue or problem.b.prologue else (True,)
     for tile in _tiles(problem, device, options):
         tiles = problem.batch * math.ceil(problem.m / tile.m) * math.ceil(problem.n / tile.n)
-        filling = (min(waves * device.cores // tiles, problem.k // tile.k) for waves in (1, 2))
-        counts = {1} if _serves_all_sizes(problem) else {1, *filling} - {0}
+        waves = (2, 4) if tile.in_parts else (1, 2)
+        filling = (min(count * device.cores // tiles, problem.k // tile.k) for count in waves)
+        counts = {1} if _serves_all_sizes(problem) or tile.specialised else {1, *filling} - {0}
         for splits, prologue in itertools.product(sorted(counts), prologues):
-            yield replace(tile, splits=splits, prologue=prologue)
+            if not (tile.specialised and prologue and len(prologues) > 1):  # TMA only copies
+                yield replace(tile, splits=splits, prologue=prologue)
 
 
 def _serves_all_sizes(problem: Problem) -> bool:
@@ -178,10 +188,32 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
     is_shifted = short > 1 and not (is_aligned and ragged(problem) <= {"n"})
     for tile in _fitted(rows, problem):
         yield replace(tile, stages=1) if is_shifted else tile  # which waits in registers
+    if problem.a.dtype is torch.float32 and short > 1:
+        yield from (replace(x, in_parts=True) for x in _fitted(_parts_tiles(problem), problem))
+    if device.arch == 90 and short >= TALL and _suits_roles(problem):
+        # The wide tile's one group of warps cannot hide the loads of more tensors.
+        tiles = _fitted(_SPECIALISED_TILES[cost.has_heavy_epilogue(problem, 2.5) :], problem)
+        yield from (replace(x, tma=True, specialised=True) for x in tiles)
     has_tma = isinstance(device.arch, int) and device.arch >= 90
     if has_tma and short >= 64 and problem.batch == 1 and problem.a.dtype.itemsize <= 2:
         for tile in _fitted(_TMA_TILES[is_heavy:], problem):
             yield replace(tile, tma=True, realign=not is_aligned)
+
+
+def _parts_tiles(p: Problem) -> _Rows:
+    """With few terms, the registers are better spent on the epilogue."""
+    if min(p.m, p.n) > THIN:
+        return _PARTS_TILES[(p.k < THIN) + cost.has_heavy_epilogue(p) :]
+    return (
+        _THIN_TILES if p.m > p.n else [(n, m, k, w, stages) for m, n, k, w, stages in _THIN_TILES]
+    )
+
+
+def _suits_roles(p: Problem) -> bool:
+    """Whether TMA can fetch both factors, and the epilogue's vectors lie along N."""
+    is_even = all(x.is_aligned for x in (p.a, p.b, p.out)) and "n" not in ragged(p)
+    is_along_n = p.out.strides[1] == 1 and not (p.epilogue and p.epilogue.is_strided)
+    return is_even and is_along_n and p.a.dtype.itemsize == 2 and p.addend is None
 
 
 def _vector_tiles(problem: Problem) -> _Rows:
@@ -202,5 +234,8 @@ def _fitted(rows: _Rows, problem: Problem) -> Iterator[Template]:
     most_m, most_n, most_k = map(sizes.power_of_two, (problem.m, problem.n, problem.k))
     for m, n, k, warps, stages in rows:
         m, n = max(min(m, most_m), least), max(min(n, most_n), least)
-        k = max(min(k // problem.a.dtype.itemsize, most_k), 32)
+        k = max(
+            min(k // problem.a.dtype.itemsize, most_k),
+            SKINNY if problem.a.dtype.itemsize == 4 else 32,
+        )
         yield Template(m, n, k, warps=warps, stages=stages)

@@ -47,8 +47,12 @@ class Tiles:
     axis lies between `i_low` and `i_high`.
     """
 
-    def __init__(self, schedule: GpuSchedule, variant: Variant, text: Text) -> None:
+    def __init__(
+        self, schedule: GpuSchedule, variant: Variant, text: Text, layout: str | None = None
+    ) -> None:
+        """Gluon is told the `layout` of the tiles, which Triton finds by itself."""
         self.schedule = schedule
+        self.layout = layout
         self.tiled = [span for span in schedule.spans if span.tile > 1]
         if schedule.kernel.scores:
             self.tiled = [self.tiled[0], self.tiled[-1]]
@@ -124,7 +128,8 @@ class Tiles:
 
     def _spread(self, span: Span) -> None:
         axis, line = span.axis, self._text.line
-        steps = f"tl.arange(0, {span.tile}){self.widening}"
+        sliced = f", tl.SliceLayout({int(span is self.tiled[0])}, {self.layout})"
+        steps = f"tl.arange(0, {span.tile}{sliced if self.layout else ''}){self.widening}"
         if len(self.tiled) > 1:
             steps += f"[{', '.join(':' if other is span else 'None' for other in self.tiled)}]"
         place = f"{axis}_place" if span.group > 1 else axis
@@ -234,11 +239,11 @@ def applied(op: Op, type: Type, args: Sequence[str]) -> str:
     return template.format(*args, name=op.name, args=", ".join(args))
 
 
-def full(node: Const, shape: Sequence[int] = ()) -> str:
+def full(node: Const, shape: Sequence[int] = (), layout: str | None = None) -> str:
     number, type = node.number, TYPES[node.type]
     if node.type.is_float and number == 0 and math.copysign(1, number) < 0:
         # Triton takes -0.0 for 0.0.
         bits = -(1 << node.type.bits - 1)
         return f"tl.full({list(shape)}, {bits}, tl.int{node.type.bits}).to({type}, bitcast=True)"
     literal = repr(number) if math.isfinite(number) else f"float('{number}')"
-    return f"tl.full({list(shape)}, {literal}, {type})"
+    return f"tl.full({list(shape)}, {literal}, {type}{f', {layout}' if layout else ''})"

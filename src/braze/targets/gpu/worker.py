@@ -6,6 +6,7 @@ An answer is one line of JSON facts followed by the binary.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import importlib.util
 import json
 import os
@@ -43,9 +44,11 @@ def answer(request: dict[str, Any]) -> bytes:
     """For the request's own source if the card has room for that, and otherwise its fallback's."""
     from triton.runtime.errors import PTXASError
 
+    # That is how Triton refuses some tiles that are too large. Gluon's names may also change.
+    refusals = (Exception,) if "@gluon.jit" in request["source"] else (RuntimeError, PTXASError)
     try:
         kernel = _built(request)
-    except (RuntimeError, PTXASError):  # which is how Triton refuses some tiles that are too large
+    except refusals:
         if request["fallback"] is None:
             raise
         return answer(request["fallback"])
@@ -76,7 +79,10 @@ def _built(request: dict[str, Any]) -> Any:
 
         target = GPUTarget(*request["target"])
         marks = {(k,): [["tt.divisibility", by]] for k, by in request["divisible"]}
-        function = ASTSource(getattr(module, request["name"]), request["signature"], {}, marks)
+        jitted, kind = getattr(module, request["name"]), ASTSource
+        if jitted.is_gluon():
+            kind = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+        function = kind(jitted, request["signature"], {}, marks)
         options = dict(request["options"])
         for stages in range(options.get("num_stages", 1), 0, -1):
             if "num_stages" in options:
