@@ -44,6 +44,7 @@ from braze.ir.program import Program
 from braze.ir.tile import Schedule, TileCode
 from braze.ir.verify import verify
 from braze.lower import new_lowering
+from braze.lower.batches.grouping import batch_products
 from braze.lower.graph import Lowering
 from braze.memory.checker import check_storage
 from braze.memory.donation import donate
@@ -214,6 +215,8 @@ def compile_graph(
         )
 
     with run.doing("lower"):
+        if weights is None and options.matmul_provider is None:  # those take products singly
+            batch_products(module.graph, targets)
         graph = lowering().run(module)
     run.made("lower", graph)
     plan = run.through(graph, outer)

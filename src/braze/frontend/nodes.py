@@ -116,6 +116,14 @@ def is_pure(target: Any) -> bool:
     return bool(schema.returns) and not schema.is_mutable and not is_random(target)
 
 
+def is_movable(node: Node) -> bool:
+    """Whether `node` may run at any time after its operands."""
+    if node.op != "call_function" or node.meta.get("unbacked_bindings"):
+        return False
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_pure(node.target) or is_number
+
+
 def may_alias(target: Any) -> bool:
     """Whether a result may share storage with an argument. Only builtin schemas are believed."""
     if not is_builtin(target):

@@ -15,7 +15,6 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from braze.frontend import nodes
-from braze.frontend.symbols import Symbolic
 
 _NAMESPACE = "_c10d_functional"
 _WAIT = f"{_NAMESPACE}.wait_tensor.default"
@@ -34,7 +33,7 @@ def overlap_communication(graph: Graph) -> None:
         return
     schedule = _Schedule()
     for node in graph.nodes:
-        if _is_wait(node) or _is_movable(node):
+        if _is_wait(node) or nodes.is_movable(node):
             schedule.pending[node] = None
         elif _may_write(node):
             schedule.place(schedule.pending, then=node)
@@ -91,12 +90,6 @@ class _Schedule:
 
 def _is_wait(node: Node) -> bool:
     return is_communication(node.target) and str(node.target) == _WAIT
-
-
-def _is_movable(node: Node) -> bool:
-    if node.op != "call_function" or node.meta.get("unbacked_bindings"):
-        return False
-    return nodes.is_pure(node.target) or isinstance(node.meta.get("val"), Symbolic)
 
 
 def _may_write(node: Node) -> bool:

@@ -1,0 +1,1 @@
+"""Turns independent products of one shape into one batched product, before a graph is lowered."""
