@@ -15,7 +15,10 @@ from braze.frontend import nodes
 
 aten = torch.ops.aten
 
-_BOOLEAN = "braze_boolean_mask"  # a key of a node's `meta`
+# Keys of a node's `meta`.
+REWRITTEN = "braze_rewritten_attention"  # its operands are not those of eager's call
+_BOOLEAN = "braze_boolean_mask"
+
 _ALIGNING = (aten.expand.default, aten.slice.Tensor, aten.constant_pad_nd.default)
 
 

@@ -194,6 +194,16 @@ def share_equal_nodes(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def erase_if_unused(node: Node) -> None:
+    """Erases a pure node that nothing reads, and likewise what only it read."""
+    stack = [node]
+    while stack:
+        if not (node := stack.pop()).users and is_pure(node.target):
+            operands = node.all_input_nodes
+            node.graph.erase_node(node)
+            stack += (x for x in operands if not x.users)
+
+
 def escaping(graph: Graph) -> set[Node]:
     """The nodes whose storage an output, or an op with an effect, may get."""
     found: set[Node] = set()

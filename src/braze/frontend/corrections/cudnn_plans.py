@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from braze.frontend import nodes, storage
+from braze.frontend.attention import REWRITTEN
 
 aten = torch.ops.aten
 
@@ -25,7 +26,8 @@ def keep_plans_apart(joint: Graph, *, eager_random: bool) -> None:
     for node in joint.find_nodes(op="call_function", target=_BACKWARD):
         named = nodes.named(_BACKWARD, node.args, node.kwargs)
         grad, out, chance = named["grad_out"], named["out"], named["dropout_p"]
-        if roots[grad].target in _PRODUCTS or (chance and eager_random):
+        is_eagers = roots[grad].target in _PRODUCTS and REWRITTEN not in node.meta
+        if is_eagers or (chance and eager_random):
             continue
         node.update_arg(0, _laid_out(grad, out, node))
         for each in (node, named["logsumexp"].args[0]) if chance else (node,):

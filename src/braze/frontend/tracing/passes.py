@@ -8,12 +8,16 @@ from torch.fx import GraphModule
 
 from braze.frontend import nodes
 from braze.frontend.tracing.complex_pairs import split_complex
+from braze.frontend.tracing.grouped_heads import share_heads
+from braze.frontend.tracing.masks.dropping import drop_masks
 from braze.frontend.windows import keep_between_windows
 
 PASSES: tuple[Callable[[GraphModule], None], ...] = (
     keep_between_windows,  # a write through `unfold` keeps the elements between the windows
     split_complex,  # a complex tensor becomes two real ones
     lambda module: nodes.share_equal_nodes(module.graph),
+    drop_masks,  # attention gets `is_causal` for a mask that is proven to mean that
+    share_heads,  # cuDNN gets grouped keys and values without their repeats
 )
 
 
