@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.fx import GraphModule
 
 from braze import dumps, warm
@@ -19,9 +20,11 @@ from braze.frontend.caching import ahead
 from braze.frontend.corrections import opaque, overlap, precision, streams
 from braze.frontend.phases import Executable
 from braze.frontend.tracing.traced import Traced
+from braze.interning import collector_paused
 from braze.options import Options, resolve
 from braze.runtime.meanwhile import uncompiled_until_built
 from braze.runtime.preconditions import OVERLAP, checked, uncompiled
+from braze.targets.gpu.compiler import warm_up
 
 if TYPE_CHECKING:
     from braze.pipeline import Compiled
@@ -91,6 +94,7 @@ class Backend:
         hints.note(module, inputs)
         return streams.compile_by_stream(module, inputs, compile_subgraph)
 
+    @collector_paused()
     def _fetch(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> Fetched:
         entry = None
         if self.targets is None and self.observer is None and not dumps.wants_passes():
@@ -106,9 +110,12 @@ class Backend:
                 return traced, entry
         return traced, None
 
+    @collector_paused()
     def _compile(
         self, module: GraphModule, inputs: Sequence[Any], options: Options, *, storable: bool
     ) -> Traced:
+        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
+            warm_up()  # Triton is imported there while braze is here
         from braze.cold import compile_module  # most of braze, which a warm start never imports
 
         with jobs.stopping_on_interrupt():

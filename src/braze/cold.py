@@ -22,10 +22,9 @@ from braze.frontend.tracing.traced import Traced
 from braze.frontend.tracing.user_passes import UserPasses
 from braze.lower import RULES
 from braze.options import Options, graph_passes
-from braze.pipeline import Compiled, collector_paused, compile_graph, native_target
+from braze.pipeline import Compiled, compile_graph, native_target
 from braze.progress import waiting
 from braze.runtime.frozen import Frozen
-from braze.targets.gpu.compiler import warm_up
 from braze.targets.protocol import Targets
 from braze.tune.tuner import WORKERS
 from braze.warm import Loaded
@@ -33,7 +32,6 @@ from braze.warm import Loaded
 log = logging.getLogger("braze")
 
 
-@collector_paused()
 @waiting("tracing")
 @overrides.obeyed()
 def compile_module(
@@ -46,10 +44,8 @@ def compile_module(
     storable: bool,
 ) -> Traced:
     """Kernels go on building after this returns, while Dynamo makes its guards."""
-    if any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
-        warm_up()
-        if options.autotune:
-            WORKERS.warm_up()
+    if options.autotune and any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
+        WORKERS.warm_up()
     self_overlap.refuse(module)
     hints.note(module, inputs)
     waits = options.build_ahead or observer is not None or targets is not None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
@@ -40,3 +42,15 @@ class derived(Generic[T]):
             return self  # type: ignore[return-value]
         value = node.__dict__[self._compute.__name__] = self._compute(node)
         return value
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling allocates many small nodes, and a collection would walk all of torch's objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import inspect
 import logging
 import time
@@ -36,6 +35,7 @@ from braze.fuse.stages import fuse_stages
 from braze.fuse.totals import sum_in_producers
 from braze.fuse.updates import update_in_place
 from braze.fuse.widening import widen_in_products
+from braze.interning import collector_paused
 from braze.ir.graph import Body, Graph
 from braze.ir.kernel import Launch
 from braze.ir.plan import Plan
@@ -54,8 +54,6 @@ from braze.memory.placement import place
 from braze.options import Options, switch
 from braze.runtime.assemble import assemble
 from braze.runtime.catalogue import Catalogue, Listing
-from braze.targets.cpu.target import CpuTarget
-from braze.targets.gpu.target import GpuTarget
 from braze.targets.protocol import Target, Targets
 from braze.tune.products import by_timing
 from braze.tune.schedules import fastest
@@ -83,21 +81,14 @@ class Compiled:
 
 
 def native_target(device: torch.device) -> Target:
+    """Few programs need both, and each takes some hundredths of a second to import."""
     if device.type == "cpu":
+        from braze.targets.cpu.target import CpuTarget
+
         return CpuTarget(hardware.host_cpu())
+    from braze.targets.gpu.target import GpuTarget
+
     return GpuTarget(hardware.gpu(device.index))
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Compiling allocates many small nodes, and a collection would walk all of torch's objects."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,10 @@ def _results(given: list[Tensor], call: int) -> list[Tensor]:
     return [new(layout) for layout in _tables[-1].calls[call].results if layout]
 
 
-torch.library.register_fake(_STAND_IN, _results, lib=_LIBRARY)
+@functools.cache
+def _register() -> None:
+    """Only on demand, since torch then searches all modules for the source of the call."""
+    torch.library.register_fake(_STAND_IN, _results, lib=_LIBRARY)
 
 
 def _layouts(tensors: Sequence[Tensor | None]) -> list[Layout | None]:
@@ -160,6 +163,7 @@ def traced_once(
         # The very last layer gets its gradient from elsewhere, often with other strides.
         if groups := [_Group(layers[:-1]) for layers in equal]:
             log.debug("%d layers are copies of others", sum(len(g.layers) - 1 for g in groups))
+            _register()
             return trace(_with_stand_ins(module, groups))
     except Exception as error:  # if it is the user's, the whole graph will raise it too
         if table.is_expanded:

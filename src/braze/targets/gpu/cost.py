@@ -118,8 +118,8 @@ def is_trusted(template: Template, problem: Problem) -> bool:
     if problem.a.dtype is torch.float32:
         flops = 2 * problem.batch * problem.m * problem.k * problem.n
         return template.in_parts and flops >= FEWEST_IN_PARTS
-    if template.specialised or (problem.epilogue is not None and problem.epilogue.reduces):
-        return template.specialised or not takes_epilogue(template, problem)
+    if template.specialised:
+        return True
     shortest = SHORTEST_HEAVY_TMA if has_heavy_epilogue(problem) else SHORTEST_TMA
     return not template.tma or (template.splits == 1 and problem.k >= shortest)
 

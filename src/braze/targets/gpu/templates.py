@@ -155,14 +155,17 @@ def _has_templates(dtype: torch.dtype, device: DeviceInfo) -> bool:
 def _templates(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[Template]:
     """Each tile whole, and split so as to fill the device once or twice."""
     prologues = (True, False) if problem.a.prologue or problem.b.prologue else (True,)
+    reduces = problem.epilogue is not None and bool(problem.epilogue.reduces)
     for tile in _tiles(problem, device, options):
         tiles = problem.batch * math.ceil(problem.m / tile.m) * math.ceil(problem.n / tile.n)
+        # Where a plain tile would reduce, only timing can tell whether that pays.
+        takes_in = options.autotune or tile.specialised or tile.in_parts or not reduces
         waves = (2, 4) if tile.in_parts else (1, 2)
         filling = (min(count * device.cores // tiles, problem.k // tile.k) for count in waves)
         counts = {1} if _serves_all_sizes(problem) or tile.specialised else {1, *filling} - {0}
         for splits, prologue in itertools.product(sorted(counts), prologues):
             if not (tile.specialised and prologue and len(prologues) > 1):  # TMA only copies
-                yield replace(tile, splits=splits, prologue=prologue)
+                yield replace(tile, splits=splits, prologue=prologue, epilogue=takes_in)
 
 
 def _serves_all_sizes(problem: Problem) -> bool:
