@@ -42,6 +42,19 @@ def test_an_epilogue_has_several_inputs_and_outputs(hopper):
     assert specialised(run_as(SPECIALISED, hopper, fn, *args)) == [True]
 
 
+def test_results_take_the_place_of_the_epilogues_inputs(hopper):
+    def fn(x, w, gate, up):
+        gate, up = gate @ w, up @ w
+        y = x @ w
+        return (y * gate + up) @ w, (y * up - gate) @ w
+
+    graphs, args = [], (whole(264, 128) // 2, torch.eye(128).bfloat16(), *whole(2, 264, 128))
+    hopper.agree(hopper.compile(fn, graphs, options=forced(SQUARE)), fn, args)
+    plan = graphs[0].plan
+    (gating,) = (step for step in plan.steps if len(step.writes) == 2)
+    assert set(map(plan.home, gating.writes)) <= set(map(plan.home, gating.reads))
+
+
 def test_a_bias_is_added_before_the_result_is_rounded(hopper):
     x, w = torch.ones(128, 264).bfloat16(), torch.ones(128, 264).bfloat16()
     x[:, 257:] = 0  # the sum of 257 is no bfloat16, and 256 less is one

@@ -75,9 +75,9 @@ def _fits(plan: Plan, kernel: Kernel, store: Store, old: Value) -> bool:
 
     A chain stores what lies between its products before the second of them reads anything.
     Beside other stores, one in place needs a barrier, and across that a persistent product could
-    load nothing ahead.
+    load nothing ahead, unless other warps do its loading.
     """
-    if kernel.template is not None and kernel.template.tma and len(kernel.stores) > 1:
+    if (t := kernel.template) and t.tma and not t.specialised and len(kernel.stores) > 1:
         return False
     points = sizes.product(axis.extent for axis in store.axes)
     has_padding = store.mask is None and not store.scatters and {*store.axes} == {*kernel.axes}

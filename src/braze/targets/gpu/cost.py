@@ -69,6 +69,9 @@ SPECIALISED_RATES = {128 * 128: 0.745, 128 * 256: 0.711}  # of the peak FLOP/s, 
 HANDING_ON = {128 * 128: 0.6e-6, 128 * 256: 0.25e-6}  # seconds for each tile
 BESIDE_INSTRUCTION = 0.85  # of its own time
 BESIDE_BYTES = 150e9  # a second, beyond those of the result
+# With fewer terms, they take 1.1 of a plain tile's time for a batch norm, and 0.9 for a GELU.
+SHORTEST_SPECIALISED = 512
+COSTLY_EPILOGUE = 12  # instructions
 REDUCING = 16  # instructions
 
 # Of float32 products, on an H200. The library's rate falls in proportion for a side under `THIN`.
@@ -119,7 +122,8 @@ def is_trusted(template: Template, problem: Problem) -> bool:
         flops = 2 * problem.batch * problem.m * problem.k * problem.n
         return template.in_parts and flops >= FEWEST_IN_PARTS
     if template.specialised:
-        return True
+        work = problem.epilogue.instructions if problem.epilogue else 0
+        return problem.k >= SHORTEST_SPECIALISED or work >= COSTLY_EPILOGUE
     shortest = SHORTEST_HEAVY_TMA if has_heavy_epilogue(problem) else SHORTEST_TMA
     return not template.tma or (template.splits == 1 and problem.k >= shortest)
 
