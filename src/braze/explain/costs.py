@@ -47,6 +47,8 @@ def cost(step: Launch | Call) -> Cost:
     )
     if not operands and not results:
         return Cost(0, 0, torch.float32, torch.device("cpu"))
+    if step.native and step.overwrites and "addmm" in str(step.native.op):
+        operands, results = operands[1:-1], operands[-1:]  # it adds to a total in place
     windows = dict.fromkeys([*operands, *results])
     moved = sum(_distinct(window) * window.value.dtype.itemsize for window in windows)
     op = _library_op(step)

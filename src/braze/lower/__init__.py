@@ -7,6 +7,7 @@ from braze.lower import (
     antialiasing,
     associative,
     bags,
+    chunks,
     control,
     convolution,
     distances,
@@ -58,7 +59,7 @@ FAMILIES = (
 RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
 FORMS = {
     op: form
-    for family in (associative, control, flex, sdpa, mutation, numbers, products, views)
+    for family in (associative, chunks, control, flex, sdpa, mutation, numbers, products, views)
     for op, form in family.FORMS.items()
 }
 

@@ -260,6 +260,8 @@ class _Assembler:
             width = element.value.dtype.itemsize
             out.emit(Step.READ, out.define(bits.size), tensors.start(element), width)
             return
+        if not (call.run or call.control or call.results or call.given):
+            return  # it only kept steps in order
         for window in call.given:
             tensors.allocate(window.value, window)
         temporary: list[int] = []

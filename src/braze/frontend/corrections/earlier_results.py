@@ -98,8 +98,12 @@ def among(noted: Sequence[Noted], function: Any) -> Iterator[Earlier]:
             yield Earlier(k, tangents.get(k), obstacle)
 
 
+def is_whole_gradient(node: Node) -> bool:
+    return _GRADIENT_OF in node.meta
+
+
 def is_marked(graph: Graph) -> bool:
-    return any(_GRADIENT_OF in node.meta for node in graph.nodes)
+    return any(map(is_whole_gradient, graph.nodes))
 
 
 def cut(graph: Graph, given: detours.Given, wanted: int | None) -> None:

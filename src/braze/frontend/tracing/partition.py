@@ -6,7 +6,6 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
@@ -17,7 +16,7 @@ from braze.frontend.corrections.gradients import mark_written_in_backward
 from braze.frontend.tracing.dropout import seed_attention
 from braze.frontend.tracing.operands import shrink_operands
 from braze.frontend.tracing.passes import run_passes
-from braze.frontend.tracing.recompute import mark_recomputed
+from braze.frontend.tracing.recompute import has_budget, mark_recomputed
 from braze.frontend.tracing.saved import save_aligned_rows, save_channels_last
 from braze.frontend.tracing.statistics import restore_norms
 
@@ -33,7 +32,7 @@ def partition(
     keep_plans_apart(joint.graph, eager_random=eager_random)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)
     shrink_operands(joint.graph)
-    bans = not _has_budget(joint.graph)
+    bans = not has_budget(joint.graph)
     weights = set(kwargs.get("static_lifetime_input_indices") or ())
     mark_recomputed(joint.graph, kwargs["num_fwd_outputs"], weights, lowered, bans=bans)
     if bans and not eager_random:
@@ -60,10 +59,3 @@ def _drop_detaches(graph: Graph) -> None:
         if all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-
-
-def _has_budget(joint: Graph) -> bool:
-    """Whether the user has asked torch's partitioner to recompute more, though that takes time."""
-    notes = (key for node in joint.nodes for key in (*node.meta, *node.meta.get("custom", ())))
-    is_asked = config.activation_memory_budget < 1 or config.aggressive_recomputation
-    return is_asked or any(str(key).endswith("memory_budget") for key in notes)

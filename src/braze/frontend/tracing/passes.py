@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from braze.frontend import nodes
 from braze.frontend.tracing.complex_pairs import split_complex
 from braze.frontend.tracing.grouped_heads import share_heads
+from braze.frontend.tracing.logits.rewrite import chunk_logits
 from braze.frontend.tracing.masks.dropping import drop_masks
 from braze.frontend.windows import keep_between_windows
 
@@ -18,6 +19,7 @@ PASSES: tuple[Callable[[GraphModule], None], ...] = (
     lambda module: nodes.share_equal_nodes(module.graph),
     drop_masks,  # attention gets `is_causal` for a mask that is proven to mean that
     share_heads,  # cuDNN gets grouped keys and values without their repeats
+    chunk_logits,  # a product and the loss after it run in chunks of rows
 )
 
 

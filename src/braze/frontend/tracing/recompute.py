@@ -13,6 +13,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch._functorch import config
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -51,6 +52,13 @@ def mark_recomputed(
             _tag([node], CheckpointPolicy.MUST_SAVE)
 
 
+def has_budget(joint: Graph) -> bool:
+    """Whether the user has asked torch's partitioner to recompute more, though that takes time."""
+    notes = (key for node in joint.nodes for key in (*node.meta, *node.meta.get("custom", ())))
+    is_asked = config.activation_memory_budget < 1 or config.aggressive_recomputation
+    return is_asked or any(str(key).endswith("memory_budget") for key in notes)
+
+
 def _tag(group: Iterable[Node], policy: CheckpointPolicy) -> None:
     for node in group:
         if node.op == "call_function":
@@ -63,7 +71,7 @@ class _Cut:
     def __init__(
         self, joint: Graph, outputs: int, weights: Container[int], lowered: Container[Any]
     ) -> None:
-        late = _after_tangents(joint)
+        late = after_tangents(joint)
         passes = _passes(joint, outputs, late)
         checkpointed = filter(checkpoints.must_recompute, passes.forward)
         inputs = enumerate(joint.find_nodes(op="placeholder"))
@@ -122,30 +130,30 @@ def _passes(joint: Graph, outputs: int, late: set[Node]) -> Passes:
         [x for x in part if isinstance(x, Node)]
         for part in (returned[:outputs], returned[outputs:])
     )
-    effects = list(filter(_has_effect, joint.nodes))
-    forward = _ancestors([*results, *(x for x in effects if x not in late)])
+    effects = list(filter(has_effect, joint.nodes))
+    forward = ancestors([*results, *(x for x in effects if x not in late)])
     forward |= {x for node in forward for x in node.users if x.target is operator.getitem}
-    backward = _ancestors([*gradients, *effects]) - forward
+    backward = ancestors([*gradients, *effects]) - forward
     in_order = ([node for node in joint.nodes if node in each] for each in (forward, backward))
     return Passes(next(in_order), next(in_order), results, gradients)
 
 
-def _after_tangents(joint: Graph) -> set[Node]:
+def after_tangents(joint: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in joint.nodes:
         is_tangent = node.op == "placeholder" and "tangents" in node.name
         tag = node.meta.get("partitioner_tag")
-        is_tagged = tag == "must_be_in_backward" or (tag == "is_backward" and _has_effect(node))
+        is_tagged = tag == "must_be_in_backward" or (tag == "is_backward" and has_effect(node))
         if is_tangent or is_tagged or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
 
-def _has_effect(node: Node) -> bool:
+def has_effect(node: Node) -> bool:
     return bool(nodes.mutated_arguments(node.target, node.args, node.kwargs))
 
 
-def _ancestors(starts: Iterable[Node]) -> set[Node]:
+def ancestors(starts: Iterable[Node]) -> set[Node]:
     found: set[Node] = set()
     stack = list(starts)
     while stack:
