@@ -57,6 +57,9 @@ VENDOR_NARROW = 0.82  # with a vector, or a long K
 VENDOR_RATE = 0.78
 VENDOR_EPILOGUE_TERMS = 100  # terms that take as long as finishing a tile
 UNALIGNED_RATE = 0.14
+RAGGED_RATE = (
+    0.45  # if A lies along an M that ends within a vector, for which it has an older kernel
+)
 TEMPLATE_RATE = 1.09
 TMA_RATE = 1.26
 SMALL_TILE_LOSS = 0.37  # the rate falls as this power of a tile's area
@@ -177,6 +180,8 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     is_aligned = not uneven - {"m"} and all(x.is_aligned for x in (p.a, p.b, p.out))
     if p.a.dtype.itemsize == 2 and not (is_aligned or vendor.padded or 1 in (p.m, p.n)):
         rate, share = UNALIGNED_RATE, share / 2
+    elif p.a.dtype.itemsize == 2 and uneven and not vendor.padded:
+        rate = RAGGED_RATE
     computing = 2 * p.batch * p.m * (p.k + VENDOR_EPILOGUE_TERMS) * p.n / (peak * rate)
     if p.a.dtype is torch.float32 and peak == device.flops[torch.float32] and min(p.m, p.n) > 1:
         rate = FLOAT32_RATE * min(min(p.m, p.n) / THIN, 1)

@@ -44,6 +44,7 @@ from braze.ir.tile import (
     Loop,
     Multiply,
     Section,
+    Span,
     SparseLoop,
     Statement,
     TileCode,
@@ -144,7 +145,17 @@ class Printer:
             self._dots.describe()
             with self._programs():
                 self._tiles.find_blocks()
-                self._statements(code.body)
+                if (edge := code.schedule.edge) is None:
+                    self._statements(code.body)
+                else:
+                    self._inside_or_at(next(x for x in code.schedule.spans if x.axis is edge))
+
+    def _inside_or_at(self, edge: Span) -> None:
+        with self._tiles.at_edge(edge):
+            self._statements(self._code.body)
+        self._tiles.inside, self._fenced, self._reread = edge, False, frozenset()
+        with self._text.block("else:"):
+            self._statements(self._code.body)
 
     def _function(self, name: str, parameters: str) -> AbstractContextManager[None]:
         self._text.line("")

@@ -49,6 +49,7 @@ class GpuSchedule(Schedule):
     descriptors: tuple[Matrix, ...] = ()  # the accesses that TMA makes
     shifted: tuple[Matrix, ...] = ()  # unaligned loads, put together from aligned vectors
     held: GpuSchedule | None = None  # the same programs with no loop, for rows that fit one tile
+    edge: Axis | None = None  # only the last tile along it gets a mask, which would split vectors
     halves: tuple[GpuSchedule, ...] = ()  # the product and its epilogue, if each has its own warps
     whole: GpuSchedule | None = None  # of which it is one of those
 

@@ -13,6 +13,7 @@ from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Span
 from braze.sizes import Axis, Symbol
 from braze.targets.gpu.attention import attention_schedules
+from braze.targets.gpu.folds import PER_THREAD
 from braze.targets.gpu.online import with_fewer_sweeps
 from braze.targets.gpu.pairs import along_pairs
 from braze.targets.gpu.plane import Plane, likely_multiples, peeled
@@ -106,6 +107,15 @@ def _run(plane: Plane, tiling: Tiling, gpu: Gpu) -> int:
     return min(ALIGNMENT // min(widths, default=ALIGNMENT), share)
 
 
+def _ends_within_vector(plane: Plane, tiling: Tiling) -> bool:
+    """Whether many columns lie in aligned vectors but for the last, as in padded rows."""
+    kernel, columns = plane.kernel, plane.outer
+    if columns is None or kernel.mix_order or not kernel.across_rows or plane.loses_vectors:
+        return False
+    is_long = isinstance(columns.extent, int) and columns.extent >= 8 * tiling.height
+    return is_long and not plane.is_even(columns.extent, min(PER_THREAD, tiling.height))
+
+
 def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
     kernel, spans = plane.kernel, []
     for axis in kernel.axes:
@@ -117,7 +127,8 @@ def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
             rows = axis.extent if kernel.split is None else kernel.split.chunk
             sweeps = any(axis in fold.over for fold in kernel.mix_order)
             spans.append(Span(axis, tile, rows if sweeps else tile))
-    vector = vector_length(plane, spans, gpu.warp)
+    is_cut = _ends_within_vector(plane, tiling)
+    vector = vector_length(plane, spans, gpu.warp, is_cut)
     schedule = GpuSchedule(
         kernel,
         tuple(spans),
@@ -126,6 +137,7 @@ def _scheduled(plane: Plane, tiling: Tiling, gpu: Gpu) -> GpuSchedule:
         vector=vector,
         run=min(vector, _run(plane, tiling, gpu)),
         multiples=plane.multiples,
+        edge=plane.outer if is_cut else None,
     )
     if not spans or not (row := spans[-1]).loops:
         return schedule

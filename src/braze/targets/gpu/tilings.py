@@ -34,6 +34,7 @@ OWN_COLUMNS = 512  # of a tile whose threads share no column, and so exchange no
 NARROWEST_COLUMNS = 32  # that a tile shrinks to, so as to fit the columns
 MANY_LOADS = 6  # for each point; if they are strided, a thread has registers for few points
 SHORT_COLUMN = 512  # terms, beside which the exchange between warps at the end is costly
+BUSY_TERM = 16  # instructions
 MOST_THREADS = 1024
 STAGES = 3
 PEELED_STEPS = 8  # over which finding a peeled row, and what is constant in it, is shared
@@ -137,7 +138,10 @@ def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
         width = max(2, _fitted(16, length))
         share = PER_THREAD if scalar else _within_registers(plane, PER_FOLDING_THREAD, 64)
         return Tiling(height, width, _warps(height * width, share, gpu))
-    width = max(2, _fitted(ROW_TILE // height, length))
+    # With much to compute for each term, a multiprocessor needs more than a few programs' warps.
+    work = cost(node for node in plane.kernel.nodes if node.axes.issuperset(plane.kernel.axes))
+    is_idle = work >= BUSY_TERM and rows * _parts(plane.kernel, gpu) < 4 * height * gpu.cores
+    width = max(2, _fitted(ROW_TILE * (1 + is_idle) // height, length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
     share = _share(plane, rows, height, gpu) // (2 if scalar or stores or _folds(plane) > 1 else 1)
     return Tiling(height, width, _warps(height * width, max(share, PER_THREAD), gpu), stages)

@@ -12,6 +12,7 @@ A kernel gets shorter vectors by claiming less alignment for its pointers.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from braze import sizes
 from braze.ir.expr import Lookup, Value, axes_of
@@ -28,7 +29,7 @@ CYCLES_PER_BYTE = 1 / 32  # of the L1 cache, that hide behind memory; it takes a
 SHORTEST_MIXED = 4  # elements; with fewer, indices of 64 bits would halve the other accesses
 
 
-def vector_length(plane: Plane, spans: Sequence[Span], warp: int) -> int:
+def vector_length(plane: Plane, spans: Sequence[Span], warp: int, is_unmasked: bool) -> int:
     """The longest that keeps one layout, and that does not make the L1 cache the bottleneck."""
     kernel, tiled = plane.kernel, [span for span in spans if span.tile > 1]
     axes = {span.axis for span in tiled}
@@ -37,6 +38,7 @@ def vector_length(plane: Plane, spans: Sequence[Span], warp: int) -> int:
     if len(along) != 1:
         return ALIGNMENT  # a transposing kernel needs two layouts in any case
     (span,) = along
+    span = replace(span, group=ALIGNMENT) if is_unmasked else span  # whose end splits no vector
     widths = [value.dtype.itemsize for value, at, _ in accesses if has_runs(at, span.axis)]
     longest = min(max(ALIGNMENT // max(widths), SHORTEST_MIXED), ALIGNMENT // min(widths))
 
