@@ -47,6 +47,20 @@ def test_the_gradient_of_a_head_waits_until_saved_tensors_are_freed():
     assert max(live_bytes(plan, owns_inputs=True)) < (64 + 8 + 3 * 16 + 1) * MB
 
 
+def test_it_also_waits_past_the_librarys_attention_without_dropout():
+    def fn(logits, hidden, w, *saved):
+        head, grad = logits.t() @ hidden, logits @ w
+        qkv = [grad.half().view(1, 1, -1, 8)] * 3
+        grad = torch.ops.aten._scaled_dot_product_flash_attention(*qkv)[0].float().view(-1, 8)
+        for x in saved:
+            grad = x @ grad
+        return head, grad
+
+    shapes = (2048, 8192), (2048, 1024), (8192, 8), *[(2048, 2048)] * 3
+    plan = planned(fn, *shapes, phase=Phase.BACKWARD)
+    assert max(live_bytes(plan, owns_inputs=True)) < (64 + 8 + 3 * 16 + 1) * MB
+
+
 def test_what_a_backward_pass_borrows_gives_its_partitions_no_more_slack():
     def fn(x, w, unused):
         for _ in range(4):
