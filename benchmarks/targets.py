@@ -41,6 +41,7 @@ GAINS = {  # over Inductor's best mode, on a GPU
     "muon_step": 1.6, "flux_denoise": 1.12, "kmeans_step": 1.12, "mamba2_train": 2.5,
 }  # fmt: skip
 SWEEP_LIMIT = 1.03  # of kernel time, against the faster of eager and Inductor
+MASKED_RATE = 0.9  # of attention under a causal mask, against cuDNN under `is_causal`
 OVERHEAD_US = 3.0  # that a graph of one kernel may add on a CPU to what Dynamo costs
 
 _near_floor = functools.partial(
