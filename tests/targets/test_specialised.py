@@ -114,7 +114,7 @@ def test_it_builds_for_hopper_and_another_card_gets_a_plain_kernel():
         result = torch.ops.aten.gelu_backward(grad @ w, x)
         return result, result.sum(0)
 
-    args = whole(2048, 64), whole(64, 2048), whole(2048, 2048)
+    args = whole(4096, 64), whole(64, 4096), whole(4096, 4096)
     ptx, _ = offline.build(hardware.H100, "ptx", fn, *args, **forced(SPECIALISED))
     assert all(word in ptx for word in (b"wgmma", b"setmaxnreg", b"stmatrix"))
     assert len(re.findall(rb"ld\.global\S*\.v4", ptx)) == 8

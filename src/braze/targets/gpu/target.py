@@ -47,7 +47,7 @@ class GpuTarget:
         computes_operands=True,
         multiplies_bytes=False,
         joins_products=True,
-        least_reduced_bytes=8 << 20,
+        least_reduced_bytes=24 << 20,  # at 19 MB the library and a kernel win, and at 32 they lose
         templates_suit_any_size=False,
         splits_variances=True,
         unrolled_taps=(16, 16),  # 25 leave it short of registers

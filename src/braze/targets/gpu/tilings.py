@@ -140,7 +140,7 @@ def for_columns(plane: Plane, gpu: Gpu) -> Tiling:
         return Tiling(height, width, _warps(height * width, share, gpu))
     # With much to compute for each term, a multiprocessor needs more than a few programs' warps.
     work = cost(node for node in plane.kernel.nodes if node.axes.issuperset(plane.kernel.axes))
-    is_idle = work >= BUSY_TERM and rows * _parts(plane.kernel, gpu) < 4 * height * gpu.cores
+    is_idle = work >= BUSY_TERM and not plane.kernel.split and rows < 4 * height * gpu.cores
     width = max(2, _fitted(ROW_TILE * (1 + is_idle) // height, length))
     stages = _stages(plane, height * width, gpu.shared_bytes // 4) if length >= 8 * width else 1
     share = _share(plane, rows, height, gpu) // (2 if scalar or stores or _folds(plane) > 1 else 1)
