@@ -100,6 +100,12 @@ def is_builtin(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
 
 
+def overload(name: str) -> Any:
+    """ATen's op with a name such as "add.Tensor" or "view"."""
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 

@@ -11,6 +11,7 @@ import torch
 
 from braze import sizes
 from braze.frontend import nodes
+from braze.frontend.nodes import overload
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Number
@@ -140,8 +141,3 @@ class ElementwiseRules(Rules):
             return formula
 
         return add
-
-
-def overload(name: str) -> Any:
-    packet, _, variant = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), variant or "default")

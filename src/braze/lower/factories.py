@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from braze import sizes
+from braze.frontend.nodes import overload
 from braze.frontend.tensors import outside_tracing
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
@@ -27,7 +28,7 @@ from braze.lower.builder import (
     number,
     static,
 )
-from braze.lower.elementwise import element, overload
+from braze.lower.elementwise import element
 from braze.lower.pointwise import multiply_add
 from braze.sizes import Size
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from braze.frontend.nodes import overload
 from braze.lower import activations, factories, pointwise, reductions
 from braze.lower.builder import Builder, Result, Rule, Rules, Unsupported, View
-from braze.lower.elementwise import overload
 
 RULES = Rules()
 

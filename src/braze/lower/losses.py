@@ -9,13 +9,14 @@ import torch
 
 from braze import sizes
 from braze.frontend import nodes
+from braze.frontend.nodes import overload
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply, where
 from braze.ir.ops import SUM, Fault
 from braze.ir.types import F32, I64
 from braze.lower.activations import log_sigmoid, sigmoid
 from braze.lower.builder import Builder, Coords, Formula, Result, Rules, Shape, View, checked
-from braze.lower.elementwise import broadcast_shape, elementwise, overload
+from braze.lower.elementwise import broadcast_shape, elementwise
 from braze.lower.shapes import require_shape
 from braze.sizes import Size
 

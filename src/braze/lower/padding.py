@@ -9,11 +9,12 @@ from typing import TypeAlias
 import torch
 
 from braze import sizes
+from braze.frontend.nodes import overload
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.ops import SUM
 from braze.lower.builder import Builder, Coords, Formula, Rules, Scalar, Shape, View, lazy, replaced
-from braze.lower.elementwise import element, overload
+from braze.lower.elementwise import element
 from braze.sizes import Size
 
 aten = torch.ops.aten

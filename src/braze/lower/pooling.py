@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from braze import sizes
+from braze.frontend.nodes import overload
 from braze.frontend.tracing.operands import MAX_POOL_BACKWARDS
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import MAX, MIN, SUM, Monoid
 from braze.ir.types import I64
 from braze.lower.builder import Builder, Coords, Formula, Result, Rule, Rules, Shape, View, lazy
-from braze.lower.elementwise import overload
 from braze.lower.pointwise import is_nan, trunc_divide
 from braze.lower.reductions import position_type
 from braze.sizes import Size

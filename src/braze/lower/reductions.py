@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from braze import sizes
+from braze.frontend.nodes import overload
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.ops import MAX, MIN, PRODUCT, SUM, Monoid
@@ -29,7 +30,7 @@ from braze.lower.builder import (
     replaced,
     static,
 )
-from braze.lower.elementwise import element, overload
+from braze.lower.elementwise import element
 from braze.lower.pointwise import is_inf, is_nan, power_of_constant, truth
 
 aten = torch.ops.aten

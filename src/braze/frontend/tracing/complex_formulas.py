@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from braze.frontend.nodes import overload
+
 aten = torch.ops.aten
 
 
@@ -92,8 +94,7 @@ def _broadcast(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _overloads(names: str) -> frozenset[Any]:
-    parts = (name.partition(".") for name in names.split())
-    return frozenset(getattr(getattr(aten, op), variant or "default") for op, _, variant in parts)
+    return frozenset(map(overload, names.split()))
 
 
 # Ops that only move or add elements, and so treat each part as they would a real tensor.
