@@ -22,7 +22,7 @@ from benchmarks import chart
 from braze import lower
 from braze.build import cache
 from braze.options import FROM_INDUCTOR, MODES
-from tools import list_ops
+from tools import list_api, list_ops
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -171,6 +171,10 @@ def test_the_environment_variables_are_listed():
 
 def test_the_lowered_ops_are_listed():
     assert list_ops.page() == list_ops.PAGE.read_text()
+
+
+def test_the_api_reference_is_current():
+    assert list_api.page() == list_api.PAGE.read_text(), "run: python -m tools.list_api"
 
 
 def test_the_chart_has_the_current_figures():

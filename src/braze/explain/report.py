@@ -77,26 +77,50 @@ class Report:
     """It prints as a summary. `details` has every step."""
 
     kernels: tuple[KernelReport, ...]
+    """Each launch of a generated kernel."""
+
     library_calls: tuple[CallReport, ...]
+    """The ops that run in a library by design."""
+
     fallbacks: tuple[CallReport, ...]
+    """The ops that run in ATen for want of a lowering, each with its reason."""
+
     refusals: tuple[Refusal, ...]
-    partitions: int  # the runs of steps that CUDA graphs may record
-    splits: tuple[CallReport, ...]  # where and why they end
-    timings: dict[str, float]  # seconds by pass, over all graphs
-    choices: tuple[Decision, ...]  # for each matrix product
-    peak_bytes: int  # of the graph that holds most, with its inputs
+    """Why neighbouring kernels stayed apart."""
+
+    partitions: int
+    """The runs of steps that CUDA graphs may record."""
+
+    splits: tuple[CallReport, ...]
+    """Where and why those end."""
+
+    timings: dict[str, float]
+    """Seconds by pass, over all graphs."""
+
+    choices: tuple[Decision, ...]
+    """How each matrix product runs."""
+
+    peak_bytes: int
+    """Of the graph that holds most, with its inputs."""
+
     _graphs: Sequence[Compiled] = field(repr=False, compare=False)
     _samples: Samples = field(repr=False, compare=False)
     graphs: tuple[GraphReport, ...] = ()
+    """Those that Dynamo captured, and whether each is cached."""
+
     breaks: tuple[Break, ...] = ()
+    """Dynamo's graph breaks."""
+
     options: Options = field(default_factory=Options)
 
     @property
     def steps(self) -> tuple[KernelReport | CallReport, ...]:
+        """The kernels, the library calls and the fallbacks."""
         return (*self.kernels, *self.library_calls, *self.fallbacks)
 
     @staticmethod
     def of(graphs: Sequence[Compiled], samples: Samples | None = None) -> Report:
+        """For braze's own use: `explain` calls it with the graphs that it has compiled."""
         from braze.explain.gather import gather
 
         return gather(graphs, samples or {})

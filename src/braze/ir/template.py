@@ -61,4 +61,5 @@ class Template:
 
     @property
     def is_vector(self) -> bool:
+        """Whether it is a matrix-vector kernel."""
         return 1 in (self.m, self.n)
