@@ -46,6 +46,12 @@ class Options:
     capturable_ops: Sequence[str] = ()
     """The custom ops that CUDA graphs may record, each as "library::name" or as its "library"."""
 
+    overlap_bytes: int = 1 << 29
+    """How far the peak of memory may rise to overlap collectives with other work. 0 moves none."""
+
+    bucket_bytes: int = 0
+    """Merge collectives up to this size. It promises that all ranks compile the same graphs."""
+
     freeze: bool = False
     """In inference, compute what depends on weights alone just once, and keep it."""
 

@@ -20,6 +20,7 @@ from braze.choose.freezing import freeze
 from braze.choose.prefetches import place_prefetches
 from braze.choose.select import Judge, by_estimate, choose_products
 from braze.failures import blaming
+from braze.frontend import collectives
 from braze.frontend.phases import Phase
 from braze.frontend.weights import marked
 from braze.fuse.launches import join_launches
@@ -102,6 +103,21 @@ class _Context:
     weights: Collection[int] | None = None  # under `freeze`, their positions among the inputs
 
 
+def bucket_collectives(module: GraphModule, options: Options) -> None:
+    if any(collectives.is_wait(node.target) for node in module.graph.nodes):
+        from braze.distributed.buckets import merge_collectives
+
+        merge_collectives(module.graph, options.bucket_bytes)
+
+
+def overlap_collectives(plan: Plan, options: Options, owns_inputs: bool) -> Plan:
+    if not options.overlap_bytes or not any(map(collectives.waits, plan.steps)):
+        return plan
+    from braze.distributed.overlap import overlap
+
+    return overlap(plan, options.overlap_bytes, owns_inputs)
+
+
 PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     # Graph -> Graph
     choose_attention,  # braze's kernels, with the readers that they take in, or the library
@@ -125,6 +141,7 @@ PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     lower_peak,  # steps that take much memory wait
     join_launches,  # templates share a launch with their siblings, reader and norm
     pack,  # independent kernels of one form share a launch
+    overlap_collectives,  # other work runs between a collective and its wait
     place_prefetches,  # a product that starts early asks for its weights while it waits
     donate,  # the saved tensors that a backward pass may write over
     place,  # in-place writes, arenas and frees
@@ -206,6 +223,7 @@ def compile_graph(
         )
 
     with run.doing("lower"):
+        bucket_collectives(module, options)
         if weights is None and options.matmul_provider is None:  # those take products singly
             batch_products(module.graph, targets)
         graph = lowering().run(module)

@@ -8,7 +8,7 @@ from harness import randn
 from torch import nn
 
 import braze
-from braze.explain.costs import Cost
+from braze.hardware.costs import Cost
 
 
 def noisy(x):

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from braze.debug.provenance import working
-from braze.explain.costs import cost
 from braze.explain.profile import Samples
 from braze.explain.report import CallReport, KernelReport, Report
 from braze.frontend.phases import Phase
+from braze.hardware.costs import cost
 from braze.ir.graph import Call
 from braze.ir.kernel import Launch
 from braze.ir.origin import Origin

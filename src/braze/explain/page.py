@@ -10,13 +10,13 @@ from typing import Any
 
 from braze.debug.printing import statement
 from braze.debug.provenance import aten_nodes, links, working
-from braze.explain.costs import cost
 from braze.explain.gather import memory, report_on
 from braze.explain.profile import Samples
 from braze.explain.report import Report
 from braze.explain.summary import summary
 from braze.explain.tables import remarks
 from braze.frontend import origins
+from braze.hardware.costs import cost
 from braze.ir.plan import Dispatch
 from braze.pipeline import Compiled
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from braze.options import Options
 
 if TYPE_CHECKING:
-    from braze.explain.costs import Cost
     from braze.explain.profile import Samples
     from braze.frontend.breaks import Break
+    from braze.hardware.costs import Cost
     from braze.ir.origin import Origin
     from braze.ir.plan import Decision, Refusal
     from braze.pipeline import Compiled

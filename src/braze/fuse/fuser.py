@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from braze.frontend.collectives import latest_waits
 from braze.fuse.ordering import Obstacles, Ordering
 from braze.ir.expr import Value
 from braze.ir.flow import readers_in, storage_owners, writers_in
@@ -43,6 +44,7 @@ class Fuser(Generic[G]):
         self.readers, self.writers = readers_in(steps), writers_in(steps)
         self.group_of = {k: k for k in range(len(steps))}
         self._members = {k: [k] for k in groups}
+        self._waits = latest_waits(steps)
         self._refused: dict[tuple[int, int], str] = {}
 
     def __getitem__(self, step: int) -> G:
@@ -100,6 +102,8 @@ class Fuser(Generic[G]):
         order, names = self.order, [self.group_of[k] for k in steps]
         if reach and max(steps) - min(steps) > reach:
             return "they are too far apart"
+        if reach and self._waits[max(steps)] > self._waits[min(steps)]:
+            return "only the later one waits for a collective"
         found: Obstacles | None = set(), set()
         if any(order.position[a] >= order.position[b] for a, b in itertools.pairwise(names)):
             found = None

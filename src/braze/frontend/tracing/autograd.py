@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from braze.frontend import nodes, overrides, private, switches
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.caching import buckets
+from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS
 from braze.frontend.corrections import (
     autocast,
     carries,
@@ -41,7 +42,6 @@ from braze.frontend.inputs import held
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting
 from braze.frontend.tracing import stand_ins, user_passes
-from braze.frontend.tracing.collectives import WITH_CONTIGUOUS_OPERANDS, overlap_communication
 from braze.frontend.tracing.decompositions import FOR_TRAINING
 from braze.frontend.tracing.encoders import ENCODERS
 from braze.frontend.tracing.partition import partition
@@ -92,7 +92,6 @@ def trace(
         if phase is not Phase.BACKWARD:
             take_views_of_inputs(graph.graph, _metadata())
             histories = Histories.of(graph.graph, _metadata())
-        overlap_communication(graph.graph)
         updated = updated_in_place(graph.graph)  # first, since compiling rewrites the graph
         boxed = Boxed(compiler(graph, phase), updated, histories)
         if phase is Phase.BACKWARD:  # it may be called from compiled code

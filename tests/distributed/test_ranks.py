@@ -1,22 +1,23 @@
 """`torch.distributed`: each scenario runs on gloo processes over loopback, and on NCCL alone."""
 
 import copy
-import datetime
 import multiprocessing
-import os
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from harness import Engine
+from process_groups import join_group
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from benchmarks.links import Link
+from benchmarks.overlap import sharded_mlp
 from braze.explain.report import Report
-from braze.ir.kernel import Launch
+from braze.frontend import collectives
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -30,10 +31,9 @@ def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def outline(graph):
-    """The ops that run outside kernels, in order."""
-    calls = [step for step in graph.plan.steps if not isinstance(step, Launch)]
-    return [call.origins[-1].op.split(".")[1] for call in calls]
+def collectives_in(graph):
+    steps = filter(collectives.starts, graph.plan.steps)
+    return [collectives.name(step.run.target) for step in steps]
 
 
 def phases(graphs):
@@ -61,31 +61,6 @@ def collectives_match_eager(engine):
     engine.matches_eager(fn, *args, fallbacks=None)
 
 
-def collectives_are_issued_early_and_awaited_late(engine):
-    group = dist.group.WORLD
-
-    def reduce_beside_other_work(x, w):
-        partial, before = x @ w, torch.bmm(x[None], x[None])
-        total = funcol.all_reduce(partial, "sum", group).relu()
-        return total + torch.addmm(x, x, before[0])
-
-    def gather_each_layer(x, *shards):
-        for shard in shards:
-            x = x @ funcol.all_gather_tensor(shard, 0, group)
-        return x
-
-    def outline_of(fn, *args):
-        graphs = []
-        torch.testing.assert_close(engine.compile(fn, graphs)(*args), fn(*args), **SUMS)
-        return " ".join(outline(*graphs)).replace("_into_tensor", "").replace("_tensor", "")
-
-    x, shards = engine.copies([own(8, 8), own(3, 8 // dist.get_world_size(), 8)])
-    assert outline_of(reduce_beside_other_work, x, x.t()) == "mm all_reduce bmm addmm wait"
-    assert outline_of(gather_each_layer, x, *shards) == (
-        "all_gather all_gather wait mm all_gather wait mm wait mm"
-    )
-
-
 def ranks_with_different_graphs_agree_on_the_order(engine):
     """On each rank, another of the collectives is ready first, and another is needed first."""
     group, rank = dist.group.WORLD, dist.get_rank()
@@ -96,6 +71,94 @@ def ranks_with_different_graphs_agree_on_the_order(engine):
         return sums[rank] @ sums[2], sums[1 - rank] * 2
 
     engine.matches_eager(fn, own(8, 8), own(8, 8), fallbacks=None, **SUMS)
+
+
+def buckets_match_eager(engine):
+    group, graphs = dist.group.WORLD, []
+
+    def fn(*xs):
+        return (
+            *(funcol.all_reduce(x, "sum", group) for x in (xs[0].t(), xs[1].sum(), xs[2] * 2)),
+            *(funcol.all_reduce((x * 9).long(), "max", group) for x in xs),
+            *(funcol.broadcast(x, 0, group) for x in xs),
+            *(funcol.all_gather_tensor(x.half(), 0, group) for x in xs),
+            *(funcol.reduce_scatter_tensor(x + 1, "sum", 0, group) for x in xs),
+        )
+
+    def awaited(*xs):
+        return [funcol.wait_tensor(y) for y in fn(*xs)]
+
+    compiled = engine.compile(awaited, graphs, options={"bucket_bytes": 1 << 20})
+    engine.agree(compiled, awaited, (own(4, 3), own(2), own(6, 1, 5)))
+    assert collectives_in(*graphs) == [
+        *("all_reduce", "all_reduce", "broadcast"),
+        *("all_gather_into_tensor", "reduce_scatter_tensor"),
+    ]
+
+
+def sharded_training_gathers_and_scatters_in_the_graph(engine):
+    """Ranks differ in their batches and budgets, and without buckets one of them is eager."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    batches = engine.copies([torch.randn(3 + 400 * k, 16) for k in range(size)])
+
+    def whole_mlp(x, parameters):
+        for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+            x = x + nn.functional.gelu(nn.functional.linear(x, weight, bias))
+        return x.square().mean()
+
+    for bucket_bytes, count in ((0, 8), (2 * (16 * 16 + 16) * 4, 2)):
+        torch._dynamo.reset()
+        parameters = [torch.randn(shape) / 8 for shape in [(16, 16), (16,)] * 4]
+        parameters = [p.to(engine.device).requires_grad_() for p in parameters]
+        shards = [p.detach().chunk(size)[rank].clone().requires_grad_() for p in parameters]
+        options, graphs = (
+            {"bucket_bytes": bucket_bytes, "overlap_bytes": (1 << 29, 0, 1, 1)[rank]},
+            [],
+        )
+        is_eager = rank == 3 and not bucket_bytes
+        step = sharded_mlp if is_eager else engine.compile(sharded_mlp, graphs, options=options)
+        optimizer = torch.optim.SGD([*parameters, *shards], lr=0.05)
+        for _ in range(3):
+            with Link(latency=1e-3 * rank).installed():
+                step(batches[rank], shards).backward()
+            sum(whole_mlp(x, parameters) for x in batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.testing.assert_close(shards, [p.chunk(size)[rank] for p in parameters], **SUMS)
+        wanted = [["all_gather_into_tensor"] * count, ["reduce_scatter_tensor"] * count]
+        assert list(map(collectives_in, graphs)) == ([] if is_eager else wanted)
+
+
+def experts_exchange_their_tokens(engine):
+    """Each rank has one expert, and learns from the data how many tokens it sends and receives."""
+    group, rank, size = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+
+    def mixture(x, choices, expert, shared):
+        order = choices.argsort(stable=True)
+        counts = (choices[:, None] == torch.arange(size, device=x.device)).sum(0)
+        sent, received = (
+            counts.tolist(),
+            funcol.all_to_all_single(counts, None, None, group).tolist(),
+        )
+        torch._check(sum(sent) == len(x))
+        tokens = funcol.all_to_all_single_autograd(x[order], received, sent, group)
+        back = funcol.all_to_all_single_autograd((tokens @ expert).tanh(), sent, received, group)
+        return back[order.argsort()] + (x @ shared).relu()
+
+    graphs, xs = [], torch.randn(size, 12, 8).to(engine.device).requires_grad_()
+    experts, shared = (torch.randn(size, 8, 8).to(engine.device).requires_grad_() for _ in "es")
+    compiled = engine.compile(mixture, graphs)
+    for most in (size, size, 1):  # at last, all but one expert get no tokens
+        choices = torch.randint(most, (size, 12)).to(engine.device)
+        mine = [x[rank].detach().requires_grad_() for x in (xs, experts, shared)]
+        got = compiled(mine[0], choices[rank], *mine[1:])
+        want = (xs[:, :, None] @ experts[choices]).squeeze(2).tanh() + (xs @ shared).relu()
+        torch.testing.assert_close(got, want[rank], **SUMS)
+        gradients = torch.autograd.grad(want.square().sum(), (xs, experts, shared))
+        torch.testing.assert_close(
+            torch.autograd.grad(got.square().sum(), mine), [x[rank] for x in gradients], **SUMS
+        )
+    assert list(map(collectives_in, graphs)) == [["all_to_all_single"] * n for n in (3, 2)]
 
 
 def call_with_gradient(fn, x):
@@ -226,7 +289,9 @@ def sharded_blocks_may_have_unused_and_earlier_results(engine):
 
 PROCESSES = {
     collectives_match_eager: 2,
-    collectives_are_issued_early_and_awaited_late: 2,
+    buckets_match_eager: 2,
+    sharded_training_gathers_and_scatters_in_the_graph: 4,
+    experts_exchange_their_tokens: 4,
     ranks_with_different_graphs_agree_on_the_order: 2,
     a_sharded_function_compiles_once_for_all_sizes: 2,
     a_branch_on_a_size_recompiles_only_when_it_flips: 2,
@@ -237,16 +302,10 @@ PROCESSES = {
 }
 QUICK = (
     collectives_match_eager,
-    collectives_are_issued_early_and_awaited_late,
+    buckets_match_eager,
     a_sharded_function_compiles_once_for_all_sizes,
     ddp_trains_with_a_graph_per_bucket,
 )
-
-
-def join_group(backend, folder, rank, size):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    store, timeout = dist.FileStore(str(folder / "store"), size), datetime.timedelta(minutes=3)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def run_rank(rank, scenario, folder):

@@ -1,0 +1,1 @@
+"""The passes over collectives, which only a graph that has some imports."""

@@ -1,0 +1,77 @@
+"""Recognises torch's functional collectives. Each returns at once, and a wait gives its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from braze.frontend import nodes
+from braze.ir.flow import writers_in
+from braze.ir.graph import AnyStep
+
+_NAMESPACE = "_c10d_functional"
+# These write nothing but their results, and their last argument is the group.
+_STARTS = (
+    *("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"),
+    *("all_reduce_coalesced", "all_gather_into_tensor_coalesced", "broadcast"),
+    "reduce_scatter_tensor_coalesced",
+)
+
+
+def name(target: Any) -> str | None:
+    is_one = nodes.is_overload(target) and target.namespace == _NAMESPACE
+    return str(target.overloadpacket.__name__) if is_one else None
+
+
+def is_wait(target: Any) -> bool:
+    return name(target) == "wait_tensor"
+
+
+def _run(step: AnyStep) -> Any:
+    return getattr(step, "run", None)
+
+
+def starts(step: AnyStep) -> bool:
+    return name(getattr(_run(step), "target", None)) in _STARTS and bool(step.reads)
+
+
+def waits(step: AnyStep) -> bool:
+    return is_wait(getattr(_run(step), "target", None)) and bool(step.reads)
+
+
+def group(step: AnyStep) -> object:
+    """That of a step that `starts` a collective: as a rule, its name."""
+    run = _run(step)
+    return nodes.positional(run.target, run.args, run.kwargs)[-1]
+
+
+def latest_waits(steps: Sequence[AnyStep]) -> list[int]:
+    """For each step, the position of the last wait that its operands come from, or -1."""
+    found = [k if waits(step) else -1 for k, step in enumerate(steps)]
+    if max(found, default=-1) >= 0:
+        writer = writers_in(steps)
+        for k, step in enumerate(steps):
+            found[k] = max([found[k], *(found[writer[v]] for v in step.reads if v in writer)])
+    return found
+
+
+def _of_contiguous(op: Any) -> Callable[..., Any]:
+    def decompose(operand: Tensor | list[Tensor], *args: Any) -> Any:
+        if isinstance(operand, Tensor):
+            return NotImplemented if operand.is_contiguous() else op(operand.contiguous(), *args)
+        packed = all(x.is_contiguous() for x in operand)
+        return NotImplemented if packed else op([x.contiguous() for x in operand], *args)
+
+    return decompose
+
+
+# These return contiguous tensors, but their fake kernels keep the operand's strides. Restriding
+# such a result would read it before it has arrived.
+WITH_CONTIGUOUS_OPERANDS: Mapping[Any, Callable[..., Any]] = {
+    op.default: _of_contiguous(op.default)
+    for name in ("all_reduce_coalesced", "broadcast")
+    if (op := getattr(getattr(torch.ops, _NAMESPACE), name, None)) is not None
+}
