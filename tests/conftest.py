@@ -44,6 +44,7 @@ def private_cache(tmp_path_factory):
     os.environ.setdefault("BRAZE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     os.environ.setdefault("BRAZE_DEBUG_DIR", str(tmp_path_factory.mktemp("debug")))
     os.environ.setdefault("BRAZE_VERIFY", "1")
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # the flight recorder keeps compiled functions alive
     torch.backends.cudnn.allow_tf32 = False
 
 

@@ -19,6 +19,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from braze.frontend import collectives
 from braze.frontend.corrections import dispatch
 from braze.ir.host import Invoke
 from braze.ir.program import Step
@@ -102,21 +103,33 @@ class Captured(TorchDispatchMode):
             return op(*args, **operands[1])
         if op is driver.refuses:
             raise RuntimeError("operation not permitted when stream is capturing")
+        if collectives.is_wait(op):
+            driver.submit(driver.thread.stream, driver.forked.pop(args[0].data_ptr()))
+            return args[0]
+        is_collective = collectives.name(op) is not None
+        run = (
+            (lambda *args: torch.ops._c10d_functional.wait_tensor(op(*args)))
+            if is_collective
+            else op
+        )
         args, kwargs = tree_map_only(torch.Tensor, lambda x: bare(handle_of(x)), operands)
         zeros = tree_map_only(torch.Tensor, torch.zeros_like, operands)
-        examples = None if op._schema.is_mutable else op(*zeros[0], **zeros[1])
+        examples = None if op._schema.is_mutable else run(*zeros[0], **zeros[1])
         results = tree_map_only(
             torch.Tensor, lambda x: driver.allocate(x.shape, x.stride(), x.dtype), examples
         )
         targets = [bare(handle_of(x)) for x in tree_leaves(results) if x is not None]
 
         def work():
-            found = (x for x in tree_leaves(op(*args, **kwargs)) if x is not None)
+            found = (x for x in tree_leaves(run(*args, **kwargs)) if x is not None)
             for target, source in zip(targets, found, strict=False):
                 target.copy_(source)
 
         work.reads_the_host = op is driver.reads_the_host
-        driver.submit(driver.thread.stream, work)
+        if is_collective:
+            driver.forked[results.data_ptr()] = work
+        else:
+            driver.submit(driver.thread.stream, work)
         return operands[0][0] if op._schema.is_mutable and op._schema.returns else results
 
 
@@ -127,6 +140,7 @@ class Driver:
         Driver.present = self
         self.thread = Thread()
         self.captures = {}  # the work so far, by stream
+        self.forked = {}  # captured collectives that await their waits, by the result's address
         self.graphs = {}
         self.blocks = defaultdict(list)  # by stream, pool and size
         self.refuses = None  # "capture", "library" or an op
@@ -240,7 +254,8 @@ class Driver:
     @symbol("cuStreamEndCapture", WORD, OUT)
     def end_capture(self, stream, template):
         work = self.captures.pop(stream)
-        if self.refuses == "capture":
+        unjoined, self.forked = self.forked, {}
+        if self.refuses == "capture" or unjoined:
             return FAILED
         self.graphs[id(work)], template[0] = work, id(work)
         return 0

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from braze.frontend import nodes, overrides, user_kernels
+from braze.frontend import collectives, nodes, overrides, user_kernels
 from braze.ir.graph import Call, Native, Opaque, Window
 from braze.ir.host import Hole, Invoke, map_leaves
 
@@ -85,11 +85,20 @@ def obstacle(call: Call, declared: Collection[str] = ()) -> str | None:
         return "it draws from torch's generator"
     if not nodes.is_builtin(op):
         is_declared = op.namespace in declared or f"{op.namespace}::{_name(op)}" in declared
+        if collectives.name(op):
+            return _of_collective(call, is_declared)
         return None if is_declared else "it is a custom op that capturable_ops does not name"
     if call.native is None and overrides.on_device(op, (*call.reads, *call.writes)[0].device.type):
         return "its kernel is overridden"
     waits = _WAITS_IF.get(_name(op))
     return _WAITS if waits and waits(given) else _listed(_name(op))
+
+
+def _of_collective(call: Call, is_declared: bool) -> str | None:
+    if not is_declared:
+        return "it is a collective that capturable_ops does not name"
+    is_on_nccl = collectives.starts(call) and collectives.group(call) in collectives.nccl_groups()
+    return None if is_on_nccl or collectives.waits(call) else "it is no collective of NCCL's"
 
 
 def has_placeholders(call: Call) -> bool:

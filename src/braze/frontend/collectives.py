@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from braze.frontend import nodes
+from braze.frontend import nodes, private
 from braze.ir.flow import writers_in
 from braze.ir.graph import AnyStep
 
@@ -46,6 +47,21 @@ def group(step: AnyStep) -> object:
     """That of a step that `starts` a collective: as a rule, its name."""
     run = _run(step)
     return nodes.positional(run.target, run.args, run.kwargs)[-1]
+
+
+def nccl_groups() -> list[str]:
+    """The names of those whose collectives only put work on a GPU's streams."""
+    with private.optional("recording collectives"):
+        names = torch.distributed.distributed_c10d._world.pg_names
+        configs = {name: torch.distributed.get_backend_config(x) for x, name in names.items()}
+        return sorted(name for name, config in configs.items() if "cuda:nccl" in config.split(","))
+    return []
+
+
+def are_paired(steps: Sequence[AnyStep]) -> bool:
+    """Whether the results of collectives and the waits match one to one."""
+    started = Counter(value for step in steps if starts(step) for value in step.writes)
+    return started == Counter(value for step in steps if waits(step) for value in step.reads)
 
 
 def latest_waits(steps: Sequence[AnyStep]) -> list[int]:

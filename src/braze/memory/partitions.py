@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from braze import sizes
-from braze.frontend import capturable, constraints
+from braze.frontend import capturable, collectives, constraints
 from braze.ir.expr import Value
 from braze.ir.graph import Call, Number, Window
 from braze.ir.kernel import Launch
@@ -28,6 +28,7 @@ LONG_LIFE = 16  # steps; a small result that lives longer is copied, to keep its
 _ESCAPES = "a library allocates its result, which outlives the partition"
 _LARGE = "a library allocates its large result, and the host has the time to call it"
 _PEAK = "holding the earlier steps' storage any longer would raise the peak of memory"
+_APART = "not all of the graph's collectives can be recorded along with their waits"
 _BUSY = "the steps from here on keep the GPU busy anyway"
 
 
@@ -62,6 +63,9 @@ def partition(plan: Plan, targets: Targets, options: Options, owns_inputs: bool)
     obstacles = (_obstacle(step, gpus, used, options) for step in plan.steps)
     reasons = {k: reason for k, reason in enumerate(obstacles) if reason}
     ends, copied = _unit_ends(plan, reasons)
+    if apart := _collectives_left_out(plan, reasons):
+        reasons |= apart
+        ends, copied = _unit_ends(plan, reasons)
     footprint, lags = Footprint(plan, gpus, copied, owns_inputs), pace.lags_of_the_call(plan)
     partitions = []
     for run in _runs(plan, ends, reasons):
@@ -107,6 +111,17 @@ def _obstacle(
     return capturable.obstacle(step, options.capturable_ops) if devices else "it runs in Python"
 
 
+def _collectives_left_out(plan: Plan, reasons: dict[int, str]) -> dict[int, str]:
+    """A collective's result is never copied, so its unit reaches to its wait, or it has a reason.
+
+    One that is left out may stand between another and its wait, so then all of them are.
+    """
+    found = [k for k, s in enumerate(plan.steps) if collectives.starts(s) or collectives.waits(s)]
+    if reasons.keys().isdisjoint(found) and collectives.are_paired(plan.steps):
+        return {}
+    return {k: _APART for k in found if k not in reasons}
+
+
 def library_results(step: Launch | Call) -> list[Value]:
     ports = step.results if isinstance(step, Call) and not step.renames else ()
     return [port.value for port in ports if isinstance(port, Window)]
@@ -143,6 +158,7 @@ def _can_copy(call: Launch | Call, result: Value, most_bytes: int) -> bool:
     """A view must stay one, and a result that was traced as empty may not be."""
     assert isinstance(call, Call)
     is_view = call.aliases and not constraints.is_custom(getattr(call.run, "target", None))
+    is_view &= not collectives.waits(call)  # of a result that nothing else reads
     is_whole = all(sizes.proves_le(1, extent) for extent in result.shape)
     is_known = is_whole or (0 in result.shape and capturable.has_placeholders(call))
     return is_known and not is_view and result.bytes <= most_bytes

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from braze.errors import Unstorable
-from braze.frontend import nodes, overrides
+from braze.frontend import collectives, nodes, overrides
 
 # Tracing takes an op's fake implementation in place of its kernel for `Meta`.
 _BELOW_TRACING = re.compile(
@@ -101,9 +101,10 @@ def _rules(op: Any, fake: Any) -> object:
 
 
 def _of_collective(op: Any) -> object:
-    """All of them, since the gradient of one is another."""
+    """All of them, since the gradient of one is another, and where they may be recorded."""
     if torch._functorch.config._sync_decision_cross_ranks:
         raise Unstorable("its ranks exchange messages while they trace it")
     if torch._C._dispatch_dump(op.name()).count(" :: ") != _COLLECTIVES[op.name()]:
         raise Unstorable(f"{op} has other kernels than torch's")
-    return [getattr(torch.ops._c10d_functional, name.partition("::")[2]) for name in _COLLECTIVES]
+    ops = [getattr(torch.ops._c10d_functional, name.partition("::")[2]) for name in _COLLECTIVES]
+    return ops, collectives.nccl_groups()
