@@ -1,4 +1,4 @@
-"""Quantised models on a CPU: decoding beside llama.cpp, and torchao's dynamic int8 beside float32.
+"""Quantised models on a CPU: decoding beside llama.cpp, and int8 networks beside float32.
 
 All take turns at being timed, and each one's fastest call counts. llama.cpp is left out unless
 `llama-bench` is on the PATH. The command prints each target, and fails on a wrong result.
@@ -81,6 +81,35 @@ def encoders(wrong):
     yield "bert int8, Inductor", timed(ENGINES["inductor-freezing"](encode), args)
 
 
+def by_pt2e(module, args):
+    """With static int8 activations and int8 weights for each channel, calibrated on `args`."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    settings = x86.get_default_x86_inductor_quantization_config()
+    exported = torch.export.export(module, args, strict=True).module()
+    observed = prepare_pt2e(exported, x86.X86InductorQuantizer().set_global(settings))
+    observed(*args)
+    return convert_pt2e(observed)
+
+
+def classifiers(wrong):
+    """Judged as the encoder is."""
+    from torchvision.models import resnet50
+
+    module, args = resnet50().eval(), (torch.randn(1, 3, 224, 224),)
+    plain = ENGINES["braze-freeze"](module)
+    exact = {"resnet50 PT2E": plain(*args).double()}
+    yield "resnet50 float32", timed(plain, args)
+
+    quantised = by_pt2e(module, args)
+    compiled = ENGINES["braze-freeze"](quantised)
+    got, eager = ({"resnet50 PT2E": fn(*args)} for fn in (compiled, quantised))
+    wrong += mismatches(got, eager, exact, torch.float32)
+    yield "resnet50 PT2E", timed(compiled, args)
+    yield "resnet50 PT2E, Inductor", timed(ENGINES["inductor-freezing"](quantised), args)
+
+
 def verdicts(times):
     """A line for each target whose two figures were measured."""
     if times.get("llama.cpp Q4_0", 0) > times.get("llama.cpp Q8_0", 0):
@@ -101,7 +130,7 @@ def main():
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        timers = dict([*decoders(Path(folder), wrong), *encoders(wrong)])
+        timers = dict([*decoders(Path(folder), wrong), *encoders(wrong), *classifiers(wrong)])
         turns = [{name: min(run()) for name, run in timers.items()} for _ in range(settings.turns)]
     times = {name: min(turn[name] for turn in turns) for name in timers}
     print(*(f"{us / 1e3:8.2f} ms  {name}" for name, us in times.items()), sep="\n")

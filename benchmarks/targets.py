@@ -184,4 +184,6 @@ QUANTISED_TARGETS = (
     ("decode int4", "llama.cpp Q4_0", 0.8),  # which quantises activations, as braze may not
     ("bert int8", "bert float32", 1.5),
     ("bert int8", "bert int8, Inductor", 1.0),
+    ("resnet50 PT2E", "resnet50 float32", 1.5),
+    ("resnet50 PT2E", "resnet50 PT2E, Inductor", 1.0),
 )

@@ -12,8 +12,12 @@ PAGE = Path(__file__).parents[1] / "docs/ops.md"
 HEADER = "| Rules | ATen ops |\n| --- | --- |\n"
 
 
+def is_listed(op):
+    return nodes.is_builtin(op) or str(op).startswith("quantized_decomposed.")
+
+
 def row(file, ops):
-    names = sorted({nodes.op_name(op).split(".")[1] for op in ops if nodes.is_builtin(op)})
+    names = sorted({nodes.op_name(op).split(".")[1] for op in ops if is_listed(op)})
     return (
         f"| [`{Path(file).stem}`](../src/braze/{file}) | {', '.join(f'`{x}`' for x in names)} |\n"
     )

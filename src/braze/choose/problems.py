@@ -59,6 +59,7 @@ def problem_at(product: Product, point: Point) -> Problem:
         dynamic=frozenset(dynamic),
         images=tuple(value_at(n, point) for n in product.images),
         addend=addend if addend and 0 not in addend.strides else None,
+        has_library=product.has_library,
     )
 
 

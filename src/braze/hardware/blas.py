@@ -14,6 +14,11 @@ def has_slow_halves(arch: int | str) -> bool:
     return arch == "avx2"
 
 
+def has_byte_instructions(arch: int | str) -> bool:
+    """Whether braze multiplies bytes faster than anything multiplies floats."""
+    return arch in ("avx2", "avx512")
+
+
 def has_matrix_tiles() -> bool:
     """Whether the library has AMX for bytes and bfloat16, which braze's kernels do not use."""
     return "amx_tile" in host_flags()

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Dot, Expr, Load, Value
+from braze.ir.expr import Dot, Expr, Load, Reduce, Value
 from braze.ir.graph import Call, Window
 from braze.ir.kernel import Launch, Roles
+from braze.ir.ops import SUM
 from braze.ir.store import Store
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
@@ -54,6 +55,7 @@ class Product(Launch):
     prologues: Mapping[str, Prologue] = field(default_factory=dict)  # by "a" and "b"
     epilogue: Epilogue | None = None
     is_needed: bool = True  # whether anything but the epilogue reads the result
+    has_library: bool = True  # if not, `library` only describes it, and a plain sum stands in
 
     @property
     def roles(self) -> Roles:
@@ -76,7 +78,13 @@ class Product(Launch):
     def parts(self) -> list[Launch | Call]:
         """The steps that do the same with nothing fused."""
         after = self.epilogue.apart if self.epilogue else ()
-        return [*(prologue.launch for prologue in self.prologues.values()), self.library, *after]
+        own = self.library if self.has_library else self._plain_sum()
+        return [*(prologue.launch for prologue in self.prologues.values()), own, *after]
+
+    def _plain_sum(self) -> Launch:
+        total = self.result(Reduce(SUM, self.dot.over, self.dot.arg))
+        kernel = replace(self.kernel, stores=self.storing(total, with_epilogue=False))
+        return Launch((kernel.squeezed(),), self.origins)
 
     @property
     def reads(self) -> list[Value]:

@@ -7,6 +7,7 @@ from braze.lower import (
     antialiasing,
     associative,
     bags,
+    byte_products,
     chunks,
     control,
     convolution,
@@ -23,6 +24,7 @@ from braze.lower import (
     pointwise,
     pooling,
     products,
+    quantising,
     random,
     reductions,
     scatter,
@@ -51,17 +53,26 @@ FAMILIES = (
     padding,
     pointwise,
     pooling,
+    quantising,
     random,
     reductions,
     scatter,
     sorting,
 )
 RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
-FORMS = {
-    op: form
-    for family in (associative, chunks, control, flex, sdpa, mutation, numbers, products, views)
-    for op, form in family.FORMS.items()
-}
+FORM_FAMILIES = (
+    associative,
+    chunks,
+    control,
+    flex,
+    sdpa,
+    mutation,
+    numbers,
+    products,
+    byte_products,  # which hands other products on to `products`
+    views,
+)
+FORMS = {op: form for family in FORM_FAMILIES for op, form in family.FORMS.items()}
 
 
 def new_lowering(options: Options, targets: Targets, *, inference: bool) -> Lowering:

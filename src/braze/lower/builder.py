@@ -187,6 +187,7 @@ class Builder:
         self.seeds: dict[torch.device, tuple[View, Iterator[int]]] = {}  # with unused key numbers
         self._names = itertools.count()
         self._made: dict[Hashable, Any] = {}
+        self._positions: dict[Value, int] = {}  # where each stage was added
 
     def nested(self) -> Builder:
         """An empty builder for a subgraph of the node being lowered."""
@@ -228,6 +229,7 @@ class Builder:
         return Value(f"{self.origin.node}.{self.serial()}", tuple(shape), dtype, self.device)
 
     def add(self, store: Store) -> View:
+        self._positions[store.out] = len(self.steps)
         self.steps.append(Stage(store, (self.origin,), self.options.exact_rounding))
         return View.of(store.out)
 
@@ -308,6 +310,21 @@ class Builder:
         return self.add(
             Store(out, only_axes(coords), tuple(place), body, guard, combine, base.whole)
         )
+
+    def stage_of(self, value: Value) -> Stage | None:
+        """The one that computes `value`, unless it has been moved."""
+        position = self._positions.get(value, len(self.steps))
+        step = self.steps[position] if position < len(self.steps) else None
+        return step if isinstance(step, Stage) and step.store.out is value else None
+
+    def keep(self, value: Value) -> None:
+        """If a stage computes `value`, that is then not inlined."""
+        if (stage := self.stage_of(value)) is not None:
+            self.steps[self._positions[value]] = replace(stage, is_kept=True)
+
+    def after(self, value: Value) -> list[AnyStep]:
+        """The steps since the stage that computes `value`."""
+        return self.steps[self._positions[value] + 1 :]
 
     def uncopied(self, view: View) -> View:
         """`view`, read from what the last few steps copied it from."""

@@ -16,6 +16,7 @@ from braze.ir.graph import Stage, Window
 from braze.ir.ops import SUM
 from braze.ir.store import coordinates
 from braze.ir.types import HALVES
+from braze.lower import byte_products
 from braze.lower.builder import (
     RECENT,
     Builder,
@@ -40,6 +41,7 @@ from braze.lower.patches import (
     is_embedding,
     multiply_patches,
     new_image,
+    padded,
     weight_gradient,
 )
 from braze.lower.pointwise import multiply_add
@@ -88,6 +90,8 @@ def _of_images(
     is_depthwise = groups == x.shape[1] == weight.shape[0] != 1 and x.dtype.is_floating_point
     if is_depthwise and not transposed and unrolls:
         y = _depthwise(b, x, weight, stride, padding, dilation)
+    elif (of_bytes := byte_products.convolution(b, x, weight, geometry, shape)) is not None:
+        return lambda i: of_bytes.at(i) + (bias.at(i[1:2]) if bias else 0.0)  # never -0.0
     elif bias is not None and x.dtype in HALVES and not b.traits.rounds_before_bias:
         return View.of(_mixing(b, x, weight, b.strided(bias, (1,)), geometry, shape).value)
     else:
@@ -177,25 +181,11 @@ def _packed(b: Builder, weight: View) -> Window:
 
 def _pixels(b: Builder, x: View, padding: Pair) -> Window:
     """In a padded copy, a gap keeps neighbouring pixels out of each other's cache sets."""
-    padded = _padded(x, padding)
-    batch, channels, *area = padded.shape
-    has_gap = padded is not x and sizes.known_factor(channels) % CROWDED == 0
+    image = padded(x, padding)
+    batch, channels, *area = image.shape
+    has_gap = image is not x and sizes.known_factor(channels) % CROWDED == 0
     room = (batch, channels + LINE * has_gap, *area)
-    return b.strided(padded, sizes.dense_strides(room, CHANNELS_LAST))
-
-
-def _padded(x: View, padding: Pair) -> View:
-    if all(n == 0 for n in padding):
-        return x
-    batch, channels, height, width = x.shape
-
-    def element(i: Coords) -> Expr:
-        row, column = i[2] - padding[0], i[3] - padding[-1]
-        inside = ex.within(row, height) & ex.within(column, width)
-        return ex.where(inside, x.at((*i[:2], row, column), inside), 0)
-
-    shape = (batch, channels, height + 2 * padding[0], width + 2 * padding[-1])
-    return replace(lazy(shape, element), dtype=x.dtype)
+    return b.strided(image, sizes.dense_strides(room, CHANNELS_LAST))
 
 
 def _depthwise(
@@ -203,9 +193,9 @@ def _depthwise(
 ) -> View:
     """Each channel is a lane, so the weights too are turned to have their channels last."""
     if b.traits.tiles_have_planes:
-        source = _padded(_stored(b, x), padding)
+        source = padded(_stored(b, x), padding)
     else:
-        source = b.laid_out(_padded(x, padding), CHANNELS_LAST)
+        source = b.laid_out(padded(x, padding), CHANNELS_LAST)
     filters = b.laid_out(weight, (1, 2, 3, 0))
 
     def row_total(i: Coords, r: Coords) -> Expr:

@@ -272,10 +272,10 @@ class Lowering:
             return form(self, node, *args, **kwargs)
         if node.meta.get("unbacked_bindings"):
             raise Unsupported("its result decides a size")
-        if node.target not in self._rules:
+        if (rule := self._rules.get(node.target) or self._rules.get(self.b.origin.op)) is None:
             raise Unsupported("braze has no lowering for it")
         args, kwargs = map_leaves(lambda x: self._argument(x, True), (node.args, node.kwargs))
-        return self._stages.apply(self._rules[node.target], node, args, kwargs)
+        return self._stages.apply(rule, node, args, kwargs)
 
     def _relaid(self, source: Node, copy: Node) -> Window | None:
         """A value whose strides are still free takes those of its copy, which is then not made."""

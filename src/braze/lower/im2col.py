@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from braze.lower.builder import Builder
 from braze.lower.calls import new_call
 from braze.lower.layouts import dense_order
 from braze.lower.patches import CHANNELS_LAST, VECTOR
-from braze.lower.products import biased, new_product, plain
+from braze.lower.products import biased, new_product, plain, whole
 from braze.sizes import Axis, Size
 from braze.targets.protocol import Traits
 
@@ -28,14 +29,19 @@ aten = torch.ops.aten
 def convolve(
     b: Builder, x: Window, weight: Window, bias: Window | None, geometry: Sequence[Any], out: Window
 ) -> None:
-    """Fills `out`, which is channels last. What the target cannot gather is left to the library."""
+    """Fills `out`, which is channels last. What the target cannot gather is left to the library.
+
+    If `out` is int32, the operands are bytes that need no padding, and there is no bias.
+    """
     call = new_call(b.origin, aten.convolution.default, (x, weight, bias, *geometry), {}, [out])
     stride, padding, dilation, transposed, _, groups = geometry
     order = dense_order(weight.shape[1:], weight.strides[1:])
     steps_plainly = all(isinstance(n, int) and n > 0 for n in (*stride, *dilation))
     is_plain = steps_plainly and all(isinstance(n, int) and n >= 0 for n in padding)
     is_whole = groups == 1 and not transposed and (bias is None or bias.shape == weight.shape[:1])
-    if order is None or not (is_plain and is_whole and _suits(b.traits, x, weight, padding)):
+    are_bytes = (x.value.dtype, out.value.dtype) == (torch.uint8, torch.int32)
+    suits = are_bytes or _suits(b.traits, x, weight, padding)
+    if order is None or not (is_plain and is_whole and suits):
         b.steps.append(call)
         return
 
@@ -62,11 +68,13 @@ def convolve(
         _or_zero(x, sizes.recombine(at) if b.traits.computes_operands else at, inside),
         _or_zero(weight, offset_in(weights, (k, n)), exists),
     )
+    bare = whole if are_bytes else plain
     formula = (
-        biased(result, bias, patches, weights, 1, 1) if bias else plain(result, patches, weights)
+        biased(result, bias, patches, weights, 1, 1) if bias else bare(result, patches, weights)
     )
     assert formula is not None
-    b.steps.append(new_product(call, formula, Roles((), m, n, k), factors, result, x.shape))
+    product = new_product(call, formula, Roles((), m, n, k), factors, result, x.shape)
+    b.steps.append(replace(product, has_library=not are_bytes))
 
 
 def _or_zero(x: Window, offset: Size, mask: Expr) -> Expr:

@@ -10,7 +10,7 @@ import torch
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import Expr
+from braze.ir.expr import Expr, Operand
 from braze.ir.graph import Window
 from braze.ir.types import HALVES
 from braze.lower.builder import Builder, Coords, Formula, View, lazy
@@ -77,6 +77,22 @@ def new_image(b: Builder, shape: Sequence[Size], dtype: torch.dtype) -> Window:
 
 def channels_last(b: Builder, x: View) -> Window:
     return b.strided(x, sizes.dense_strides(x.shape, CHANNELS_LAST))
+
+
+def padded(x: View, padding: Pair, fill: Operand = 0, channels: Size | None = None) -> View:
+    """With `fill` around each image, and in any further `channels`."""
+    batch, own, height, width = x.shape
+    if all(n == 0 for n in padding) and channels in (None, own):
+        return x
+
+    def element(i: Coords) -> Expr:
+        row, column = i[2] - padding[0], i[3] - padding[-1]
+        inside = ex.within(row, height) & ex.within(column, width)
+        inside &= ex.TRUE if channels is None else ex.within(i[1], own)
+        return ex.where(inside, x.at((*i[:2], row, column), inside), fill)
+
+    shape = (batch, channels or own, height + 2 * padding[0], width + 2 * padding[-1])
+    return replace(lazy(shape, element), dtype=x.dtype)
 
 
 def _patches(b: Builder, x: View, patch: Sequence[Size], stride: Pair, grid: Pair) -> Window:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -95,11 +96,22 @@ def multiply(b: Builder, op: Any, args: Sequence[Any], out: Window, **kwargs: An
     if formula is None or not is_known or 0 in (*out.shape, *formula.operands["a"].shape):
         b.steps.append(call)
         return
+    b.steps.append(_of_matrices(call, formula, out))
+
+
+def multiply_bytes(b: Builder, left: Window, right: Window, out: Window) -> None:
+    """Exactly, and in batches too. The library's sums saturate on some processors."""
+    call = new_call(b.origin, _WHOLE, (left, right), {}, [], given=out)
+    product = _of_matrices(call, Formula({"a": left, "b": right}), out)
+    b.steps.append(replace(product, has_library=False))
+
+
+def _of_matrices(call: Call, formula: Formula, out: Window) -> Product:
     extents = (*out.shape, formula.operands["a"].shape[-1])
     *batch, m, n, k = (Axis(number, extent) for number, extent in enumerate(extents))
     roles = Roles(tuple(batch), m, n, k)
     factors = [element(formula.operands, name, roles) for name in "ab"]
-    b.steps.append(new_product(call, formula, roles, factors, out))
+    return new_product(call, formula, roles, factors, out)
 
 
 def new_product(

@@ -84,6 +84,9 @@ class Problem:
     addend: Operand | None = None
     """A whole matrix that is added to the product. The library first copies it into the result."""
 
+    has_library: bool = True
+    """False for the bytes of two dequantised operands. `Vendor()` is then a slow, plain sum."""
+
     def __str__(self) -> str:
         shape = [self.batch] * (self.batch > 1) + [self.m, self.k, self.n]
         return f"{self.op} {'x'.join(map(str, shape))} {str(self.a.dtype).removeprefix('torch.')}"

@@ -15,7 +15,7 @@ from braze.targets.cpu.feeds import Feeds, element_of, form_of
 from braze.targets.cpu.panels import Panels
 from braze.targets.cpu.streams import Streams
 from braze.targets.cpu.vectors import Vectors
-from braze.targets.cpu.words import FLOATS, is_offset
+from braze.targets.cpu.words import FLOATS, is_offset, lies_as_words, run_along
 from braze.tile.text import Text
 
 
@@ -53,6 +53,8 @@ class _Dots:
         self._a, self._words = self._feeds.left, self._panel.words
         self._lanes = self._columns.tile
         self._width = self._panel.vectors * self._lanes
+        self._run = run_along(self._a.coords[0], self._k) if self._words is not FLOATS else None
+        self._is_in_place = self._words is FLOATS or lies_as_words(self._words, self._a, self._k)
 
     def multiply(self) -> None:
         text, (m, n, k), depth = self._text, (self._m, self._n, self._k), self._panel.depth
@@ -62,7 +64,7 @@ class _Dots:
             text.line(f"const i64 depth = least({k}_end - {k}, {depth});")
             text.line(f"const i64 words = (depth + {terms - 1}) / {terms};")
             text.line(f"const int below = {k} + depth < {k}_end;")
-            row, places = self._left() if self._words is FLOATS else self._left_words()
+            row, places = self._left() if self._is_in_place else self._left_words()
             with text.block(
                 f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {self._width}) {{", "}"
             ):
@@ -113,19 +115,31 @@ class _Dots:
         """Where the row `r` starts, and how to find its terms."""
         text, m, k, (offset,) = self._text, self._m, self._k, self._a.coords
         step, across = step_along(offset, k), step_along(offset, m)
-        if step is not None and across == 1 and not sizes.proves_le(step, self._lanes):
+        terms = self._words.terms
+        if (
+            step is not None
+            and across == 1
+            and terms == 1
+            and not sizes.proves_le(step, self._lanes)
+        ):
             return self._grouped(step)
         if step is None:
             along = offset - sizes.substitute(offset, {k: 0})
             self._v.scratch.declare("i64", 8, "places", self._panel.depth)
-            with text.block("for (i64 term = 0; term < depth; term++)"):
-                text.line(f"places[term] = {self._feeds.size(along, {k: f'{k} + term'})};")
+            if terms == 1:
+                with text.block("for (i64 term = 0; term < depth; term++)"):
+                    text.line(f"places[term] = {self._feeds.size(along, {k: f'{k} + term'})};")
+            else:
+                place = self._feeds.size(along, {k: f"{k} + word * {terms}"})
+                with text.block("for (i64 word = 0; word < words; word++)"):
+                    text.line(f"places[word] = ({place}) / {terms};")
             offset -= along
         row = f"least({m} + r, {m}_end - 1)"
-        if form_of(self._a) != "f32":
+        if form_of(self._a) != "f32" and terms == 1:
             self._widen(f"{self._a.value} + ({self._v.size(offset)})", step)
             return f"(float *)widened[{row} - {m}_start]", "0, 1"
         start = f"{self._a.value} + ({self._feeds.size(offset, {m: row})})"
+        start = start if terms == 1 else f"(const float *)({start})"
         return start, "places, 0" if step is None else f"0, {self._v.size(step)}"
 
     def _grouped(self, step: Size) -> tuple[str, str]:
@@ -161,7 +175,10 @@ class _Dots:
             self._feeds,
             self._words,
         )
-        if words is FLOATS or step_along(self._a.coords[0], k) != 1:
+        if self._is_in_place or self._run is None:
+            return
+        if step_along(self._a.coords[0], k) is None:
+            self._stage_runs()
             return
         rows, term = self._panel.rows, f"{k} + word * {words.terms}"
         with (
@@ -176,6 +193,18 @@ class _Dots:
             text.line(f"staged[{m} + r - {m}_start][word / LANES] = {read};")
             text.line(f"PREFETCH({feeds.address(self._a, {m: f'{m} + r + {rows}', k: term})});")
 
+    def _stage_runs(self) -> None:
+        """Likewise for a convolution. Each vector may overwrite the end of the one before it."""
+        text, m, n, k, words = self._text, self._m, self._n, self._k, self._words
+        rest = f"least({self._run} - (u64)({k} + term) % {self._run}, depth - term)"
+        terms = f"i64 term = 0, count; term < depth && {n} == {n}_start; term += count"
+        with text.block(f"for ({terms}) {{", "}"):
+            text.line(f"count = least({rest}, {words.terms} * LANES);")
+            with text.block(f"for (i64 r = 0; r < least({m}_end - {m}, {self._panel.rows}); r++)"):
+                read = self._feeds.along(self._a, words, {m: f"{m} + r", k: f"{k} + term"}, "count")
+                place = f"(float *)staged[{m} + r - {m}_start] + term / {words.terms}"
+                text.line(f"store_f32({place}, {read});")
+
     def _left_words(self) -> tuple[str, str]:
         """They are copied, with the lanes along the terms if those are contiguous."""
         text, m, k, feeds, words = self._text, self._m, self._k, self._feeds, self._words
@@ -184,7 +213,7 @@ class _Dots:
             self._panel.depth // words.terms,
             f"(u64)(least({m} + r, {m}_end - 1) - {m}_start)",
         )
-        if step_along(self._a.coords[0], k) == 1:
+        if self._run is not None:
             self._v.declare_floats("staged", self._rows.block, count // self._lanes + 1)
             return f"(float *)staged[{row}]", "0, 1"
         self._v.declare_floats("staged", sizes.ceildiv(self._rows.block, self._lanes), count + 1)

@@ -34,9 +34,8 @@ class Panels:
             return "(float *)panel"
         assert isinstance(b, Load)
         packed = Packing(self._width, panel.words.terms).offset(n, k)
-        ends_evenly = step_along(b.coords[0], n) is None or self._columns.steps_evenly(
-            self._columns.tile
-        )
+        is_strided = None not in (step_along(b.coords[0], n), step_along(b.coords[0], k))
+        ends_evenly = not is_strided or self._columns.steps_evenly(self._columns.tile)
         is_packed = ends_evenly and axes_of(b.coords[0] - packed).isdisjoint((n, k))
         if is_packed and b.value.dtype.itemsize * panel.words.terms == 4:
             self._plan_fetches(b, 0, 1, panel.depth * self._width)

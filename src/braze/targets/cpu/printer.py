@@ -227,22 +227,27 @@ class _Printer:
                         self._v.define(node, k, self._nodes.spelled(kept, k, lanes))
 
     def _loop(self, span: Span, body: Sequence[Statement], lanes: Lanes) -> None:
-        text, axis = self._text, span.axis
+        text, axis, end = self._text, span.axis, f"{span.axis}_end{self._early_end(span)}"
         if span.tile == 1:
-            with text.block(
-                f"for (i64 {axis} = {axis}_start; {axis} < {axis}_end; {axis}++) {{", "}"
-            ):
+            with text.block(f"for (i64 {axis} = {axis}_start; {axis} < {end}; {axis}++) {{", "}"):
                 self._statements(body, lanes)
             return
         unroll = self._code.schedule.unroll
         step = f"{unroll} * LANES" if unroll > 1 else "LANES"
         with text.block("{", "}"):
             text.line(f"i64 {axis} = {axis}_start;")
-            with text.block(f"for (; {axis} + {step} <= {axis}_end; {axis} += {step}) {{", "}"):
+            with text.block(f"for (; {axis} + {step} <= {end}; {axis} += {step}) {{", "}"):
                 self._statements(body, Lanes(unroll))
             if not span.steps_evenly(span.tile * unroll):
-                with text.block(f"for (; {axis} < {axis}_end; {axis} += LANES) {{", "}"):
+                with text.block(f"for (; {axis} < {end}; {axis} += LANES) {{", "}"):
                     self._statements(body, self._enter_tail(span) if span.is_ragged else Lanes())
+
+    def _early_end(self, span: Span) -> str:
+        """A further condition of a ragged sum's loop, if all lanes have the same count."""
+        fold = self._code.schedule.kernel.ragged
+        if fold is None or span.axis not in fold.over or self._v.lane in fold.count.axes:
+            return ""
+        return f" && {span.axis} < {self._v.use(fold.count, 0)}[0]"
 
     def _let(self, node: Expr, k: int, lanes: Lanes) -> None:
         if isinstance(node, Check):

@@ -95,6 +95,8 @@ def _templates(problem: Problem, device: DeviceInfo) -> list[Template]:
 def _is_promising(template: Template, problem: Problem, device: DeviceInfo) -> bool:
     """No other processor than x86 was measured."""
     terms = problem.batch * _rows(problem) * problem.k * problem.n
+    if not problem.has_library:
+        return True
     if device.arch not in ("avx2", "avx512") or not is_full_precision() or terms < FEWEST_TERMS:
         return False
     if template.is_vector:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from braze import sizes
 from braze.hardware import BF16, VNNI, Cpu
-from braze.ir.expr import Dot, Load
+from braze.ir.expr import Dot, Load, axes_of
+from braze.ir.kernel import step_along
+from braze.sizes import Axis, Div, Mod, Size
 
 
 @dataclass(frozen=True)
@@ -37,3 +42,36 @@ def words_for(dot: Dot, cpu: Cpu) -> Words:
 def is_offset(words: Words, left: Load) -> bool:
     """Whether 128 is added to A to make it unsigned. The sums then have 128 times B's too much."""
     return words is QUADS and left.value.dtype is torch.int8
+
+
+def run_along(offset: Size, k: Axis) -> Size | None:
+    """How many terms at a time are contiguous: all, or whole words as in a convolution's patch."""
+    if (step := step_along(offset, k)) is not None or not isinstance(k.extent, int):
+        return k.extent if step == 1 else None
+
+    def jumps(term: int) -> bool:
+        return sizes.substitute(offset, {k: term}) - sizes.substitute(offset, {k: term - 1}) != 1
+
+    unit = math.gcd(k.extent, *_divisors(offset, k))
+    if unit % QUADS.terms or jumps(1):
+        return None
+    return math.gcd(k.extent, *filter(jumps, range(unit, k.extent, unit)))
+
+
+def _divisors(size: Size, k: Axis) -> Iterator[int]:
+    """`size` is linear in `k` between the multiples of their greatest common one."""
+    for atom in sizes.atoms_of(size):
+        if isinstance(atom, Div | Mod) and atom.left is k and isinstance(atom.right, int):
+            yield atom.right
+        elif isinstance(atom, Div | Mod) and isinstance(atom.left, Div | Mod):
+            yield from _divisors(atom.left, k)
+        elif atom is not k and k in axes_of(atom):
+            yield 1
+
+
+def lies_as_words(words: Words, left: Load, k: Axis) -> bool:
+    """Whether A can be read where it is. The runs of a patch lie whole words apart."""
+    if words is not QUADS or is_offset(words, left):
+        return False
+    run = run_along(left.coords[0], k)
+    return run is not None and sizes.known_factor(run) % words.terms == 0
