@@ -5,7 +5,7 @@ from pathlib import Path
 from braze import lower
 from braze.frontend import nodes
 from braze.frontend.tracing.complex_formulas import ARITHMETIC, LINEAR
-from braze.lower import products, views
+from braze.lower import experts, products, views
 from braze.lower.attention import sdpa
 
 PAGE = Path(__file__).parents[1] / "docs/ops.md"
@@ -25,7 +25,7 @@ def row(file, ops):
 
 def page():
     tables = {family.__name__: family.RULES for family in lower.FAMILIES}
-    tables |= {family.__name__: family.FORMS for family in (products, sdpa, views)}
+    tables |= {family.__name__: family.FORMS for family in (experts, products, sdpa, views)}
     tables["braze.frontend.tracing.complex_formulas"] = {*ARITHMETIC, *LINEAR}
     files = {"/".join(name.split(".")[1:]) + ".py": ops for name, ops in tables.items()}
     rows = sorted(row(file, ops) for file, ops in files.items())

@@ -62,6 +62,7 @@ class Traits:
     splits_variances: bool  # a row has so few chunks that one program merges all their moments
     unrolled_taps: tuple[float, float]  # the most of a depthwise filter: in one row, and in all
     unrolled_rows: int  # of such a filter
+    streams_groups: bool = False  # in a grouped product, few rows each read their own weights
 
 
 class Reductions(Protocol):

@@ -51,6 +51,7 @@ class CpuTarget:
         splits_variances=False,
         unrolled_taps=(15, math.inf),
         unrolled_rows=3,
+        streams_groups=True,
     )
 
     @property
