@@ -6,6 +6,8 @@ import torch.ao.quantization.fx._decomposed  # defines the ops
 from harness import randn
 from packings import drawn
 
+import braze
+
 ops = torch.ops.quantized_decomposed
 EXACT = {"rtol": 0, "atol": 0}
 RANGES = {
@@ -98,3 +100,17 @@ def test_what_eager_refuses_raises(cpu, error, fn):
     for each in (fn, cpu.compile(fn)):
         with pytest.raises(error):
             each(randn(8))
+
+
+def test_a_package_raises_for_a_scale_of_zero(tmp_path):
+    class Quantise(torch.nn.Module):
+        def forward(self, x, scale, zero):
+            op = torch.ops.quantized_decomposed.quantize_per_tensor.tensor
+            return op(x, scale, zero, 0, 255, torch.uint8)
+
+    args = randn(4, 8), torch.tensor(0.1), torch.tensor(3)
+    braze.package(torch.export.export(Quantise(), args), tmp_path / "model")
+    model = braze.load(tmp_path / "model")
+    assert torch.equal(model(*args), Quantise()(*args))
+    with pytest.raises(ZeroDivisionError):
+        model(args[0], torch.tensor(0.0), args[2])

@@ -37,7 +37,8 @@ _NAMES: Mapping[Any, str] = {
     for kind in family
 }
 RECORDS: Mapping[str, Any] = {name: kind for kind, name in _NAMES.items()}
-_TYPES = {kind.__name__: kind for kind in (int, float, bool, RuntimeError, IndexError, ValueError)}
+_ERRORS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
+_TYPES = {kind.__name__: kind for kind in (int, float, bool, *_ERRORS)}
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
 _OPCODES = {step.name: step.value for step in Step}
 
