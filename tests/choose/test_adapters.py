@@ -87,6 +87,14 @@ def test_an_adapters_gradients(gpu, choice):
     torch.testing.assert_close(got[0].cpu(), want[0])
 
 
+def test_overlapping_windows_of_a_result_are_each_rounded_with_their_own_addend(gpu):
+    def fn(a, b, base):
+        return ((a @ b).unfold(1, 16, 8) + base).bfloat16().float().square().sum(2)
+
+    shapes = (64, 16), (16, 40), (64, 4, 16)
+    run_as(PARTS, gpu, fn, *(whole(*shape, dtype=torch.float32) for shape in shapes))
+
+
 def test_a_copy_of_what_is_overwritten_later_is_kept(gpu):
     def fn(x, a, b):
         wide = x.float()

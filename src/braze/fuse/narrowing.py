@@ -60,7 +60,7 @@ def _is_short(product: Product, targets: Targets) -> bool:
 def _cut(kernel: Kernel, out: Value, others: set[Value]) -> tuple[Kernel, Kernel] | None:
     """A pointwise kernel up to the first rounding of `out`, and the rest, if that needs no more."""
     load, *more = (node for node in kernel.loads if node.value is out)
-    if more or load.operands or not load.axes.issuperset(kernel.axes):
+    if more or load.operands or not _reads_each_once(load, kernel):
         return None
     roundings = ((x, dtype) for x in kernel.nodes for dtype in HALVES if _rounds(x, dtype))
     node, dtype = next((pair for pair in roundings if load in walk(pair[:1])), (None, None))
@@ -76,6 +76,12 @@ def _cut(kernel: Kernel, out: Value, others: set[Value]) -> tuple[Kernel, Kernel
     if not rest.stores or load in rest.nodes:
         return None
     return Kernel(kernel.axes, (), (replace(store, axes=kernel.axes),)).coalesced(), rest
+
+
+def _reads_each_once(load: Load, kernel: Kernel) -> bool:
+    """Each point then has its own place for what it rounds, which overlapping windows lack."""
+    (offset,) = load.coords
+    return sizes.solved(kernel.axes, offset, offset) == {axis: axis for axis in kernel.axes}
 
 
 def _rounds(node: Expr, dtype: torch.dtype) -> bool:
