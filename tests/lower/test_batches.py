@@ -80,6 +80,15 @@ def test_a_loop_over_experts_reads_their_weights_in_place(gpu):
     assert (ops[aten.relu.default], ops[aten.stack.default]) == (1, 0)
 
 
+def test_results_may_be_cast_to_channels_last(gpu):
+    def fn(x, weights):
+        images = ((x @ weight).view(8, 32, 1, 1) for weight in weights)
+        return sum(y.to(torch.float64, memory_format=torch.channels_last) for y in images)
+
+    (graph,) = checked(gpu, fn, whole(8, 16), whole(4, 16, 32))
+    assert products(graph.module.graph) == {"bmm": 1}
+
+
 def test_a_loop_over_heads_becomes_one_attention_kernel(gpu):
     def attend(q, k, v):
         heads = zip(*(x.split(16, 1) for x in (q, k, v)), strict=True)

@@ -233,6 +233,8 @@ class _Batcher:
         steps = list(zip(columns, _steps(*members[:2]), strict=True))
         if any(step and example(column[0]).ndim == 0 for column, step in steps):
             return None
+        if node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+            return None  # each is for one rank, and a batch has another
         joined = (self._stacks.joined(c, x.ndim, node) if step else c[0] for c, step in steps)
         args: Any
         args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(joined))
