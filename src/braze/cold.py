@@ -18,6 +18,7 @@ from braze.frontend import hints, overrides, settings, weights
 from braze.frontend.corrections import self_overlap
 from braze.frontend.phases import Executable, Phase
 from braze.frontend.tracing import autograd, recording
+from braze.frontend.tracing.logits.rewrite import keeping_logits_whole
 from braze.frontend.tracing.traced import Traced
 from braze.frontend.tracing.user_passes import UserPasses
 from braze.lower import RULES
@@ -92,7 +93,10 @@ def compile_module(
 
     passes = UserPasses(*graph_passes(options))
     passes.before_tracing(module, is_inference=not autograd.trains(inputs))
-    with settings.keeping_unused_draws(options.eager_random):
+    with (
+        settings.keeping_unused_draws(options.eager_random),
+        keeping_logits_whole(options.exact_rounding),
+    ):
         try:
             return recording.trace(module, inputs, compile_phase, passes)
         except recording.NotPlain as reason:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from harness import observe, randn
 from torch._subclasses import FakeTensorMode
 
+import braze
 from braze import Report
 from braze.frontend.symbols import size_hint
 from braze.frontend.tracing.logits import profit
@@ -226,6 +227,31 @@ def test_logits_with_another_use_stay_whole(cpu, small, second):
         return (loss, other) if other is logits or other.ndim == 1 else loss
 
     check(cpu, fn, *head(), heads=(1, 0))
+
+
+def test_results_that_share_a_storage_still_do(cpu, small):
+    def fn(x, weight, targets):
+        logits = F.linear(x, weight)
+        total = logits.logsumexp(2)
+        column = total[..., None]
+        return total, column, (logits - column).gather(2, targets[..., None])
+
+    with torch.no_grad():
+        total, column, _ = check(cpu, fn, *(args := head()), heads=(1,))(*args)
+    assert total.data_ptr() == column.data_ptr()
+
+
+def test_logits_stay_whole_under_exact_rounding(cpu, small, tmp_path):
+    class Head(torch.nn.Module):
+        forward = staticmethod(plain)
+
+    options, args = {"exact_rounding": True}, head()
+    check(cpu, plain, *args, heads=(1, 0), options=options)
+    with torch.no_grad():
+        check(cpu, plain, *args, heads=(1,), options=options)
+    with mock.patch.object(profit, "chunk_count") as count:
+        braze.package(torch.export.export(Head(), args), tmp_path / "head.braze", options=options)
+    assert not count.called
 
 
 def test_a_gradient_that_is_not_linear_in_the_tangent_is_not_scaled(cpu, small):

@@ -14,6 +14,7 @@ from braze.errors import InputError, Unstorable
 from braze.frontend import nodes, settings
 from braze.frontend.phases import Phase
 from braze.frontend.tracing.export import retraced
+from braze.frontend.tracing.logits.rewrite import keeping_logits_whole
 from braze.frontend.tracing.user_passes import UserPasses
 from braze.hardware import Cpu, Gpu
 from braze.ir.graph import Call
@@ -42,6 +43,7 @@ def compile_program(
         warm_up()
     with (
         settings.keeping_unused_draws(options.eager_random),
+        keeping_logits_whole(options.exact_rounding),
         retraced(program, UserPasses(*graph_passes(options)), MOST_POINTS) as traced,
     ):
         for arch in chosen:

@@ -130,6 +130,7 @@ def find(head: Node, late: Container[Node]) -> Region:
     for node in sorted(results):
         _require(node in late and _is_packed(node) and not is_whole_gradient(node))
         (region.by_classes if _sums_rows(node, region, late) else region.by_rows).append(node)
+    _require(not _returns_aliases(region))
     touched = {x for node in (*members, *results) for x in (node, *operands(node))}
     sizes = [shape_of(x) for x in touched if x.target not in NLL], [*slices.values()]
     _require(_are_polynomials(nodes.leaves(sizes), symbols_of(head.graph)))
@@ -139,6 +140,18 @@ def find(head: Node, late: Container[Node]) -> Region:
 def _require(condition: object) -> None:
     if not condition:
         raise NotByRows
+
+
+def _returns_aliases(region: Region) -> bool:
+    """Whether two results that the graph returns share a storage. Each would get its own."""
+    roots = storage.Roots()
+
+    def is_returned(node: Node) -> bool:
+        others = (x for x in node.users if x not in region.slices)
+        return any(x.op == "output" or (roots[x] is roots[node] and is_returned(x)) for x in others)
+
+    returned = [roots[x] for x in region.by_rows if is_returned(x)]
+    return len(set(returned)) < len(returned)
 
 
 def _is_packed(node: Node) -> bool:
