@@ -48,6 +48,13 @@ def test_every_bit_of_every_magnitude_is_kept(gpu):
     assert torch.equal(product(gpu, torch.eye(64, dtype=BF16), x), x)
 
 
+@pytest.mark.parametrize("terms", [16, 80])
+def test_sums_near_the_largest_float_are_as_accurate(gpu, terms):
+    a, b = torch.zeros(64, terms), torch.full((terms, 16), 1.99999)
+    a[:, -1] = torch.linspace(1e37, 1.7e38, 64)
+    torch.testing.assert_close(product(gpu, a, b), a @ b, rtol=3e-7, atol=0)
+
+
 def test_infinities_and_nan_are_eagers(gpu):
     a, b = whole(64, 16, dtype=torch.float32) / 3, whole(16, 16, dtype=torch.float32)
     a[0, 0], a[1, :2], a[2, 3], b[5, 5] = math.inf, math.inf, math.nan, -math.inf

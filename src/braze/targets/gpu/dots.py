@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from braze.ir.expr import Apply, Dot, Expr, Load, Scores, Value, const
-from braze.ir.tile import Feed, Let, Multiply, OnlineDot, Statement
+from braze.ir.tile import Begin, Feed, Let, Loop, Multiply, OnlineDot, Statement
 from braze.ir.types import F32
 from braze.sizes import Size
 from braze.targets.gpu.schedule import Matrix
@@ -57,44 +57,49 @@ def load_shifted(buffer, starts, count, ROWS: tl.constexpr, WIDTH: tl.constexpr)
     return tile.to(buffer.dtype.element_ty, bitcast=True)
 """
 
-# A float32 is three bfloat16. Each counts 1/256 of the one before, so that none underflows.
-# The matrix units find the nine products of those exactly. They round their sums towards zero, so
-# the small products go first, and each step starts afresh. An infinity or a NaN is in the first
-# part alone, whose product then decides.
+# A float32 is three bfloat16, and the matrix units find the nine products of those exactly. They
+# round their sums towards zero, so the small products go first, and each step starts afresh.
+#
+# Each part counts 1/256 of the one before, so that none underflows. Near the largest float that can
+# overflow, so a tile with a sum that is not finite is found again with no `SCALE`. An infinity or
+# a NaN is in the first part alone, whose product then decides.
 DOT_IN_PARTS = """
 @triton.jit
-def first_part(x):
+def first_part(x, SCALE: tl.constexpr):
     part = tl.inline_asm_elementwise(
         "cvt.rz.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, True, 2
     )
-    return part, (x - part.to(tl.float32)) * 256
+    return part, (x - part.to(tl.float32)) * SCALE
 
 
 @triton.jit
-def parts(x):
-    high, rest = first_part(x)
-    middle, rest = first_part(rest)
-    return high, middle, first_part(rest)[0]
+def parts(x, SCALE: tl.constexpr):
+    high, rest = first_part(x, SCALE)
+    middle, rest = first_part(rest, SCALE)
+    return high, middle, first_part(rest, SCALE)[0]
 
 
 @triton.jit
-def dot_in_parts(a, b):
+def dot_in_parts(a, b, SCALE: tl.constexpr):
     if a.dtype == tl.bfloat16:
         a0 = a
-        b0, b1, b2 = parts(b)
-        small = tl.dot(a0, b1, tl.dot(a0, b2) * 0.00390625)
+        b0, b1, b2 = parts(b, SCALE)
+        small = tl.dot(a0, b1, tl.dot(a0, b2) * (1 / SCALE))
     elif b.dtype == tl.bfloat16:
-        a0, a1, a2 = parts(a)
+        a0, a1, a2 = parts(a, SCALE)
         b0 = b
-        small = tl.dot(a1, b0, tl.dot(a2, b0) * 0.00390625)
+        small = tl.dot(a1, b0, tl.dot(a2, b0) * (1 / SCALE))
     else:
-        a0, a1, a2 = parts(a)
-        b0, b1, b2 = parts(b)
-        small = tl.dot(a1, b2, tl.dot(a2, b1, tl.dot(a2, b2) * 0.00390625))
-        small = tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0, small * 0.00390625)))
-        small = tl.dot(a0, b1, tl.dot(a1, b0, small * 0.00390625))
-    return tl.dot(a0, b0, tl.where(tl.abs(small) < float("inf"), small * 0.00390625, 0.0))
+        a0, a1, a2 = parts(a, SCALE)
+        b0, b1, b2 = parts(b, SCALE)
+        small = tl.dot(a1, b2, tl.dot(a2, b1, tl.dot(a2, b2) * (1 / SCALE)))
+        small = tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0, small * (1 / SCALE))))
+        small = tl.dot(a0, b1, tl.dot(a1, b0, small * (1 / SCALE)))
+    if SCALE == 1:
+        small = tl.where(tl.abs(small) < float("inf"), small, 0.0)
+    return tl.dot(a0, b0, small * (1 / SCALE))
 """
+PART_SCALE = 256
 
 
 class Dots:
@@ -112,6 +117,7 @@ class Dots:
         self._tiles = tiles
         self._text = text
         self._variant = variant
+        self._scale = PART_SCALE
         # TMA needs all that the first variant assumes. The others use pointers.
         self._descriptors = tiles.schedule.descriptors if variant == Variant() else ()
 
@@ -151,6 +157,16 @@ class Dots:
         rows = self._tiles.schedule.kernel.rows[-2:]
         shape = [span.tile for span in self._tiles.schedule.spans if span.axis in rows]
         self._text.line(f"{self._text.name(dot)} = tl.zeros({shape}, tl.float32)")
+
+    def finish(self, dot: Dot, before: Sequence[Statement]) -> None:
+        """The matrix units leave no partial sums. The statements `before` have found `dot`."""
+        if not self._is_in_parts(dot):
+            return
+        is_odd = f"tl.where(tl.abs({self._text.name(dot)}) < float('inf'), 0, 1)"
+        with self._text.block(f"if tl.max({is_odd}) == 1:"):
+            self._scale = 1
+            self._statements([x for x in before if isinstance(x, Begin | Loop | Multiply)])
+            self._scale = PART_SCALE
 
     def multiply(self, step: Multiply) -> None:
         """The folded axis is the second dimension of one factor, and the first of the other."""
@@ -193,7 +209,7 @@ class Dots:
     def _add(self, dot: Dot) -> None:
         name = self._text.name(dot)
         if self._is_in_parts(dot):
-            self._text.line(f"{name} += dot_in_parts({name}_a, {name}_b)")
+            self._text.line(f"{name} += dot_in_parts({name}_a, {name}_b, {self._scale})")
         else:
             self._text.line(f"{name} = tl.dot({name}_a, {name}_b, {name}{self._settings(dot)})")
 

@@ -254,8 +254,8 @@ class Printer:
                     self._dots.begin(dot)
                 case Multiply():
                     self._dots.multiply(statement)
-                case Finish(Dot()):
-                    pass  # the matrix units leave no partial sums
+                case Finish(Dot() as dot):
+                    self._dots.finish(dot, body[: body.index(statement)])
                 case Begin(fold):
                     self._folds.begin(fold)
                 case Accumulate(fold):
