@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from braze.frontend import nodes, private
-from braze.ir.flow import writers_in
-from braze.ir.graph import AnyStep
+
+if TYPE_CHECKING:  # a warm start loads this file, but none of the IR
+    from braze.ir.graph import AnyStep
 
 _NAMESPACE = "_c10d_functional"
 # These write nothing but their results, and their last argument is the group.
@@ -68,7 +69,7 @@ def latest_waits(steps: Sequence[AnyStep]) -> list[int]:
     """For each step, the position of the last wait that its operands come from, or -1."""
     found = [k if waits(step) else -1 for k, step in enumerate(steps)]
     if max(found, default=-1) >= 0:
-        writer = writers_in(steps)
+        writer = {value: k for k, step in enumerate(steps) for value in step.writes}
         for k, step in enumerate(steps):
             found[k] = max([found[k], *(found[writer[v]] for v in step.reads if v in writer)])
     return found
