@@ -106,6 +106,11 @@ def overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), variant or "default")
 
 
+def overloads(names: str) -> frozenset[Any]:
+    """ATen's ops with these names, which spaces separate."""
+    return frozenset(map(overload, names.split()))
+
+
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 

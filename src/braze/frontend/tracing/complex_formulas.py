@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from braze.frontend.nodes import overload
+from braze.frontend.nodes import overloads
 
 aten = torch.ops.aten
 
@@ -93,13 +93,9 @@ def _broadcast(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(always, x, y), torch.where(always, y, x)
 
 
-def _overloads(names: str) -> frozenset[Any]:
-    return frozenset(map(overload, names.split()))
-
-
 # Ops that only move or add elements, and so treat each part as they would a real tensor.
-RESHAPES = _overloads("view _unsafe_view")
-LINEAR = RESHAPES | _overloads(
+RESHAPES = overloads("view _unsafe_view")
+LINEAR = RESHAPES | overloads(
     "alias detach expand permute select.int slice.Tensor squeeze squeeze.dim squeeze.dims t "
     "transpose.int unsqueeze cat clone flip gather index.Tensor index_select repeat roll stack "
     "select_backward select_scatter slice_backward slice_scatter where.self "

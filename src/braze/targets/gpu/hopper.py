@@ -89,12 +89,13 @@ class _Roles(Printer):
             slices, halves = ([m.tile // x, x, n.tile] for x in (height, m.tile // TEAMS))
             line(f"staged = tl.allocate_shared_memory({dtype}, {slices}, {rows})")
             line(f"halves = staged._reinterpret({dtype}, {halves}, {rows})")
-            barriers = {"full": (stages, 1), "empty": (stages, TEAMS)}
-            for name, (count, arrivals) in {
-                **barriers,
+            barriers = {
+                "full": (stages, 1),
+                "empty": (stages, TEAMS),
                 "ready": (1, TEAMS),
                 "taken": (1, 1),
-            }.items():
+            }
+            for name, (count, arrivals) in barriers.items():
                 line(f"{name} = tl.allocate_shared_memory(tl.int64, [{count}, 1], {_BARRIER})")
                 with self._text.block(f"for stage in tl.static_range({count}):"):
                     line(f"mbarrier.init({name}.index(stage), count={arrivals})")

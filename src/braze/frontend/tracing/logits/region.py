@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from braze.frontend import nodes, overrides, storage
 from braze.frontend.corrections.earlier_results import is_whole_gradient
+from braze.frontend.nodes import overloads
 from braze.frontend.symbols import size_hint
 from braze.frontend.tracing.logits.writer import Size, as_size, product, shape_of, symbols_of
 
@@ -27,26 +28,21 @@ aten = torch.ops.aten
 MOST_MEMBERS = 128  # a loss has a few dozen, and the search is repeated for each large product
 
 
-def ops(names: str) -> frozenset[Any]:
-    """An overload that is not named is the default one."""
-    paths = (name if "." in name else f"{name}.default" for name in names.split())
-    return frozenset(operator.attrgetter(path)(aten) for path in paths)
-
-
-RESHAPES = ops("view _unsafe_view alias detach clone unsqueeze squeeze.dim squeeze.dims")
-TURNS = ops("t transpose.int permute")
-SLICES = ops("slice.Tensor slice_backward")
-ZEROS = ops("new_zeros zeros_like")
-SOFTMAXES = ops("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
-REDUCTIONS = ops("sum.dim_IntList mean.dim amax argmax logsumexp")
-TOTALS = ops("sum mean")
-NLL = ops("nll_loss_forward nll_loss2d_forward")
-NLL_BACKWARD = ops("nll_loss_backward nll_loss2d_backward")
+RESHAPES = overloads("view _unsafe_view alias detach clone unsqueeze squeeze.dim squeeze.dims")
+TURNS = overloads("t transpose.int permute")
+SLICES = overloads("slice.Tensor slice_backward")
+ZEROS = overloads("new_zeros zeros_like")
+SOFTMAXES = overloads("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
+REDUCTIONS = overloads("sum.dim_IntList mean.dim amax argmax logsumexp")
+TOTALS = overloads("sum mean")
+NLL = overloads("nll_loss_forward nll_loss2d_forward")
+NLL_BACKWARD = overloads("nll_loss_backward nll_loss2d_backward")
 PICKS = NLL | {aten.gather.default}
 SCATTERS = NLL_BACKWARD | {aten.scatter_add.default}
-NARROW_RESHAPES = RESHAPES | ops("squeeze select.int select_backward")  # if no element is lost
+# These count only if no element is lost.
+NARROW_RESHAPES = RESHAPES | overloads("squeeze select.int select_backward")
 
-_ELEMENTWISE = ops("_to_copy masked_fill.Scalar masked_fill.Tensor rsub.Scalar")
+_ELEMENTWISE = overloads("_to_copy masked_fill.Scalar masked_fill.Tensor rsub.Scalar")
 _KEEPING = RESHAPES | TURNS | SLICES | ZEROS | SOFTMAXES | SCATTERS | {aten.expand.default}
 _ENDING = REDUCTIONS | TOTALS | PICKS | {aten.mm.default, aten.sym_size.int}
 

@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from braze.frontend import nodes
+from braze.frontend.nodes import overloads
 from braze.frontend.symbols import Symbolic
 from braze.frontend.tracing.logits import ops, profit, scales
 from braze.frontend.tracing.logits import region as regions
@@ -28,7 +29,7 @@ from braze.frontend.tracing.recompute import after_tangents, ancestors, has_effe
 
 aten = torch.ops.aten
 
-_NORMALISING = regions.ops("_log_softmax logsumexp amax")  # the last, of a log-softmax taken apart
+_NORMALISING = overloads("_log_softmax logsumexp amax")  # the last, of a log-softmax taken apart
 _stay_whole = contextvars.ContextVar("stay_whole", default=False)
 
 

@@ -14,9 +14,10 @@ import torch
 from torch.fx import Node, map_arg
 
 from braze.frontend.corrections.earlier_results import is_whole_gradient
+from braze.frontend.nodes import overloads
 from braze.frontend.tracing.logits import region as regions
 from braze.frontend.tracing.logits.ops import widened
-from braze.frontend.tracing.logits.region import Region, Slice, keeps_rows, operands, ops
+from braze.frontend.tracing.logits.region import Region, Slice, keeps_rows, operands
 from braze.frontend.tracing.logits.writer import Writer, dtype_of, product, shape_of
 
 aten = torch.ops.aten
@@ -26,8 +27,8 @@ _OF_THE_FIRST = (  # linear in their first operand, while the others are fixed
     | regions.TURNS
     | regions.SLICES
     | regions.NLL_BACKWARD
-    | ops("_to_copy expand neg mul.Scalar div.Scalar div.Tensor sum sum.dim_IntList")
-    | ops("tanh_backward sigmoid_backward _softmax_backward_data _log_softmax_backward_data")
+    | overloads("_to_copy expand neg mul.Scalar div.Scalar div.Tensor sum sum.dim_IntList")
+    | overloads("tanh_backward sigmoid_backward _softmax_backward_data _log_softmax_backward_data")
 )
 
 
