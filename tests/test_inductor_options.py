@@ -25,7 +25,8 @@ from braze.options import FROM_INDUCTOR, UNSUPPORTED, resolve
         ({"triton.num_decompose_k_splits": 0}, Options(decompose_k_counts=0)),
         ({"emulate_precision_casts": True}, Options(exact_rounding=True)),
         ({"max_autotune": True, "deterministic": True}, Options()),
-        ({"batch_invariant": False, "joint_custom_pre_pass": None}, Options()),
+        ({"batch_invariant": True, "max_autotune": True}, Options(batch_invariant=True)),
+        ({"numerics": "default", "joint_custom_pre_pass": None}, Options()),
     ],
 )
 def test_a_name_with_a_counterpart_maps_to_it(given, expected):
@@ -57,7 +58,7 @@ def test_a_name_for_inductors_internals_is_logged(log):
         ({"triton.cudagraph": True}, "The nearest is 'triton.cudagraphs'"),
         ({"max_autotune": "yes"}, "'max_autotune' takes a bool"),
         ({"post_grad_custom_post_pass": 3}, "'post_grad_custom_post_pass' takes a list of func"),
-        ({"batch_invariant": True}, "does not support Inductor's option batch_invariant"),
+        ({"numerics": "strict"}, "does not support Inductor's option numerics"),
     ],
 )
 def test_a_mistake_is_still_an_error(given, message):

@@ -75,7 +75,7 @@ class Backend:
                 check = functools.partial(_check_precompiled, warm.stamp(chosen))
                 ahead.offer_to_precompile(module, warm.restorer(traced, module), check)
         function = checked(traced, module)
-        if self.background:
+        if self.background and not chosen.batch_invariant:
             function = uncompiled_until_built(function, traced, module)
         setattr(function, warm.ENTRY, entry)
         return function

@@ -31,6 +31,9 @@ class Options:
     exact_rounding: bool = False
     """Round float16 and bfloat16 after every op, as eager does, not only when stored."""
 
+    batch_invariant: bool = False
+    """Give a row the same bits in any batch. It implies `exact_rounding`, and no `autotune`."""
+
     eager_random: bool = False
     """Run random ops in ATen, so that they draw the numbers that eager draws."""
 
@@ -79,6 +82,11 @@ class Options:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             object.__setattr__(self, name, _checked(name, value, name))
+        if self.batch_invariant:
+            if self.matmul_provider is not None:
+                raise OptionError("batch_invariant picks its own products, so it takes no provider")
+            object.__setattr__(self, "exact_rounding", True)
+            object.__setattr__(self, "autotune", False)
 
 
 PASSES = ("pre_grad_passes", "joint_passes", "post_grad_passes")
@@ -132,6 +140,7 @@ FROM_INDUCTOR = {
     "triton.decompose_k_threshold": "decompose_k_ratio",
     "freezing": "freeze",
     "emulate_precision_casts": "exact_rounding",
+    "batch_invariant": "batch_invariant",
     "fallback_random": "eager_random",
     "align_random_eager": "eager_random",
     "pre_grad_custom_pass": "pre_grad_passes",
@@ -142,12 +151,12 @@ FROM_INDUCTOR = {
 }
 # Those that ask for what braze cannot do, unless they are off.
 UNSUPPORTED = (
-    *("batch_invariant", "numerics", "custom_partitioner_fn"),
-    *("_pre_fusion_custom_pass", "_post_fusion_custom_pass"),
+    *("numerics", "custom_partitioner_fn", "_pre_fusion_custom_pass", "_post_fusion_custom_pass"),
 )
 # Those that can change results, which count in Inductor's configuration too.
 _CONFIGURED = (
     *("emulate_precision_casts", "fallback_random", "align_random_eager", "deterministic"),
+    "batch_invariant",
     *(theirs for theirs, ours in FROM_INDUCTOR.items() if ours in PASSES),
     *UNSUPPORTED,
 )

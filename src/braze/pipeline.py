@@ -118,6 +118,26 @@ def overlap_collectives(plan: Plan, options: Options, owns_inputs: bool) -> Plan
     return overlap(plan, options.overlap_bytes, owns_inputs)
 
 
+def check_invariance(plan: Plan, targets: Targets, options: Options) -> Plan:
+    if options.batch_invariant:
+        from braze.choose.invariance import refuse_variation
+
+        refuse_variation(plan, targets)
+    return plan
+
+
+def _for_invariance(
+    module: GraphModule, phase: Phase, options: Options, targets: Targets
+) -> tuple[Options, Targets]:
+    """A backward pass keeps only braze's attention, whose statistics it is given."""
+    from braze.frontend.tracing.invariant_ops import respell
+
+    if phase is not Phase.BACKWARD:
+        respell(module)
+    options = replace(options, batch_invariant=phase is not Phase.BACKWARD)
+    return options, lambda device: targets(device).batch_invariant()
+
+
 PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     # Graph -> Graph
     choose_attention,  # braze's kernels, with the readers that they take in, or the library
@@ -135,6 +155,7 @@ PASSES: tuple[Callable[..., Graph | Plan], ...] = (
     fuse_products,  # chains, epilogues and prologues
     split_reductions,  # partial results, where the rows are too few
     choose_products,  # a template or the library, for each product
+    check_invariance,  # under `batch_invariant`, no sum's order may depend on the sizes
     share_copies,  # neighbouring products share their equal copies of an operand
     freeze,  # what depends on the weights alone becomes a plan of its own
     draw_seeds_first,  # so that they split no CUDA graph
@@ -201,6 +222,8 @@ def compile_graph(
 
     If it `freezes`, an inference graph gets a setup from the inputs that are marked as weights.
     """
+    if options.batch_invariant:
+        options, targets = _for_invariance(module, phase, options, targets)
     run, is_inference = _Runner(module), phase is Phase.INFERENCE
     lowering = functools.partial(new_lowering, options, targets, inference=is_inference)
     timing = functools.partial(by_timing, targets=targets, options=options)

@@ -91,6 +91,8 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
 
 def candidates(problem: Problem, device: DeviceInfo, options: Options) -> list[Choice]:
     """What the user's provider offers or, without one, what all installed ones do."""
+    if options.batch_invariant and problem.a.dtype.is_floating_point:
+        return [*templates_of(device).in_order(problem, device, options)]
     providers = [options.matmul_provider] if options.matmul_provider else installed()
     found: list[Choice] = []
     for provider in providers:

@@ -18,6 +18,7 @@ from braze.ir.graph import Call
 from braze.ir.kernel import Launch
 from braze.ir.plan import Decision, Plan
 from braze.ir.product import Product
+from braze.ir.template import Template
 from braze.options import Options
 from braze.targets.choices import Choice, External, Problem, Vendor
 from braze.targets.protocol import Targets, Traits
@@ -63,7 +64,7 @@ def choose_products(plan: Plan, targets: Targets, options: Options, judge: Judge
                 contests[key] = _contest(problem, product, point, targets, options)
             entered[product].append(contests[key])
     winners = dict(zip(contests.values(), judge(list(contests.values()), plan), strict=True))
-    if options.matmul_provider is None:
+    if options.matmul_provider is None and not options.batch_invariant:
         _agree(_siblings(products, plan), entered, winners, options)
     for contest, winner in winners.items():
         log.info("%s runs as %s", contest.problem, winner)
@@ -144,7 +145,9 @@ def _steps(
 ) -> Sequence[Launch | Call]:
     """Equal winners share a case. Far from a size that was only seen, the library is safest."""
     chosen = [(winners[contest], contest.problem) for contest in contests]
-    if grid.seen and not (traits.templates_suit_any_size or isinstance(chosen[0][0], External)):
+    first = chosen[0][0]
+    is_binding = isinstance(first, External) or (isinstance(first, Template) and first.in_order)
+    if grid.seen and not (traits.templates_suit_any_size or is_binding):
         chosen.append((Vendor(), contests[0].problem))
     problems = dict(chosen)
     cases = [steps_for(choice, product, problem, traits) for choice, problem in problems.items()]

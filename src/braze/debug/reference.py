@@ -111,7 +111,7 @@ class Wide(Eager):
             return super()._call(node, args, kwargs)
         if (
             nodes.is_builtin(target)
-            and not nodes.is_random(target)
+            and not nodes.may_be_random(target)
             and target is not aten.view.dtype
         ):
             try:

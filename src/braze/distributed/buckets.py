@@ -63,7 +63,7 @@ def _may_be_passed(node: Node) -> bool:
         return node.op == "get_attr"
     op = node.meta.get(nodes.STANDS_FOR, node.target)  # attention is wrapped only for its dropout
     if nodes.is_builtin(op) and "_attention" in str(op):
-        draws = op is not node.target or nodes.named(op, node.args, node.kwargs).get("dropout_p")
+        draws = op is not node.target or nodes.is_random(op, node.args, node.kwargs)
         return "backward" in str(op) or not draws
     is_added = str(node.target.__module__).startswith("braze.frontend.tracing.")
     return is_added or collectives.is_wait(node.target) or nodes.is_movable(node)

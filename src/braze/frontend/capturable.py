@@ -81,7 +81,7 @@ def obstacle(call: Call, declared: Collection[str] = ()) -> str | None:
     op, given = native.op, _by_name(native)
     if torch.Tag.cudagraph_unsafe in op.tags:
         return "it is tagged cudagraph_unsafe"
-    if _draws(op, given):
+    if nodes.is_random(op, native.arguments, {}) and _name(op) not in _SEEDED_ON_THE_GPU:
         return "it draws from torch's generator"
     if not nodes.is_builtin(op):
         is_declared = op.namespace in declared or f"{op.namespace}::{_name(op)}" in declared
@@ -123,10 +123,3 @@ def _by_name(native: Native) -> dict[str, Any]:
 def _listed(name: str) -> str | None:
     matches = functools.partial(fnmatch.fnmatchcase, name)
     return next((why for why, patterns in _NEVER.items() if any(map(matches, patterns))), None)
-
-
-def _draws(op: Any, given: Mapping[str, Any]) -> bool:
-    """Attention is tagged as random, but with no dropout it leaves the generator alone."""
-    if nodes.is_builtin(op) and "dropout_p" in given:
-        return given["dropout_p"] != 0 and _name(op) not in _SEEDED_ON_THE_GPU
-    return nodes.is_random(op)

@@ -86,12 +86,11 @@ def seed_recomputed_ops(joint: Graph, *, eager_random: bool) -> None:
     seeds: dict[torch.device, Node] = {}
     for number, node in enumerate(list(joint.nodes)):
         op: Any = node.target
-        if not (nodes.is_builtin(op) and nodes.is_random(op) and must_recompute(node)):
+        if not (nodes.is_builtin(op) and nodes.may_be_random(op) and must_recompute(node)):
             continue
-        names = (slot.name for slot in op._schema.arguments)
-        given = dict(zip(names, nodes.positional(op, node.args, node.kwargs), strict=True))
+        given = nodes.named(op, node.args, node.kwargs)
         result = nodes.leaves(node.meta["val"])[0]
-        if given.get("dropout_p") == 0:
+        if "dropout_p" in given and not nodes.is_random(node.target, node.args, node.kwargs):
             node.target, node.args = _certain, (op, *node.args)
         elif not (eager_random or "dropout_p" in given or given.get("generator") is not None):
             if result.device not in seeds:
@@ -113,7 +112,7 @@ def _save_random_subgraphs(joint: Graph) -> None:
 
 def _draws(attribute: object) -> bool:
     inner = nodes.within(attribute) if isinstance(attribute, GraphModule) else ()
-    return any(nodes.is_random(node.meta.get(nodes.STANDS_FOR, node.target)) for node in inner)
+    return any(nodes.may_be_random(x.meta.get(nodes.STANDS_FOR, x.target)) for x in inner)
 
 
 def refuse_redrawing(backward: GraphModule, is_inside: bool = False) -> None:
@@ -123,7 +122,7 @@ def refuse_redrawing(backward: GraphModule, is_inside: bool = False) -> None:
         if node not in needed:
             continue
         needed.update(node.all_input_nodes)
-        if is_inside and _draws_in_this_call(node):
+        if is_inside and nodes.is_random(node.target, node.args, node.kwargs):
             raise BrazeError(
                 f"{origin(node)}\nThe gradient of a branch or a loop would draw other random "
                 "numbers than its forward pass did. Draw them outside it, and pass them in."
@@ -132,13 +131,6 @@ def refuse_redrawing(backward: GraphModule, is_inside: bool = False) -> None:
         for name in (str(x.target) for x in node.all_input_nodes if x.op == "get_attr"):
             if isinstance(inner := operator.attrgetter(name)(backward), GraphModule):
                 refuse_redrawing(inner, enters)
-
-
-def _draws_in_this_call(node: Node) -> bool:
-    if not (nodes.is_overload(op := node.target) and nodes.is_random(op)):
-        return False
-    given = nodes.named(op, node.args, node.kwargs)
-    return given.get("dropout_p") != 0 and not {False} & {given.get("train"), given.get("training")}
 
 
 def saved_seed(first_user: Node, result: Tensor) -> Node:

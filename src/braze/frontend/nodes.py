@@ -111,8 +111,17 @@ def overloads(names: str) -> frozenset[Any]:
     return frozenset(map(overload, names.split()))
 
 
-def is_random(target: Any) -> bool:
+def may_be_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def is_random(target: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this call draws. Attention and dropout have the tag even where they do not."""
+    if not (may_be_random(target) and is_builtin(target)):
+        return may_be_random(target)
+    given = named(target, args, kwargs)
+    is_off = any(given.get(name) is False for name in ("train", "training"))
+    return not is_off and given.get("dropout_p") != 0
 
 
 def is_pointwise(target: Any) -> bool:
@@ -121,10 +130,14 @@ def is_pointwise(target: Any) -> bool:
 
 def is_pure(target: Any) -> bool:
     """Whether calling `target` does nothing but compute results from its arguments."""
+    return is_functional(target) and not may_be_random(target)
+
+
+def is_functional(target: Any) -> bool:
+    """Whether it is pure but for the random numbers that it may draw."""
     if not is_builtin(target):
         return target is operator.getitem
-    schema = target._schema
-    return bool(schema.returns) and not schema.is_mutable and not is_random(target)
+    return bool(target._schema.returns) and not target._schema.is_mutable
 
 
 def is_movable(node: Node) -> bool:
@@ -220,7 +233,8 @@ def escaping(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(graph.nodes):
         passes_on = node in found and may_alias(node.target)
-        if node.op == "output" or passes_on or not (is_pure(node.target) or is_random(node.target)):
+        has_effect = not (is_pure(node.target) or may_be_random(node.target))
+        if node.op == "output" or passes_on or has_effect:
             found.update(node.all_input_nodes)
     return found
 

@@ -77,6 +77,7 @@ class _Chain:
                 and flash.accepts(dtype)
                 and flash.accepts(second.dot.dtype)
                 and options.matmul_provider is None
+                and not options.batch_invariant
             ):
                 form = _in_halves(flash, first, second, (q, k, v))
             kernel = form if isinstance(form, str) else self._kernel(first, rows, second, form)

@@ -37,6 +37,9 @@ class Template:
     in_parts: bool = False
     """The matrix units multiply float32 factors, each as three bfloat16 that add up to it."""
 
+    in_order: bool = False
+    """Each sum takes its terms in the same order at all sizes, as `batch_invariant` needs."""
+
     realign: bool = False
     """First copy an operand whose rows do not start at multiples of 16 bytes."""
 

@@ -14,11 +14,12 @@ from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Reduce, Scan, Value
 from braze.ir.graph import AnyStep, Number, Stage, Window
-from braze.ir.ops import Fault, Monoid
+from braze.ir.ops import MAX, SUM, Fault, Monoid
 from braze.ir.origin import Origin
 from braze.ir.store import Store, coordinates, only_axes
 from braze.ir.types import DTYPES, HALVES, I64, Type, type_of
 from braze.ir.walk import Rewriter, masked, still_checked, walk
+from braze.lower.fixed_point import exact_sum, finite_size
 from braze.options import Options
 from braze.sizes import Axis, Leaf, Size
 from braze.targets.protocol import Target, Targets, Traits
@@ -249,18 +250,23 @@ class Builder:
         extents: Shape,
         term: Callable[[Coords, Coords], Expr],
         *,
-        unrolled: int = UNROLLED,
+        unrolled: int | None = None,
     ) -> View:
         """For each coordinate `i` of `shape`, `term(i, r)` combined over all `r` of `extents`."""
+        count, inner = sizes.product(extents), coordinates(extents, first=len(shape))
+        if unrolled is None:  # a symbolic extent would not be, and must give the same sum
+            unrolled = 1 if self.options.batch_invariant and monoid is SUM else UNROLLED
 
         def total(i: Coords) -> Expr:
-            count = sizes.product(extents)
             if isinstance(count, int) and 0 < count <= unrolled:
                 parts = [term(i, sizes.unflatten(k, extents)) for k in range(count)]
                 start: Expr = ex.const(monoid.identity(parts[0].type), parts[0].type)
                 return functools.reduce(functools.partial(ex.apply, monoid.op.name), parts, start)
-            inner = coordinates(extents, first=len(shape))
-            return Reduce(monoid, only_axes(inner), term(i, inner))
+            over, x = only_axes(inner), term(i, inner)
+            if not self._adds_exactly(monoid, x):
+                return Reduce(monoid, over, x)
+            largest = self.compute(shape, lambda _: Reduce(MAX, over, finite_size(x)))
+            return exact_sum(lambda monoid, x: Reduce(monoid, over, x), x, largest.at(i))
 
         return self.compute(shape, total)
 
@@ -273,8 +279,11 @@ class Builder:
 
         kept = [1 if dim in dims else n for dim, n in enumerate(shape)]
         extents = [shape[dim] for dim in dims]
-        unrolled = 1 if self._is_short_row(shape, dims, formula) else UNROLLED
+        unrolled = 1 if self._is_short_row(shape, dims, formula) else None
         return self.fold(monoid, kept, extents, term, unrolled=unrolled)
+
+    def _adds_exactly(self, monoid: Monoid, term: Expr) -> bool:
+        return self.options.batch_invariant and monoid is SUM and term.type.is_float
 
     def _is_short_row(self, shape: Shape, dims: Sequence[int], formula: Formula) -> bool:
         """As for coordinates of 3. Unrolled, it could not fuse with the ops on whole rows."""
@@ -286,8 +295,11 @@ class Builder:
 
     def scan(self, monoid: Monoid, shape: Shape, dim: int, formula: Formula) -> View:
         def running(i: Coords) -> Expr:
-            along = only_axes(i[dim : dim + 1])
-            return Scan(monoid, along, formula(i)) if along else formula(i)
+            along, x = only_axes(i[dim : dim + 1]), formula(i)
+            if not (along and self._adds_exactly(monoid, x)):
+                return Scan(monoid, along, x) if along else x
+            largest = self.reduce(MAX, shape, [dim], lambda j: finite_size(formula(j)))
+            return exact_sum(lambda monoid, x: Scan(monoid, along, x), x, largest.at(i))
 
         return self.compute(shape, running)
 

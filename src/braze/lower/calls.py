@@ -84,9 +84,8 @@ def new_call(
     trusted = not constraints.is_custom(target) or constraints.needs_contiguous(target)
     # Passes follow only values from step to step, so the order must stand in for an object.
     has_objects = any(isinstance(port, Opaque) for port in (*operands, *ports))
-    has_effect = nodes.is_random(target) or (given is None and not nodes.is_pure(target))
-    if target in LIBRARY and nodes.named(target, args, kwargs).get("dropout_p") == 0:
-        has_effect = False  # attention counts as random, whether or not it draws
+    is_functional = given is not None or nodes.is_functional(target)
+    has_effect = not is_functional or nodes.is_random(target, args, kwargs)
     return Call(
         run=Invoke(
             target,

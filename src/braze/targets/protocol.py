@@ -133,6 +133,9 @@ class Target(Protocol):
     def converts_fp8(self) -> bool:
         """Whether its kernels convert to and from the 8-bit floats, and round as eager does."""
 
+    def batch_invariant(self) -> Target:
+        """One whose attention takes each row's keys in the same tiles at all sizes."""
+
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         """Whether torch's settings let a product stand in for a convolution."""
 

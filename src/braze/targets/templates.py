@@ -22,6 +22,9 @@ class Templates(Protocol):
     def offered(self, problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
         """The one that is likely to be fastest or, to be timed, the best few."""
 
+    def in_order(self, problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
+        """Those whose results have the same bits, whatever the sizes but K."""
+
     def best(self, candidates: Sequence[Choice], problem: Problem, device: DeviceInfo) -> Choice:
         """Without timing any."""
 

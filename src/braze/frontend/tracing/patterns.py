@@ -73,7 +73,7 @@ class _Form:
         self.outline = self._trace(fakes, mode).graph
         if self.outline.find_nodes(op="get_attr"):
             raise OptionError("A pattern cannot hold a tensor of its own. Make it an argument.")
-        if any(nodes.is_random(node.target) for node in self.outline.nodes):
+        if any(nodes.is_random(x.target, x.args, x.kwargs) for x in self.outline.nodes):
             raise OptionError("A pattern cannot draw random numbers, which a backward may share.")
         computes = any(node.op == "call_function" for node in self.outline.nodes)
         if not (computes and _match(self.outline, _last(self.outline), exact=False)):

@@ -20,9 +20,10 @@ from braze.ir.ops import MAX, MIN, SUM, Monoid
 from braze.ir.partials import shifted
 from braze.ir.store import Store, coordinates, only_axes
 from braze.ir.template import Template
-from braze.ir.types import I32, I64
+from braze.ir.types import HALVES, I32, I64
 from braze.lower.attention.heads import Heads, is_masked
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
+from braze.lower.fixed_point import exact_sum
 from braze.sizes import Axis, Size
 from braze.targets.protocol import FEWEST_KEYS, WIDEST_HEAD
 
@@ -86,6 +87,9 @@ def attention(
     """The second result is each row's log-sum-exp, or 0 if all of it is masked."""
     if dropout != 0:
         raise Unsupported("the library refuses dropout")
+    if b.options.batch_invariant and q.dtype in HALVES and q.dtype is k.dtype is v.dtype:
+        q, k, v = (b.compute(x.shape, x.at, torch.float32) for x in (q, k, v))
+        attn_mask = attn_mask and lazy(attn_mask.shape, attn_mask.at)
     template, factor = _checked(b, (q, k, v), attn_mask, scale)
 
     def log_total(top: Expr, total: Expr) -> list[Expr]:
@@ -148,7 +152,9 @@ def chain(
     score = score_of(Dot((c,), q.at((*row, c)), k.at((*key, c)), q.dtype, False), (*row, n))
     top = Reduce(MAX, (n,), score)
     power = apply("exp", score - shifted(top))
-    total = Reduce(SUM, (n,), power)
+    total: Expr = Reduce(SUM, (n,), power)
+    if template.in_order:
+        total = exact_sum(lambda monoid, x: Reduce(monoid, (n,), x), power, ex.const(1, power.type))
     weight = ex.where(is_masked(top), 0, power * (1 / total))
     result = Dot((n,), weight, v.at((*key, d)), q.dtype, False)
     out = b.value((*q.shape[:3], v.shape[3]), q.dtype)
@@ -158,6 +164,7 @@ def chain(
     visits = []
     if band is not None:
         first, end = band(row)
+        first = ex.const(0, I64) if template.in_order else first  # where the sum's steps start
         visits.append(Visit(step, end - first, first + ex.index(step), False, False, 1, True))
     kernel = Kernel(stores[0].axes, (n,), tuple(stores), template=template, visits=tuple(visits))
     b.steps.append(Launch((kernel,), (b.origin,)))
@@ -171,7 +178,7 @@ def template_for(b: Builder, q: View, k: View, v: View) -> Template:
         raise Unsupported("braze's products would not be faster")
     if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or k.shape[:3] != v.shape[:3]:
         raise Unsupported("its operands may differ in size")  # tracing does not compare them
-    if sizes.bounds(k.shape[2])[1] < FEWEST_KEYS:
+    if sizes.bounds(k.shape[2])[1] < FEWEST_KEYS and not template.in_order:
         raise Unsupported("the library suits so few keys")
     if not all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST_HEAD for x in (q, v)):
         raise Unsupported("its heads are wide")

@@ -48,7 +48,9 @@ def _attention(
     if (named["dropout_p"] != 0 and key is None) or named.get("return_debug_mask"):
         raise Unsupported("it has dropout, and no seed")
     flash = b.target.flash
-    if not (flash and _suit(flash, q, k, v, bias) and isinstance(named["scale"], float | None)):
+    is_forced = b.options.batch_invariant and key is None
+    suits = flash and _suit(flash, q, k, v, bias) and (is_forced or _may_win(q, v))
+    if not (flash and suits and isinstance(named["scale"], float | None)):
         raise Unsupported("braze has no kernel for these operands")
     (queries, width), keys, is_causal = q.shape[2:], k.shape[2], named["is_causal"]
     if is_causal and queries != keys:
@@ -90,13 +92,16 @@ def _suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -
         return False
     scores, widths = (*q.shape[:3], k.shape[2]), (q.shape[3], v.shape[3])
     return (
-        q.dtype.itemsize == 2
-        and flash.accepts(q.dtype, *widths)
-        and all(isinstance(width, int) and width <= WIDEST_TAKEN for width in widths)
+        flash.accepts(q.dtype, *widths)
+        and all(isinstance(width, int) for width in widths)
         and (k.shape[0], k.shape[3], *k.shape[:3]) == (q.shape[0], q.shape[3], *v.shape[:3])
         and sizes.exact_div(q.shape[1], k.shape[1]) is not None
         and (bias is None or all(n in (1, own) for n, own in zip(bias.shape, scores, strict=True)))
     )
+
+
+def _may_win(q: View, v: View) -> bool:
+    return q.dtype.itemsize == 2 and all(sizes.hint(x.shape[3]) <= WIDEST_TAKEN for x in (q, v))
 
 
 def _varies_by_head(bias: View) -> bool:

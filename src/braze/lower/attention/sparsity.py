@@ -185,7 +185,7 @@ class Banded:
             sees_all = self.outweighs.at((*place[:2], 0, 0)) > 0
             count = ex.index(sizes.ceildiv(self.bias.shape[3 - by_keys], tile.k), I32)
             first, end = where(sees_all, 0, first), where(sees_all, count, end)
-        return _band_runs(first, first_plain, plain_end, end)
+        return _band_runs(tile, first, first_plain, plain_end, end)
 
 
 @dataclass(frozen=True)
@@ -202,11 +202,15 @@ class Causal:
         whole, count = sizes.floordiv(self.length, tile.k), sizes.ceildiv(self.length, tile.k)
         later = (diagonal, sizes.minimum(past, whole), whole, count)
         ends = later if by_keys else (0, 0, diagonal, sizes.minimum(past, count))
-        return _band_runs(*(ex.index(end, I32) for end in ends))
+        return _band_runs(tile, *(ex.index(end, I32) for end in ends))
 
 
-def _band_runs(first: Expr, first_plain: Expr, plain_end: Expr, end: Expr) -> list[Run]:
+def _band_runs(
+    tile: Template, first: Expr, first_plain: Expr, plain_end: Expr, end: Expr
+) -> list[Run]:
     """The tiles from `first` to `end`, within which a stretch of whole ones needs no mask."""
+    if tile.in_order:
+        return [Run(apply("max", end - first, 0), lambda step: first + ex.index(step, I32), False)]
     plain = plain_end - first_plain
 
     def around(step: Size) -> Expr:

@@ -36,7 +36,8 @@ def product_schedule(kernel: Kernel, cpu: Cpu, *, may_stream: bool = True) -> Cp
     template, (batch, m, n, k), (dot,) = kernel.template, kernel.roles, kernel.dots
     assert template is not None
     lanes, terms = cpu.vector_bytes // 4, k.extent if kernel.split is None else kernel.split.chunk
-    words, stream = words_for(dot, cpu), _stream(kernel, cpu) if may_stream else None
+    words = words_for(dot, cpu)
+    stream = _stream(kernel, cpu) if may_stream and not template.in_order else None
     if stream is not None and sizes.proves_le(m.extent, FEW_ROWS):
         return _streaming(kernel, stream, lanes)
     width, sweep = panel_width(n.extent, cpu), None
@@ -46,6 +47,7 @@ def product_schedule(kernel: Kernel, cpu: Cpu, *, may_stream: bool = True) -> Cp
         depth = even(
             terms, max(template.k, sweep.length), math.lcm(sweep.length, LINE * words.terms)
         )
+    depth = template.k * words.terms if template.in_order else depth
     panel = Panel(min(6, lanes), width // lanes, depth, words, sweep)
     height, length = even(m.extent, template.m, panel.rows), even(n.extent, template.n, width)
     if stream is not None:

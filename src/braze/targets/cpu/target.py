@@ -58,6 +58,9 @@ class CpuTarget:
     def reductions(self) -> CpuReductions:
         return CpuReductions(self.hardware)
 
+    def batch_invariant(self) -> CpuTarget:
+        return self
+
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         library: Any = torch.backends.mkldnn
         is_alike = library.matmul.fp32_precision == library.conv.fp32_precision
@@ -65,6 +68,8 @@ class CpuTarget:
 
     def blocked_chain(self, dtype: torch.dtype, options: Options) -> Template | None:
         """Only where braze's kernels are sure to take the products anyway."""
+        if options.batch_invariant and dtype is torch.float32:
+            return Template(256, WIDEST_HEAD, DEPTH, in_order=True)
         is_ours = self.hardware.features and options.matmul_provider is None and is_full_precision()
         return Template(256, WIDEST_HEAD, DEPTH) if is_ours and dtype is torch.float32 else None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -42,6 +43,13 @@ def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Temp
     able = [t for t in _templates(problem, device) if not obstacle(t, problem, device)]
     likely = [t for t in able[:1] if _is_promising(t, problem, device)]
     return able[:TIMED_TEMPLATES] if options.autotune else likely
+
+
+def in_order(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
+    """Always panels. A formula for B would set their depth, so it is stored first."""
+    matrices = replace(problem, m=max(problem.m, 2), n=max(problem.n, 2))
+    whole = next(t for t in _templates(matrices, device) if t.splits == 1)
+    return [replace(whole, prologue=False, in_order=True)]
 
 
 def best(candidates: Sequence[Choice], problem: Problem, device: DeviceInfo) -> Choice:

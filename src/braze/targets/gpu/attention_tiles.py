@@ -7,7 +7,7 @@ for heads of 64, from `benchmarks/crossovers.py`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -36,6 +36,7 @@ NARROW_HEAD = 64
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
 LONGEST_IDLE = 512  # keys
+TYPICAL = 4096  # queries and keys, whose tile may serve any number of them
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,24 @@ class AttentionTiles:
             return 1
         programs = sizes.hint(batch * sizes.ceildiv(rows, tile.m))
         return max(1, int(min(self.gpu.cores / max(programs, 1), tiles, MOST_PARTS)))
+
+
+class FixedTiles(AttentionTiles):
+    """For `batch_invariant`. A forward pass's tile depends only on the dtype and a head's width."""
+
+    def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
+        return True
+
+    def tile(
+        self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int
+    ) -> Template:
+        if products > 2:
+            return super().tile(dtype, shape, products, granule)
+        tile = super().tile(dtype, (1, TYPICAL, TYPICAL, shape[3]), products, granule)
+        return replace(tile, in_order=True)
+
+    def key_parts(self, tile: Template, batch: Size, rows: Size, keys: Size) -> int:
+        return 1
 
 
 def _within(shapes: Sequence[Sequence[Size]], length: int, width: int = NARROW_HEAD) -> bool:

@@ -15,7 +15,7 @@ from braze.ir.tile import TileCode, likely_factor
 from braze.ir.types import LOADABLE
 from braze.options import Options
 from braze.targets.gpu import shared_memory
-from braze.targets.gpu.attention_tiles import AttentionTiles
+from braze.targets.gpu.attention_tiles import AttentionTiles, FixedTiles
 from braze.targets.gpu.compiler import TritonSource
 from braze.targets.gpu.dependent_launch import is_dependent, starts_early
 from braze.targets.gpu.fallback import fallback, retiled
@@ -34,6 +34,7 @@ _POINTEES = {"bool": "u8", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
 class GpuTarget:
     hardware: Gpu
     keeps_ptx: bool = False
+    fixes_tiles: bool = False
     specialises = True
     traits = Traits(
         accumulates_in_double=False,
@@ -60,7 +61,7 @@ class GpuTarget:
 
     @property
     def flash(self) -> AttentionTiles:
-        return AttentionTiles(self.hardware)
+        return (FixedTiles if self.fixes_tiles else AttentionTiles)(self.hardware)
 
     @property
     def is_hosted(self) -> bool:
@@ -70,6 +71,9 @@ class GpuTarget:
     def converts_fp8(self) -> bool:
         """Before sm_90, Triton rounds twice."""
         return isinstance(self.hardware.arch, int) and self.hardware.arch >= 90
+
+    def batch_invariant(self) -> GpuTarget:
+        return replace(self, fixes_tiles=True)
 
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         """By default float32 convolutions use TF32, and products do not."""

@@ -24,6 +24,7 @@ PER_WARP = 4096  # totals, which leaves each thread half of its registers
 PER_PROGRAM = 32768  # and the multiprocessor
 TIMED_TEMPLATES = 8  # that `max-autotune` tries, besides the unfused forms of the best
 TALL = 128  # rows of a tile that suits any large M
+WARP_GROUP_ROWS = 64  # of one of Hopper's instructions
 
 # A row is M, N, bytes of K, warps and stages. Of the narrow tiles, N is the problem's long side.
 _Rows: TypeAlias = Sequence[tuple[int, int, int, int, int]]
@@ -76,6 +77,21 @@ def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Temp
             replace(template, prologue=not template.prologue) for template in shortlist[:2]
         )
     return shortlist
+
+
+def in_order(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
+    """Unsplit tiles that are tall enough for one instruction to serve them all.
+
+    A computed factor may reach the matrix units with its terms permuted, and the sums of 8-bit
+    floats are widened after each step.
+    """
+    m = max(problem.m, 2 * TALL if "m" in problem.dynamic else WARP_GROUP_ROWS)
+    tiles = _tiles(replace(problem, m=m, n=max(problem.n, 2 * SKINNY)), device, options)
+    able = (t for t in tiles if t.m >= WARP_GROUP_ROWS and t.warps % 4 == 0 and not t.in_parts)
+    if problem.a.dtype.itemsize == 1:
+        able = (replace(t, k=128) for t in able)
+    takes_in = problem.epilogue is None or not problem.epilogue.reduces
+    return [replace(t, in_order=True, prologue=False, epilogue=takes_in) for t in able]
 
 
 def best(candidates: Sequence[Choice], problem: Problem, device: DeviceInfo) -> Choice:
