@@ -1,5 +1,6 @@
 """Faults to plant in braze. A repro imports this, so they reach the minifier's process too."""
 
+import operator
 import os
 import signal
 
@@ -28,5 +29,5 @@ def death(b, x):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def plant(fault, setitem=dict.__setitem__):
+def plant(fault, setitem=operator.setitem):
     setitem(RULES, aten.atan.default, fault)

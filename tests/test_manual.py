@@ -72,7 +72,7 @@ def the_new_rules_give_eagers_answers(names, cpu):
     assert len(names["RULES"]) == 2 and not names["RULES"].keys() & lower.RULES.keys()
     x = torch.tensor([0, 1e-3, -0.4, 2, 50, math.inf, -math.inf, math.nan])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lower, "RULES", lower.RULES | names["RULES"])
+        patch.setattr(lower, "RULES", {**lower.RULES, **names["RULES"]})
         cpu.matches_eager(fn, x, randn(20, 30), sample(torch.int8, 9, 4), dynamic=True)
 
 

@@ -5,11 +5,10 @@ from pathlib import Path
 from braze import lower
 from braze.frontend import nodes
 from braze.frontend.tracing.complex_formulas import ARITHMETIC, LINEAR
-from braze.lower import experts, products, views
-from braze.lower.attention import sdpa
 
 PAGE = Path(__file__).parents[1] / "docs/ops.md"
 HEADER = "| Rules | ATen ops |\n| --- | --- |\n"
+LISTED_FORMS = ("attention.sdpa", "experts", "products", "views")
 
 
 def is_listed(op):
@@ -24,10 +23,10 @@ def row(file, ops):
 
 
 def page():
-    tables = {family.__name__: family.RULES for family in lower.FAMILIES}
-    tables |= {family.__name__: family.FORMS for family in (experts, products, sdpa, views)}
-    tables["braze.frontend.tracing.complex_formulas"] = {*ARITHMETIC, *LINEAR}
-    files = {"/".join(name.split(".")[1:]) + ".py": ops for name, ops in tables.items()}
+    tables = {f"lower.{x}": lower.RULES.of(x) for x in lower.RULES.patterns}
+    tables |= {f"lower.{x}": lower.FORMS.of(x) for x in LISTED_FORMS}
+    tables["frontend.tracing.complex_formulas"] = {*ARITHMETIC, *LINEAR}
+    files = {name.replace(".", "/") + ".py": ops for name, ops in tables.items()}
     rows = sorted(row(file, ops) for file, ops in files.items())
     return PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(rows)
 

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 
 from benchmarks import together
 from benchmarks.products import kernel_times, operands
-from braze import pipeline
 from braze.matmul import Template, Vendor
 from braze.runtime.loader import load
+from braze.tune import products, schedules
 from braze.tune.products import race
 
 MOST_FLOPS = 2e11  # beyond this, only the rate of the main loop shows
@@ -93,8 +93,8 @@ def compiled(seed):
 
     fn = together.unshared(NEIGHBOURS[neighbours])
     with (
-        mock.patch.object(pipeline, "by_timing", judge),
-        mock.patch.object(pipeline, "fastest", None),
+        mock.patch.object(products, "by_timing", judge),
+        mock.patch.object(schedules, "fastest", None),
     ):
         torch.compile(fn, backend="braze", mode="max-autotune")(product, a, b, product(a, b))
     torch.cuda.empty_cache()

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from braze import dumps, warm
 from braze.build import bundles, jobs
 from braze.errors import Unreadable, Unstorable
-from braze.frontend import hints, private
+from braze.frontend import hints, overheads, private
 from braze.frontend.caching import ahead
 from braze.frontend.corrections import opaque, overlap, precision, streams
 from braze.frontend.phases import Executable
@@ -56,6 +56,7 @@ class Backend:
         options: Options | Mapping[str, object] | None = None,
     ) -> Callable[..., Any]:
         chosen = resolve(mode, options)
+        overheads.note_frame()
         opaque.skip_if_misread(module)
         bundles.adopt_loaded()
         if streams.are_used(module):
@@ -144,4 +145,5 @@ def _unless_unstorable() -> Iterator[None]:
 
 braze = Backend()
 precision.keep_inherited()
+overheads.leave_guards_untimed()
 bundles.offer_to_torch()

@@ -13,12 +13,13 @@ from torch.fx import GraphModule
 
 from braze import dumps
 from braze.backward import Backward
-from braze.debug.repro import saving_repro
+from braze.debug.failing import saving_repro
 from braze.frontend import hints, overrides, settings, weights
 from braze.frontend.corrections import self_overlap
+from braze.frontend.inputs import trains
 from braze.frontend.phases import Executable, Phase
-from braze.frontend.tracing import autograd, recording
-from braze.frontend.tracing.logits.rewrite import keeping_logits_whole
+from braze.frontend.tracing import recording
+from braze.frontend.tracing.passes import keeping_logits_whole
 from braze.frontend.tracing.traced import Traced
 from braze.frontend.tracing.user_passes import UserPasses
 from braze.lower import RULES
@@ -27,7 +28,6 @@ from braze.pipeline import Compiled, compile_graph, native_target
 from braze.progress import waiting
 from braze.runtime.frozen import Frozen
 from braze.targets.protocol import Targets
-from braze.tune.tuner import WORKERS
 from braze.warm import Loaded
 
 log = logging.getLogger("braze")
@@ -46,6 +46,8 @@ def compile_module(
 ) -> Traced:
     """Kernels go on building after this returns, while Dynamo makes its guards."""
     if options.autotune and any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
+        from braze.tune.tuner import WORKERS
+
         WORKERS.warm_up()
     self_overlap.refuse(module)
     hints.note(module, inputs)
@@ -92,7 +94,7 @@ def compile_module(
         return Loaded(compiled.program, provenance, diagnose)
 
     passes = UserPasses(*graph_passes(options))
-    passes.before_tracing(module, is_inference=not autograd.trains(inputs))
+    passes.before_tracing(module, is_inference=not trains(inputs))
     with (
         settings.keeping_unused_draws(options.eager_random),
         keeping_logits_whole(options.exact_rounding),
@@ -101,6 +103,8 @@ def compile_module(
             return recording.trace(module, inputs, compile_phase, passes)
         except recording.NotPlain as reason:
             log.debug("AOTAutograd traces this graph, since %s", reason)
+        from braze.frontend.tracing import autograd
+
         return autograd.trace(
             module,
             inputs,

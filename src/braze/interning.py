@@ -46,11 +46,15 @@ class derived(Generic[T]):
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Compiling allocates many small nodes, and a collection would walk all of torch's objects."""
+    """Compiling allocates many small nodes, and a collection would walk all of torch's objects.
+
+    Afterwards one collection of both young generations walks what is new, in place of one for each.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if enabled:
+            gc.collect(1)
             gc.enable()

@@ -45,7 +45,7 @@ from braze.ir.program import Program
 from braze.ir.tile import Schedule, TileCode
 from braze.ir.verify import verify
 from braze.lower import new_lowering
-from braze.lower.batches.grouping import batch_products
+from braze.lower.batches.order import BATCHED
 from braze.lower.graph import Lowering
 from braze.memory.checker import check_storage
 from braze.memory.donation import donate
@@ -56,8 +56,6 @@ from braze.options import Options, switch
 from braze.runtime.assemble import assemble
 from braze.runtime.catalogue import Catalogue, Listing
 from braze.targets.protocol import Target, Targets
-from braze.tune.products import by_timing
-from braze.tune.schedules import fastest
 
 log = logging.getLogger("braze")
 
@@ -108,6 +106,14 @@ def bucket_collectives(module: GraphModule, options: Options) -> None:
         from braze.distributed.buckets import merge_collectives
 
         merge_collectives(module.graph, options.bucket_bytes)
+
+
+def batch_small_products(module: GraphModule, targets: Targets) -> None:
+    products = (x for op in BATCHED for x in module.graph.find_nodes(op="call_function", target=op))
+    if any(targets(x.meta["val"].device).traits.joins_products for x in products):
+        from braze.lower.batches.grouping import batch_products
+
+        batch_products(module.graph, targets)
 
 
 def overlap_collectives(plan: Plan, options: Options, owns_inputs: bool) -> Plan:
@@ -226,13 +232,17 @@ def compile_graph(
         options, targets = _for_invariance(module, phase, options, targets)
     run, is_inference = _Runner(module), phase is Phase.INFERENCE
     lowering = functools.partial(new_lowering, options, targets, inference=is_inference)
-    timing = functools.partial(by_timing, targets=targets, options=options)
-    inner = _Context(targets, options, timing if options.autotune else by_estimate)
+    inner, tuner = _Context(targets, options, by_estimate), None
+    if options.autotune:
+        from braze.tune import products, schedules
+
+        timing = functools.partial(products.by_timing, targets=targets, options=options)
+        inner, tuner = replace(inner, judge=timing), schedules.fastest
     weights = list(marked(module)) if freezes and is_inference else None
     outer = replace(inner, owns_inputs=phase is Phase.BACKWARD, weights=weights)
 
     def generated(plan: Plan, bodies: dict[Body, Plan]) -> Compiled:
-        catalogue = Catalogue(targets, options, fastest if options.autotune else None)
+        catalogue = Catalogue(targets, options, tuner)
         with run.doing("generate"):
             program, listings = assemble(plan, bodies, catalogue, owns_inputs=outer.owns_inputs)
         run.made("tile", *{each.first: each.code for each in listings.values()}.values())
@@ -248,7 +258,7 @@ def compile_graph(
     with run.doing("lower"):
         bucket_collectives(module, options)
         if weights is None and options.matmul_provider is None:  # those take products singly
-            batch_products(module.graph, targets)
+            batch_small_products(module, targets)
         graph = lowering().run(module)
     run.made("lower", graph)
     plan = run.through(graph, outer)

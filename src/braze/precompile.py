@@ -24,6 +24,7 @@ from braze.frontend.caching import frames, keys, pickling, subclasses
 from braze.frontend.caching.triton_kernels import Launch
 from braze.frontend.corrections import dispatch
 from braze.frontend.inputs import held
+from braze.interning import collector_paused
 from braze.options import Options
 from braze.runtime.preconditions import checked
 
@@ -33,6 +34,7 @@ SUFFIX = ".frame"
 MOST_VERSIONS = 16
 
 
+@collector_paused()
 def convert(
     call: frames.Call, trace: Callable[[], Any], options: Callable[[], Options], fullgraph: bool
 ) -> Any:

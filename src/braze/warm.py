@@ -118,7 +118,7 @@ class CacheEntry:
     def content(self, traced: Traced) -> bytes:
         if traced.reshapes_inputs or (traced.mutates_inputs and self._shares_storage):
             raise Unstorable("it changes an input's shape, or inputs that share memory")
-        if not _is_as_imported():
+        if not _is_as_imported(sum(name.startswith("braze") for name in list(sys.modules))):
             raise Unstorable("braze's files have changed since it was imported")
         keys.check_extensions()
         return _pickled((guards.since(self._guards_before), _pickled(traced)))
@@ -185,8 +185,8 @@ SOURCE = source_digest(_PACKAGE)
 
 
 @functools.cache
-def _is_as_imported() -> bool:
-    """The compiler is imported later than this module, and an upgrade may come in between."""
+def _is_as_imported(modules: int) -> bool:
+    """Of so many `modules`, most are imported later than this one. An upgrade may come between."""
     return source_digest(_PACKAGE) == SOURCE
 
 

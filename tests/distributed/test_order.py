@@ -12,7 +12,7 @@ from torch.library import _scoped_library
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from braze.frontend import collectives
-from braze.frontend.tracing.logits import profit
+from braze.frontend.tracing.logits import heads, profit
 from braze.frontend.tracing.logits.ops import after
 from braze.ir.kernel import Launch
 
@@ -213,7 +213,7 @@ def test_buckets_do_not_depend_on_whether_a_loss_runs_in_chunks(cpu, issued, mon
 
     args, graphs = (randn(8, 4), randn(4, 64), randn(3)), []
     assert sizes_sent(cpu, issued, fn, *args, options=BUCKETS) == [35]
-    monkeypatch.setattr(profit, "SMALLEST_LOGITS", 0)
+    monkeypatch.setattr(heads, "SMALLEST_LOGITS", 0)
     monkeypatch.setattr(profit, "FEWEST_ROWS", 4)
     assert sizes_sent(cpu, issued, fn, *args, graphs=graphs, options=BUCKETS) == [35]
     assert any(node.target is after for node in graphs[0].module.graph.nodes)

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import braze
 from braze import Report
 from braze.frontend.symbols import size_hint
-from braze.frontend.tracing.logits import profit
+from braze.frontend.tracing.logits import heads, profit
 
 aten = torch.ops.aten
 
@@ -23,8 +23,9 @@ CLASSES, WIDTH, CHUNKS = 53, 8, 2
 @pytest.fixture
 def small():
     """Any logits count as large, so that the tests need little memory."""
-    with mock.patch.multiple(
-        profit, SMALLEST_LOGITS=0, HUGE_SAVING=-math.inf, chunk_count=lambda *_: CHUNKS
+    with (
+        mock.patch.object(heads, "SMALLEST_LOGITS", 0),
+        mock.patch.multiple(profit, HUGE_SAVING=-math.inf, chunk_count=lambda *_: CHUNKS),
     ):
         yield
 
@@ -301,7 +302,7 @@ def counted(rows, width, classes, dtype, gradients):
     with FakeTensorMode(), mock.patch("torch.cuda.get_device_capability", lambda _: (9, 0)):
         for node, shape in zip((x, weight, logits), shapes, strict=True):
             node.meta["val"] = torch.empty(shape, dtype=dtype, device="cuda")
-        return profit.chunk_count(logits, [x, weight][:gradients]) if profit.is_large(logits) else 1
+        return profit.chunk_count(logits, [x, weight][:gradients]) if heads.is_large(logits) else 1
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from braze.debug.failing import saving_repro
 from braze.debug.probes import in_every_case, probe, probed
 from braze.debug.reference import Eager, Key
-from braze.debug.repro import saving_repro
 from braze.debug.snapshot import Snapshot, is_repeatable
 from braze.debug.verdict import Verdict, judge
 from braze.errors import Unstorable

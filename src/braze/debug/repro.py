@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import operator
 import tempfile
@@ -18,7 +17,6 @@ from torch.fx import GraphModule
 from braze import dumps
 from braze.debug.printing import comment, print_class
 from braze.errors import InputError
-from braze.failures import Failure
 from braze.frontend import nodes, weights
 from braze.frontend.phases import Phase
 from braze.frontend.tensors import outside_tracing
@@ -62,22 +60,6 @@ class Repro:
                 torch.save(dict(self.tensors), path.with_suffix(".pt"))
         else:
             path.with_suffix(".pt").unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def saving_repro(
-    module: GraphModule, phase: Phase, options: Options, inputs: Sequence[Any] | None = None
-) -> Iterator[None]:
-    try:
-        yield
-    except Failure as failure:
-        try:
-            path = save(module, phase, options, inputs, failure.problem)
-            advice = f"To repeat it: python {path}\nTo shrink it: python -m braze minify {path}"
-        except Exception as error:  # the first failure matters more
-            advice = f"No repro could be saved: {error}"
-        failure.args = (f"{failure}\n{advice}",)
-        raise
 
 
 def save(

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
@@ -25,6 +26,10 @@ def real_and_fake(module: GraphModule, arguments: Sequence[Any]) -> list[tuple[A
     fakes = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
     attributes = [(tensor, named.get(name)) for name, tensor in held(module).items()]
     return [*attributes, *zip(arguments, fakes, strict=True)]
+
+
+def trains(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments)
 
 
 def bound(function: Callable[..., Any], module: GraphModule | None) -> Callable[..., Any]:

@@ -2,79 +2,56 @@
 
 from __future__ import annotations
 
-from braze.lower import (
-    activations,
-    antialiasing,
-    associative,
-    bags,
-    byte_products,
-    chunks,
-    control,
-    convolution,
-    distances,
-    experts,
-    factories,
-    foreach,
-    indexing,
-    losses,
-    movement,
-    mutation,
-    norms,
-    numbers,
-    padding,
-    pointwise,
-    pooling,
-    products,
-    quantising,
-    random,
-    reductions,
-    scatter,
-    sorting,
-    views,
-)
-from braze.lower.attention import blocked, flex, sdpa
 from braze.lower.builder import Builder
+from braze.lower.families import Families
 from braze.lower.graph import Lowering
 from braze.options import Options
 from braze.targets.protocol import Targets
 
-FAMILIES = (
-    activations,
-    antialiasing,
-    bags,
-    blocked,
-    convolution,
-    distances,
-    factories,
-    foreach,
-    indexing,
-    losses,
-    movement,
-    norms,
-    padding,
-    pointwise,
-    pooling,
-    quantising,
-    random,
-    reductions,
-    scatter,
-    sorting,
+ALWAYS = ""
+
+# A family is imported when a graph has an op whose name holds its pattern.
+RULES = Families(
+    "RULES",
+    {
+        "activations": ALWAYS,
+        "antialiasing": "upsample",
+        "attention.blocked": "attention",
+        "bags": "embedding_bag",
+        "convolution": "convolution",
+        "distances": "cdist",
+        "factories": ALWAYS,
+        "foreach": "foreach",
+        "indexing": "embedding|gather|index",
+        "losses": "loss|cross_entropy",
+        "movement": ALWAYS,
+        "norms": "norm|softmax",
+        "padding": "pad",
+        "pointwise": ALWAYS,
+        "pooling": "pool",
+        "quantising": "quantize",
+        "random": "bernoulli|dropout|exponential|normal|rand|seed|uniform",
+        "reductions": ALWAYS,
+        "scatter": "embedding_dense|index_(add|copy|fill|put)|scatter",
+        "sorting": "bucketize|histc|sort|topk",
+    },
 )
-RULES = {op: rule for family in FAMILIES for op, rule in family.RULES.items()}
-FORM_FAMILIES = (
-    associative,
-    chunks,
-    control,
-    experts,
-    flex,
-    sdpa,
-    mutation,
-    numbers,
-    products,
-    byte_products,  # which hands other products on to `products`
-    views,
+FORMS = Families(
+    "FORMS",
+    {
+        "associative": "associative_scan",
+        "attention.flex": "flex_attention",
+        "attention.sdpa": "scaled_dot_product|dropping",
+        "byte_products": "mm",  # which comes first, and hands other products on to `products`
+        "chunks": "add_product|after",
+        "control": "cond|invoke|map|scan|switch|while",
+        "experts": "grouped_mm",
+        "mutation": ALWAYS,
+        "numbers": "scalar_dense",
+        "products": "mm",
+        "views": ALWAYS,
+    },
 )
-FORMS = {op: form for family in FORM_FAMILIES for op, form in family.FORMS.items()}
 
 
 def new_lowering(options: Options, targets: Targets, *, inference: bool) -> Lowering:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -43,7 +44,7 @@ class Lowering:
     def __init__(
         self,
         rules: Mapping[Any, Rule],
-        forms: Mapping[Any, Form],
+        forms: MutableMapping[Any, Form],
         builder: Builder,
         outer: Lowering | None = None,
     ) -> None:
@@ -96,7 +97,7 @@ class Lowering:
                 if node in mutated and self.env[node].value is not operand.value:
                     raise Unsupported("its subgraph mutates an operand that has another layout")
             try:
-                return self._walk(module, {**self._forms, **forms})
+                return self._walk(module, ChainMap(dict(forms), self._forms))
             finally:
                 self.b.origin = origin
 

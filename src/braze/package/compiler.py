@@ -14,7 +14,7 @@ from braze.errors import InputError, Unstorable
 from braze.frontend import nodes, settings
 from braze.frontend.phases import Phase
 from braze.frontend.tracing.export import retraced
-from braze.frontend.tracing.logits.rewrite import keeping_logits_whole
+from braze.frontend.tracing.passes import keeping_logits_whole
 from braze.frontend.tracing.user_passes import UserPasses
 from braze.hardware import Cpu, Gpu
 from braze.ir.graph import Call

@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from braze.frontend import nodes, overrides, private, switches
+from braze.frontend import nodes, overheads, overrides, private, switches
 from braze.frontend.assertions import keep_equalities
 from braze.frontend.caching import buckets
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS
@@ -38,7 +38,7 @@ from braze.frontend.corrections.in_place import keep_strides
 from braze.frontend.corrections.inference_tensors import updated_in_place
 from braze.frontend.corrections.overlap import sharing
 from braze.frontend.corrections.strides import WITH_EAGERS_STRIDES
-from braze.frontend.inputs import held
+from braze.frontend.inputs import held, trains
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting
 from braze.frontend.tracing import stand_ins, user_passes
@@ -138,6 +138,7 @@ def trace(
         fake_kernels.corrected(),
         second_derivatives.guarded() as functions,
         _marking(module, is_bucket) as noted,
+        overheads.graphs_unprinted(),
         collecting_entries(storable and not nested) as entries,
     ):
         if nested:
@@ -182,10 +183,6 @@ def _marking(module: GraphModule, is_bucket: bool) -> Iterator[list[earlier_resu
     finally:
         graph.erase_node(marking)
         module.recompile()
-
-
-def trains(inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
 def _differentiates(module: GraphModule) -> bool:

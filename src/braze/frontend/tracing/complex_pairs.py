@@ -26,8 +26,6 @@ _dispatch = private.Module("torch._dispatch.python")
 
 def split_complex(module: GraphModule) -> None:
     graph = module.graph
-    if not any(map(_is_complex, graph.nodes)):
-        return
     original, splitter = list(graph.nodes), _Splitter(nodes.escaping(graph))
     untouched = set(original)
     with private.optional("fusing complex ops"), _dispatch.enable_python_dispatcher():

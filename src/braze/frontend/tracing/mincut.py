@@ -9,6 +9,10 @@ from collections.abc import Hashable, Iterable
 SOURCE: Hashable = "source"
 
 
+class Unbounded(Exception):
+    """A path from the source to a sink has no finite edge."""
+
+
 class Network:
     """Capacities are whole numbers or infinite, so that a full edge has exactly no room left."""
 
@@ -21,8 +25,8 @@ class Network:
     def cut(self, sinks: Iterable[Hashable]) -> set[Hashable]:
         """The vertices on the sinks' side of the cheapest cut that lies nearest to them.
 
-        Every path from the source must have a finite edge. A sink that no more flow can reach stays
-        so, as do the vertices before it. No search enters those again, so each stays local.
+        A sink that no more flow can reach stays so, as do the vertices before it. No search enters
+        those again, so each stays local.
         """
         found: set[Hashable] = set()
         for sink in sinks:
@@ -50,7 +54,9 @@ class Network:
         while tail != sink:
             edges.append((tail, successors[tail]))
             tail = successors[tail]
-        flow = min(self._room[head][tail] for tail, head in edges)
+        flow = min((self._room[head][tail] for tail, head in edges), default=math.inf)
+        if flow == math.inf:
+            raise Unbounded
         for tail, head in edges:
             self._room[head][tail] -= flow
             self.connect(head, tail, flow)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import functools
+import math
+from collections.abc import Callable, Container
 from typing import Any
 
+import networkx
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
-from braze.frontend import checkpoints, nodes, storage
+from braze.frontend import checkpoints, nodes, overheads, storage
 from braze.frontend.attention import note_boolean_masks
 from braze.frontend.corrections.cudnn_plans import keep_plans_apart
 from braze.frontend.corrections.gradients import mark_written_in_backward
 from braze.frontend.tracing.dropout import seed_attention
+from braze.frontend.tracing.mincut import SOURCE, Network, Unbounded
 from braze.frontend.tracing.operands import shrink_operands
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.recompute import has_budget, mark_recomputed
@@ -37,7 +41,10 @@ def partition(
     mark_recomputed(joint.graph, kwargs["num_fwd_outputs"], weights, lowered, bans=bans)
     if bans and not eager_random:
         seed_attention(joint.graph)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **kwargs)
+    by_torch = functools.partial(min_cut_rematerialization_partition, joint, inputs, **kwargs)
+    solver = functools.partial(minimum_cut, networkx.minimum_cut)
+    with overheads.replaced(networkx, "minimum_cut", solver):
+        forward, backward = overheads.lazily_coded(by_torch)
     checkpoints.refuse_redrawing(backward)
     mark_written_in_backward(forward.graph, backward.graph)
     storage.mark_borrowed(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
@@ -51,6 +58,20 @@ def partition(
     save_channels_last(forward, backward)
     save_aligned_rows(forward, backward)
     return forward, backward
+
+
+def minimum_cut(original: Callable[..., Any], graph: Any, source: Any, sink: Any) -> Any:
+    """What the `original` of networkx gives for torch's network, in a twentieth of the time."""
+    network, edges = Network(), list(graph.edges(data="capacity", default=math.inf))
+    for tail, head, capacity in edges:
+        network.connect(SOURCE if tail == source else tail, head, capacity)
+    needed = [tail for tail, head, capacity in edges if head == sink and capacity == math.inf]
+    try:
+        late = network.cut([*needed, sink])
+    except Unbounded:  # torch explains the original's error
+        return original(graph, source, sink)
+    cost = sum(capacity for tail, head, capacity in edges if head in late and tail not in late)
+    return cost, (set(graph) - late, late)
 
 
 def _drop_detaches(graph: Graph) -> None:

@@ -16,7 +16,6 @@ from braze.frontend.tracing.saved import LINE_BYTES, VECTOR_BYTES
 
 aten = torch.ops.aten
 
-SMALLEST_LOGITS = 256 << 20  # bytes
 FEWEST_ROWS = 1024  # of a chunk, so that reading the weight takes less time than multiplying by it
 FEWEST_SUMMED_ROWS = 4096  # if each chunk also reads and writes the weight's gradient, in float32
 FEWEST_RESULTS = 1 << 21  # of a chunk's input gradient: a tile of 128 x 128 for each of 128 SMs
@@ -28,11 +27,6 @@ MOST_RECOMPUTED = 0.03
 HUGE_SAVING = 4 << 30
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-
-
-def is_large(node: Node) -> bool:
-    is_product = node.target in _PRODUCTS[:2] and node.meta["val"].layout is torch.strided
-    return is_product and dtype_of(node).is_floating_point and nbytes(node) >= SMALLEST_LOGITS
 
 
 def chunk_count(head: Node, gradients: list[Node]) -> int:

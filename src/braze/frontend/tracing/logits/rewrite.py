@@ -7,9 +7,8 @@ no product. Otherwise the backward pass computes each chunk's logits again.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -20,6 +19,7 @@ from braze.frontend.symbols import Symbolic
 from braze.frontend.tracing.logits import ops, profit, scales
 from braze.frontend.tracing.logits import region as regions
 from braze.frontend.tracing.logits.chunk import Chunk, Inputs
+from braze.frontend.tracing.logits.heads import is_large
 from braze.frontend.tracing.logits.reductions import split_reductions
 from braze.frontend.tracing.logits.region import NotByRows, Region
 from braze.frontend.tracing.logits.rows import Rows, joined
@@ -30,23 +30,10 @@ from braze.frontend.tracing.recompute import after_tangents, ancestors, has_effe
 aten = torch.ops.aten
 
 _NORMALISING = overloads("_log_softmax logsumexp amax")  # the last, of a log-softmax taken apart
-_stay_whole = contextvars.ContextVar("stay_whole", default=False)
-
-
-@contextlib.contextmanager
-def keeping_logits_whole(keeps: bool) -> Iterator[None]:
-    """For what is traced meanwhile. Chunks round a loss and its gradients elsewhere than eager."""
-    token = _stay_whole.set(keeps)
-    try:
-        yield
-    finally:
-        _stay_whole.reset(token)
 
 
 def chunk_logits(module: GraphModule) -> None:
-    if _stay_whole.get():
-        return
-    for head in list(filter(profit.is_large, module.graph.nodes)):
+    for head in list(filter(is_large, module.graph.nodes)):
         if head.users and head.meta.get("partitioner_tag") != "is_backward":
             with contextlib.suppress(NotByRows):
                 _try_chunks(head)
