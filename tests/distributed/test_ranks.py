@@ -1,7 +1,9 @@
 """`torch.distributed`: each scenario runs on gloo processes over loopback, and on NCCL alone."""
 
 import copy
+import datetime
 import multiprocessing
+import sys
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from benchmarks.links import Link
 from benchmarks.overlap import sharded_mlp
 from braze.explain.report import Report
 from braze.frontend import collectives
+from braze.runtime import host
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -71,6 +74,39 @@ def ranks_with_different_graphs_agree_on_the_order(engine):
         return sums[rank] @ sums[2], sums[1 - rank] * 2
 
     engine.matches_eager(fn, own(8, 8), own(8, 8), fallbacks=None, **SUMS)
+
+
+def all_reduces_and_waits_need_no_python(engine):
+    def fn(x):
+        return funcol.all_reduce(x * 2, "sum", dist.group.WORLD) + 1
+
+    def invoked(compiled, x):
+        """How many ops the executor hands to Python."""
+        codes = []
+        sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
+        try:
+            result = compiled(x)
+        finally:
+            sys.setprofile(None)
+        torch.testing.assert_close(result, fn(x))
+        return codes.count(host._invoke.__code__)
+
+    (x,), compiled = engine.copies([own(8)]), engine.compile(fn)
+    assert invoked(compiled, x) == 0
+    if engine.device == "cpu":
+        torch._dynamo.reset()
+        with Link().installed() as link:
+            assert invoked(engine.compile(fn), x) == 2
+        assert len(link.carried) == 2  # with eager's
+
+
+def a_wait_raises_if_a_rank_is_late(engine):
+    """Repeated in Python, it would find no work to wait for, and return the rank's own numbers."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    compiled = engine.compile(lambda x: funcol.all_reduce(x * 2, "sum", group) + 1)
+    if dist.get_rank() == 0:
+        with pytest.raises(dist.DistBackendError, match=r"wait_tensor(?s:.*)(Timed out|printed)"):
+            compiled(own(8))
 
 
 def buckets_match_eager(engine):
@@ -289,6 +325,8 @@ def sharded_blocks_may_have_unused_and_earlier_results(engine):
 
 PROCESSES = {
     collectives_match_eager: 2,
+    all_reduces_and_waits_need_no_python: 2,
+    a_wait_raises_if_a_rank_is_late: 2,
     buckets_match_eager: 2,
     sharded_training_gathers_and_scatters_in_the_graph: 4,
     experts_exchange_their_tokens: 4,
@@ -302,6 +340,7 @@ PROCESSES = {
 }
 QUICK = (
     collectives_match_eager,
+    all_reduces_and_waits_need_no_python,
     buckets_match_eager,
     a_sharded_function_compiles_once_for_all_sizes,
     ddp_trains_with_a_graph_per_bucket,
@@ -338,6 +377,8 @@ def nccl(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", PROCESSES)
+@pytest.mark.parametrize(
+    "scenario", [x for x in PROCESSES if x is not a_wait_raises_if_a_rank_is_late]
+)
 def test_on_nccl(scenario, nccl):
     scenario(Engine("cuda"))

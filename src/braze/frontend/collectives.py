@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from braze.frontend import nodes, private
+from braze.frontend import nodes, overrides, private
 
 if TYPE_CHECKING:  # a warm start loads this file, but none of the IR
     from braze.ir.graph import AnyStep
@@ -21,6 +21,12 @@ _STARTS = (
     *("all_reduce_coalesced", "all_gather_into_tensor_coalesced", "broadcast"),
     "reduce_scatter_tensor_coalesced",
 )
+# The functions of torch's C shim that run these on any device. The others have none, and the
+# dispatcher would reach Python for their autograd kernels.
+IN_SHIM = {
+    f"{_NAMESPACE}::{op}": f"aoti_torch_cpu_{_NAMESPACE}_{op}"
+    for op in ("all_reduce", "wait_tensor")
+}
 
 
 def name(target: Any) -> str | None:
@@ -30,6 +36,14 @@ def name(target: Any) -> str | None:
 
 def is_wait(target: Any) -> bool:
     return name(target) == "wait_tensor"
+
+
+def passed_over(functions: Container[str]) -> set[str]:
+    """Those of the shim's that must not run, since another kernel is registered for their op."""
+    with private.optional("looking for overridden kernels"):
+        foreign = (x for op in IN_SHIM if IN_SHIM[op] in functions for x in overrides.of(op))
+        return {IN_SHIM[x.op] for x in foreign if not x.key.startswith(("Autograd", "Meta"))}
+    return set(IN_SHIM.values())
 
 
 def _run(step: AnyStep) -> Any:

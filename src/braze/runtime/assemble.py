@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from braze.frontend import capturable, schemas
+from braze.frontend import capturable, collectives, schemas
 from braze.ir.expr import Value
 from braze.ir.graph import Body, Branch, Call, Join, Native, Number, Opaque, Port, WhileLoop, Window
 from braze.ir.host import Hole, Invoke, Unshare
@@ -303,13 +303,16 @@ class _Assembler:
         """The op, if the executor should try it alone.
 
         A failure is printed and then repeated in Python. So a fallback must have no effect, and be
-        one that only enqueues work on a GPU, since the others raise for some data.
+        one that only enqueues work on a GPU, since the others raise for some data. A collective
+        that failed to start has sent nothing, and a wait is not repeated.
         """
-        values = (*call.reads, *call.writes)
+        values, invoked = (*call.reads, *call.writes), capturable.invoked(call)
+        if invoked and invoked.op.name() in collectives.IN_SHIM and not self._recorded:
+            return invoked if call.reads else None
         on_gpu = self._recorded or {value.device.type for value in values} == {"cuda"}
         if call.native or not on_gpu or call.ordered or capturable.obstacle(call):
             return call.native
-        return capturable.invoked(call)
+        return invoked
 
     def _skip(self, pairs: Sequence[tuple[Size, Size]] | None) -> int:
         """A label that is jumped to if each pair is in order."""
@@ -353,7 +356,8 @@ class _Assembler:
         given = [places[window][1] for window in call.given]
         step, name = Step.NATIVE, shim.function_name(native, device, results)
         operands = shim.arguments(out, native, lambda w: places[w][1], given, results)
-        if operands is None and not given and (self._recorded or device.type == "cuda"):
+        may_dispatch = not (given or collectives.name(native.op))
+        if operands is None and may_dispatch and (self._recorded or device.type == "cuda"):
             step, name = Step.DISPATCH, schemas.of(native.op)
             slots = [index for _, index in results]
             operands = dispatcher.arguments(out, native, lambda w: places[w][1], slots)

@@ -339,6 +339,11 @@ static int call_native(braze_run *run, const int64_t *x, int64_t count) {
         *next++ = (int64_t)cell;
         cell += length;
         break;
+      case BRAZE_TEXT:
+        for (int64_t k = 0; k <= length; k++) ((char *)cell)[k] = k < length ? r[operand[k]] : 0;
+        *next++ = (int64_t)cell;
+        cell += length / sizeof *cell + 1;
+        break;
       case BRAZE_OPTIONAL_ARRAY:
       case BRAZE_ARRAY:
         *next++ = (int64_t)cell;

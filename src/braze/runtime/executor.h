@@ -59,8 +59,8 @@ enum braze_argument {
   BRAZE_FLAGS,           // r..., as 32-bit integers
   BRAZE_OPTIONAL_ARRAY,  // r...
   BRAZE_REGISTER_ADDRESS,  // r: a result that is a number
-  // The dispatcher's stack takes integers, tensors and these. A result is a slot's address.
-  BRAZE_TEXT,  // r...: a string, by its bytes
+  BRAZE_TEXT,              // r...: a string, by its bytes
+  // The dispatcher's stack takes integers, tensors, strings and these. A result is a slot's address.
   BRAZE_SOME,  // the last item becomes an optional that holds it
   BRAZE_LIST,  // r: so many of the last items become a list
 };

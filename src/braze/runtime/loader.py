@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 import torch
 
 from braze.errors import BrazeError, InternalError
-from braze.frontend import schemas
+from braze.frontend import collectives, schemas
 from braze.frontend.corrections import dispatch
 from braze.frontend.tensors import holds_its_handle_first, profiler_range
 from braze.ir.program import Binary, Entry, KernelSlot, Program, Step
 from braze.progress import waiting
-from braze.runtime import _native, host, pools
+from braze.runtime import _native, host, pools, waits
 from braze.targets.cpu.library import Library
 from braze.targets.gpu import driver
 
@@ -44,9 +44,11 @@ def load(
     program: Program, diagnose: Callable[[], object] | None = None
 ) -> Callable[[list[Any]], Sequence[Any]]:
     """If a kernel turns out not to build, `diagnose` may raise an error that says more."""
-    symbols = torch_library()
-    found = (_op(name) if "::" in name else getattr(symbols, name, 0) for name in program.functions)
+    symbols, passed = torch_library(), collectives.passed_over(program.functions)
+    names = ("" if name in passed else name for name in program.functions)
+    found = (_op(name) if "::" in name else getattr(symbols, name, 0) for name in names)
     functions = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found]
+    spent = waits.twins(program, functions)
     tables = (program.code, program.registers, program.inputs, program.outputs, functions)
     code, registers, inputs, outputs, addresses = (struct.pack(f"{len(t)}q", *t) for t in tables)
     return _native.Executor(
@@ -59,8 +61,10 @@ def load(
         len(program.kernels),
         dict(program.constants),
         tuple(
-            host.callback(call, lambda k: load_kernel(program.kernels[k]))
-            for call in program.callbacks
+            functools.partial(waits.fail, call, symbols)
+            if number in spent
+            else host.callback(call, lambda k: load_kernel(program.kernels[k]))
+            for number, call in enumerate(program.callbacks)
         ),
         _Host(program.kernels, diagnose),
     ).run

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from braze.frontend import nodes
+from braze.frontend import collectives, nodes
 from braze.ir.expr import Value
 from braze.ir.graph import Native, Number, Window
 from braze.ir.program import Argument, Cell
@@ -18,6 +18,8 @@ from braze.runtime.emitter import Emitter, Place
 from braze.runtime.loader import torch_library
 
 log = logging.getLogger("braze")
+
+LONGEST_TEXT = 255  # bytes, so that two fit the executor's cells
 
 # The ops whose C functions braze calls, with the numbers of arguments and results that those take.
 # torch never changes such a function: when a schema grows, it adds another, named `_v2`.
@@ -43,6 +45,8 @@ SIGNATURES = {
     "aten::_scaled_dot_product_flash_attention_backward": (15, 3),
     "aten::_scaled_dot_product_flash_attention_for_cpu": (7, 2),
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward": (10, 3),
+    "_c10d_functional::all_reduce": (3, 1),
+    "_c10d_functional::wait_tensor": (1, 1),
 }
 
 
@@ -68,7 +72,7 @@ def function_name(native: Native, device: torch.device, results: Sequence[Place]
     if native.op is torch.ops.aten._local_scalar_dense.default:
         return f"aoti_torch_item_{'float64' if results[0][0] is Cell.FLOAT else 'int64'}"
     name = native.op.name().removeprefix("aten::").replace(".", "_")
-    return f"aoti_torch_{device.type}_{name}"
+    return collectives.IN_SHIM.get(native.op.name(), f"aoti_torch_{device.type}_{name}")
 
 
 def _has_known_signature(op: Any) -> bool:
@@ -127,6 +131,10 @@ def arguments(
                 add(Argument.UNDEFINED)
             else:
                 add(Argument.SLOT_ADDRESS if optional else Argument.TENSOR, slot_of(x))
+        elif type in ("str", "Any"):
+            if not isinstance(x, str) or len(x.encode()) > LONGEST_TEXT:
+                return None
+            add(Argument.TEXT, *map(out.size, x.encode()))
         elif type.startswith("List["):
             form = Argument.OPTIONAL_ARRAY if optional else Argument.ARRAY
             add(Argument.FLAGS if type == "List[bool]" else form, *map(register, x))  # type: ignore[call-overload]
