@@ -19,6 +19,14 @@ enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t end);
 const char *braze_bind_dispatcher(void);
 int braze_call_dispatcher(braze_run *run, const int64_t *operands, int64_t count);
 
+// team.c: threads that stay together for a run of kernels. A team of 1 is not worth leading.
+typedef void braze_share(int64_t first, int64_t last, void *job);
+void braze_bind_teams(void);
+int braze_team_size(void);
+void braze_lead_team(int size, void (*lead)(struct braze_team *, void *), void *context);
+// Runs `programs` of them, on no more threads than can have a `grain` each. Only the leader may.
+void braze_share_out(struct braze_team *team, int64_t programs, int64_t grain, braze_share *work, void *job);
+
 // recorder.c: the PARTITION step.
 enum braze_status braze_run_partition(braze_run *run, const int64_t *operands);
 

@@ -90,6 +90,7 @@ const char *braze_bind(void *library) {
   torch.new_undefined(&torch.undefined);
   *(void **)&torch.stop_threads = dlsym(library, "omp_pause_resource_all");
   if (torch.stop_threads) pthread_atfork(before_fork, NULL, NULL);
+  braze_bind_teams();
   return braze_bind_dispatcher();
 }
 
@@ -304,6 +305,7 @@ static enum braze_status launch(braze_run *run, const int64_t *x, int64_t count)
   if (run->announce && run->announce(run, run->kernel)) return BRAZE_HOST_FAILED;
   int failed = 0;
   if (programs <= grain) run_programs(0, programs, &job);
+  else if (run->team) braze_share_out(run->team, programs, grain, run_programs, &job);
   else failed = torch.parallel_for(0, programs, grain, run_programs, &job);
   if (run->announce && run->announce(run, -1)) return BRAZE_HOST_FAILED;
   if (failed) {
@@ -394,15 +396,58 @@ static enum braze_status materialise(braze_run *run, int64_t slot) {
   return run->slots[slot].tensor ? BRAZE_DONE : BRAZE_NO_TENSOR;
 }
 
-enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
+static int is_ready_on_cpu(const braze_run *run, const int64_t *launch) {
+  const braze_kernel *kernel = &run->program->kernels[launch[0] + run->registers[launch[1]]];
+  return __atomic_load_n(&kernel->function, __ATOMIC_ACQUIRE) && !kernel->threads && !run->announce;
+}
+
+static int needs_team(const braze_run *run, int64_t opcode, const int64_t *x) {
+  const int64_t *r = run->registers;
+  return opcode == BRAZE_LAUNCH && r[x[2]] > r[x[3]] && is_ready_on_cpu(run, x) && braze_team_size() > 1;
+}
+
+// A library needs the threads for itself, and the host may do anything.
+static int keeps_team(const braze_run *run, int64_t opcode, const int64_t *x) {
+  const int64_t read = slot_read(opcode, x);
+  if (read >= 0 && !run->slots[read].tensor) return 0;
+  switch (opcode) {
+    case BRAZE_LAUNCH: return run->registers[x[2]] <= 0 || is_ready_on_cpu(run, x);
+    case BRAZE_TABLE: return x[0] < 0;
+    case BRAZE_FREE:
+    case BRAZE_SPARE:
+    case BRAZE_SHARE: return !run->slots[x[0]].owner;
+    case BRAZE_DEVICE:
+    case BRAZE_COPY:
+    case BRAZE_NATIVE:
+    case BRAZE_DISPATCH:
+    case BRAZE_HOST:
+    case BRAZE_ENQUEUE:
+    case BRAZE_PARTITION: return 0;
+    default: return 1;
+  }
+}
+
+// Steps that are yet to run, and how those before them ended.
+typedef struct {
+  braze_run *run;
+  const int64_t *step, *end;
+  enum braze_status status;
+} stretch;
+
+// Stops before a step that needs a team if there is none, or that cannot be run in one.
+static void run_stretch(struct braze_team *team, void *context) {
+  stretch *left = context;
+  braze_run *run = left->run;
   int64_t *r = run->registers, *extents;
   braze_slot *s = run->slots;
-  const int64_t *step = run->program->code + begin, *end = run->program->code + stop;
+  const int64_t *step = left->step, *end = left->end;
   enum braze_status status = BRAZE_DONE;
   layout l;
 
+  run->team = team;
   while (status == BRAZE_DONE && step < end) {
     const int64_t opcode = step[0], count = step[1], *x = step + 2;
+    if (team ? !keeps_team(run, opcode, x) : needs_team(run, opcode, x)) break;
     const int64_t read = slot_read(opcode, x);
     if (read >= 0 && !s[read].tensor && (status = materialise(run, read))) break;
     int failed = 0, succeeded = 0;
@@ -466,7 +511,16 @@ enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t stop) {
     if (succeeded) step += 2 + step[1];
     if (opcode == BRAZE_JUMP && r[x[1]]) step = run->program->code + r[x[0]];
   }
-  return status;
+  run->team = NULL, left->step = step, left->status = status;
+}
+
+enum braze_status braze_run_steps(braze_run *run, int64_t begin, int64_t end) {
+  stretch left = {run, run->program->code + begin, run->program->code + end, BRAZE_DONE};
+  for (int in_team = 0; left.status == BRAZE_DONE && left.step < left.end; in_team = !in_team) {
+    if (in_team) braze_lead_team(braze_team_size(), run_stretch, &left);
+    else run_stretch(NULL, &left);
+  }
+  return left.status;
 }
 
 enum braze_status braze_execute(braze_run *run) {

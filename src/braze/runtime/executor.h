@@ -111,6 +111,7 @@ typedef struct braze_run {
   int is_primary;                   // both the context and the stream are the GPU's primary one's
   int64_t host_calls, settings;
   int is_recording;
+  struct braze_team *team;     // of CPU threads, while this call leads one
   const int64_t *failed_step;  // the operands of the last call to the host that failed
   // The host. Each returns nonzero on failure.
   int (*call)(struct braze_run *, const int64_t *operands, int64_t count);
