@@ -103,7 +103,7 @@ def test_requantising_is_the_epilogue(cpu):
 
     q = drawn(torch.uint8, 1, 16, 8, 8).contiguous(memory_format=torch.channels_last)
     kernels = cpu.matches_eager(fn, q, options={"freeze": True}).kernels
-    assert [("multiply(" in k.source) for k in kernels if "rint" in k.source] == [True, True]
+    assert [("multiply" in k.source) for k in kernels if "rint" in k.source] == [True, True]
 
 
 @pytest.mark.parametrize("terms", [pytest.param(8, marks=pytest.mark.slow), 1000])

@@ -132,16 +132,9 @@ def test_avx2_multiplies_and_convolves_16_bit_floats_without_the_library(dtype, 
 
 
 @pytest.mark.parametrize(
-    ("arch", "has_amx", "is_ours"),
-    [
-        ("avx2", False, True),
-        ("avx512", False, False),
-        ("avx512_bf16", False, True),
-        ("avx512_bf16", True, False),
-    ],
+    ("arch", "is_ours"), [("avx2", True), ("avx512", False), ("avx512_bf16", True), ("amx", True)]
 )
-def test_bfloat16_stays_with_a_library_that_has_better_kernels(arch, has_amx, is_ours, monkeypatch):
-    monkeypatch.setattr("braze.hardware.blas.host_flags", lambda: {"amx_tile"} if has_amx else ())
+def test_bfloat16_stays_with_a_library_that_has_better_kernels(arch, is_ours):
     x = Operand(dtype=torch.bfloat16, strides=(256, 1), is_aligned=True)
     problem = Problem(op="mm", batch=1, m=128, k=256, n=256, a=x, b=x, out=x)
     device = describe(replace(CPUS[arch], cores=2), torch.device("cpu"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ import torch
 
 GPU_VECTOR_BYTES = 16  # of a thread's widest access
 GPU_LINE_BYTES = 128  # of the caches
+USUAL_L2_BYTES, LEAST_L2_BYTES = 1 << 20, 256 << 10
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Cpu:
     vector_bytes: int
     features: tuple[str, ...]
     cores: int
+    l2_bytes: int = USUAL_L2_BYTES  # that one of them has to itself
 
     @property
     def arch(self) -> str:
@@ -74,9 +77,10 @@ X86_LEVELS = (
     (32, ("avx2", "fma", "f16c")),
 )
 
-# What may be added to AVX-512, in this order, and the name of each in /proc/cpuinfo.
-VNNI, BF16 = "avx512vnni", "avx512bf16"
-EXTENSIONS = {VNNI: "avx512_vnni", BF16: "avx512_bf16"}
+# What may be added to AVX-512, in this order, and the names of each in /proc/cpuinfo.
+VNNI, BF16, AMX = "avx512vnni", "avx512bf16", "amx-tile"
+EXTENSIONS = {VNNI: "avx512_vnni", BF16: "avx512_bf16", AMX: "amx_tile amx_bf16 amx_int8"}
+_REQUEST_TILES = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 @functools.cache
@@ -86,14 +90,41 @@ def host_flags() -> frozenset[str]:
 
 
 @functools.cache
+def host_caches() -> dict[int, tuple[int, int]]:
+    """By level, the bytes of a data cache and how many CPUs share it. A sandbox may not say."""
+    found = {}
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        files = [folder / name for name in ("type", "level", "size", "shared_cpu_map")]
+        if all(file.exists() for file in files):
+            kind, level, size, mask = (file.read_text().strip() for file in files)
+            if kind != "Instruction":
+                sharers = int(mask.replace(",", "") or "0", 16).bit_count()
+                found[int(level)] = int(size.removesuffix("K")) << 10, max(sharers, 1)
+    return found
+
+
+def request_tiles() -> bool:
+    """Linux kills a process that uses AMX unasked. Its permission holds for all threads."""
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES))
+
+
+def _may_use(extension: str) -> bool:
+    is_present = host_flags().issuperset(EXTENSIONS[extension].split())
+    return is_present and (extension != AMX or request_tiles())
+
+
+@functools.cache
 def host_cpu() -> Cpu:
     """The widest vectors of this machine. 16 bytes, SSE2 or NEON, are always there."""
     cores, flags = len(os.sched_getaffinity(0)), host_flags()
+    size, sharers = host_caches().get(2, (USUAL_L2_BYTES, 1))
+    l2_bytes = max(size // sharers, LEAST_L2_BYTES)
     for vector_bytes, features in X86_LEVELS:
         if flags.issuperset(features):
-            added = itertools.takewhile(lambda name: EXTENSIONS[name] in flags, EXTENSIONS)
-            return Cpu(vector_bytes, (*features, *(added if vector_bytes == 64 else ())), cores)
-    return Cpu(16, (), cores)
+            added = itertools.takewhile(_may_use, EXTENSIONS)
+            usable = (*features, *(added if vector_bytes == 64 else ()))
+            return Cpu(vector_bytes, usable, cores, l2_bytes)
+    return Cpu(16, (), cores, l2_bytes)
 
 
 @functools.cache

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
 
-from braze.hardware import host_flags
+from braze.hardware import BF16
 
 
 def has_slow_halves(arch: int | str) -> bool:
@@ -19,15 +20,11 @@ def has_byte_instructions(arch: int | str) -> bool:
     return arch in ("avx2", "avx512")
 
 
-def has_matrix_tiles() -> bool:
-    """Whether the library has AMX for bytes and bfloat16, which braze's kernels do not use."""
-    return "amx_tile" in host_flags()
-
-
-def flushes_bfloat16() -> bool:
-    """Whether the library, given AVX-512 BF16, takes subnormal numbers for zeros as that does."""
+def has_bfloat16_words(dtype: torch.dtype, features: Container[str]) -> bool:
+    """Whether braze has the library's instructions, which take subnormal numbers for zeros."""
     library: Any = torch.backends.mkldnn
-    return bool(library.is_available() and library.enabled)
+    is_flushed = bool(library.is_available() and library.enabled)
+    return dtype is torch.bfloat16 and BF16 in features and is_flushed
 
 
 def is_full_precision() -> bool:

@@ -31,7 +31,7 @@ class DeviceInfo:
     """Multiprocessors, or the CPUs that this process may use."""
 
     caches: Mapping[int, int] = field(hash=False)
-    """The bytes of one data cache, by level."""
+    """The bytes of one data cache, by level. Of a CPU's second level, one core's share."""
 
     shared_bytes: int
     """The shared memory that one GPU program may use."""
@@ -117,16 +117,6 @@ def _of_cpu(cpu: Cpu) -> DeviceInfo:
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     rates = functools.cache(lambda: peaks.measured(torch.device("cpu")))
     name = next(names, platform.machine())
-    return DeviceInfo(name, "cpu", cpu.arch, cpu.cores, _caches(), 0, rates, cpu.features)
-
-
-def _caches() -> dict[int, int]:
-    """Empty where the system does not say, as in some sandboxes."""
-    found = {}
-    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        files = [folder / name for name in ("type", "level", "size")]
-        if all(file.exists() for file in files):
-            kind, level, size = (file.read_text().strip() for file in files)
-            if kind != "Instruction":
-                found[int(level)] = int(size.removesuffix("K")) << 10
-    return found
+    caches = {level: size for level, (size, _) in hardware.host_caches().items()}
+    caches = dict(sorted((caches | {2: cpu.l2_bytes}).items()))
+    return DeviceInfo(name, "cpu", cpu.arch, cpu.cores, caches, 0, rates, cpu.features)

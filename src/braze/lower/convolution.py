@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from braze import sizes
-from braze.hardware.blas import has_slow_halves
+from braze.hardware import Cpu
+from braze.hardware.blas import has_bfloat16_words, has_slow_halves
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load
 from braze.ir.graph import Stage, Window
@@ -49,7 +50,8 @@ from braze.lower.pointwise import multiply_add
 aten = torch.ops.aten
 RULES = Rules()
 
-LINE, CROWDED = 16, 256  # channels
+LINE_BYTES = 64
+CROWDED = 256  # channels
 FEWEST_CHANNELS = 4  # that a GPU's input is padded to
 
 
@@ -154,7 +156,14 @@ def _mixing(
 
 def _has_templates(b: Builder, dtype: torch.dtype) -> bool:
     is_ours = dtype is torch.float32 or has_slow_halves(b.target.hardware.arch)
+    is_ours = is_ours or _has_words(b, dtype)
     return b.target.is_product_as_precise(dtype) and (is_ours or b.traits.computes_operands)
+
+
+def _has_words(b: Builder, dtype: torch.dtype) -> bool:
+    """Whether an instruction takes neighbouring terms, which should then be neighbours in A."""
+    chip = b.target.hardware
+    return isinstance(chip, Cpu) and has_bfloat16_words(dtype, chip.features)
 
 
 def _widened(x: View) -> View:
@@ -171,11 +180,11 @@ def _widened(x: View) -> View:
 
 
 def _packed(b: Builder, weight: View) -> Window:
-    """Channels last is the faster order, but not worth a copy in every call."""
+    """Channels last is the faster order, but for float32 not worth a copy in every call."""
     element, channel = weight.element, coordinates(weight.shape)[1]
     offset = element.coords[-1] if isinstance(element, Load) and element.coords else 0
     is_last = isinstance(channel, sizes.Axis) and sizes.stride_along(offset, channel) == 1
-    order = CHANNELS_LAST if is_last or b.options.freeze else None
+    order = CHANNELS_LAST if is_last or b.options.freeze or _has_words(b, weight.dtype) else None
     return b.strided(weight, sizes.dense_strides(weight.shape, order))
 
 
@@ -184,7 +193,7 @@ def _pixels(b: Builder, x: View, padding: Pair) -> Window:
     image = padded(x, padding)
     batch, channels, *area = image.shape
     has_gap = image is not x and sizes.known_factor(channels) % CROWDED == 0
-    room = (batch, channels + LINE * has_gap, *area)
+    room = (batch, channels + LINE_BYTES // x.dtype.itemsize * has_gap, *area)
     return b.strided(image, sizes.dense_strides(room, CHANNELS_LAST))
 
 

@@ -17,9 +17,10 @@ FIRST_WITH_OWN_CODE = 90  # from here on Triton emits code that only one generat
 LATEST = 10_000
 LEAST_SHARED_BYTES = 99 << 10  # of any card that may run the code of an earlier generation
 
-# Best first. The number of cores is the packaging machine's.
+# Best first. The number of cores and their caches are the packaging machine's.
 _AVX512 = hardware.X86_LEVELS[0][1]
 CPUS = {
+    "amx": Cpu(64, (*_AVX512, *hardware.EXTENSIONS), cores=0),
     "avx512_bf16": Cpu(64, (*_AVX512, hardware.VNNI, hardware.BF16), cores=0),
     "avx512_vnni": Cpu(64, (*_AVX512, hardware.VNNI), cores=0),
     "avx512": Cpu(*hardware.X86_LEVELS[0], cores=0),
@@ -76,7 +77,8 @@ def local(device: torch.device) -> str:
 
 def target(arch: str, device: torch.device) -> Hardware:
     if arch in CPUS:
-        return replace(CPUS[arch], cores=hardware.host_cpu().cores)
+        here = hardware.host_cpu()
+        return replace(CPUS[arch], cores=here.cores, l2_bytes=here.l2_bytes)
     if arch == local(device):
         gpu = hardware.gpu(device.index)
     else:

@@ -155,12 +155,13 @@ def chain(
     total: Expr = Reduce(SUM, (n,), power)
     if template.in_order:
         total = exact_sum(lambda monoid, x: Reduce(monoid, (n,), x), power, ex.const(1, power.type))
-    weight = ex.where(is_masked(top), 0, power * (1 / total))
-    result = Dot((n,), weight, v.at((*key, d)), q.dtype, False)
+    # Dividing last spares a pass over the scores, and in bfloat16 the largest weight stays exact.
+    share = ex.where(is_masked(top), 0, 1 / total)
+    result = Dot((n,), power, v.at((*key, d)), q.dtype, False) * share
     out = b.value((*q.shape[:3], v.shape[3]), q.dtype)
     stores = [Store(out, (batch, head, m, d), (*row, d), result)]
     for each in statistics(top, total):
-        stores.append(Store(b.value(q.shape[:3], q.dtype), (batch, head, m), row, each))
+        stores.append(Store(b.value(q.shape[:3], torch.float32), (batch, head, m), row, each))
     visits = []
     if band is not None:
         first, end = band(row)
@@ -200,6 +201,8 @@ def attention_backward(
     attn_mask: View | None = None,
     scale: float | None = None,
 ) -> Sequence[Result]:
+    if q.dtype is not torch.float32:
+        raise Unsupported("the library does not round its scores")
     if sizes.bounds(sizes.product((*q.shape[:3], k.shape[2])))[1] > MOST_STORED:
         raise Unsupported("its scores would take too much memory")
     if is_causal and sizes.bounds(k.shape[2])[1] > LONGEST_CAUSAL:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from braze import sizes
 from braze.errors import Unstorable
+from braze.hardware import AMX
 from braze.ir.program import Binary, KernelSlot, Program, steps_of
 from braze.ir.signature import Operand
 from braze.package import archs
@@ -72,7 +73,9 @@ def _target(program: Program, choice: archs.Choice, name: str, embedded: Embedde
         needs = f"NULL, {{{cards[0]}, {cards[-1]}}}"
     else:
         tests = " && ".join(
-            f'__builtin_cpu_supports("{x}")' for x in choice.features if x != "f16c"
+            "braze_request_tiles()" if x == AMX else f'__builtin_cpu_supports("{x}")'
+            for x in choice.features
+            if x != "f16c"
         )
         lines.append(f"static int suits_cpu(void) {{ return {tests or 1}; }}\n")
         needs = "suits_cpu, {0}"

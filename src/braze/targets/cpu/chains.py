@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,18 +11,18 @@ import torch
 from braze import sizes
 from braze.hardware import Cpu
 from braze.ir import expr as ex
-from braze.ir.expr import Dot, Reduce, Value
+from braze.ir.expr import Dot, Expr, Reduce, Value
 from braze.ir.kernel import Kernel
 from braze.ir.ops import MAX, MIN
 from braze.ir.store import Store
 from braze.ir.tile import Span
 from braze.ir.types import I64
-from braze.ir.walk import Rewriter
+from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
-from braze.targets.cpu.products import THREAD_TERMS, even, panel_width, product_schedule
+from braze.targets.cpu.products import THREAD_TERMS, even, panel_width, product_schedule, tile_rows
 from braze.targets.cpu.schedule import Chain, CpuSchedule
+from braze.targets.cpu.words import words_for
 
-BLOCK_SCORES = 1 << 17  # so that a block stays in the second-level cache
 FEWEST_ROWS = 48  # that are worth copying the keys and values into panels for
 CHAINS = 2  # accumulators of a row's reductions
 
@@ -40,13 +41,20 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule:
         # A stream takes all the terms, and the second product may have only a band of them.
         found = product_schedule(alone, cpu, may_stream=axis is n)
         *_, columns, terms = found.spans
-        return replace(found, spans=(*outer, replace(columns, share=0), terms))
+        spans = (*outer, replace(columns, share=0), terms)
+        return replace(found, spans=spans, prefetches=axis is d)  # the scores are in the cache
 
     outer = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, rows))
     weighed = Dot(second.over, held, second.factors[1], second.dtype, second.is_fast)
-    rewrite = Rewriter(known={first: held, second: weighed})
+    rewrite = Rewriter(known={first: held})
     between = [store.rewritten(rewrite) for store in kernel.stores if d not in store.axes]
     between.append(Store(scores, (*batch, m, n), at, rewrite(second.factors[0])))
+    results = [store for store in kernel.stores if d in store.axes]
+    known: dict[Expr, Expr] = {first: held, second: weighed}
+    for spare, node in enumerate(_of_rows(results, second, d), -lanes):  # after the row's scores
+        place = ((m + 1) * pitch + spare,)
+        between.append(Store(scores, (*batch, m), place, rewrite(node)))
+        known[node] = ex.load(scores, place)
     unroll = CHAINS if sizes.hint(n.extent) >= CHAINS * lanes else 1
     phases = (
         product(n, first, [Store(scores, (*batch, m, n), at, first)]),
@@ -56,16 +64,23 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule:
             unroll=unroll,
             keeps=True,
         ),
-        product(d, weighed, [s.rewritten(rewrite) for s in kernel.stores if d in s.axes]),
+        product(d, weighed, [s.rewritten(Rewriter(known=known)) for s in results]),
     )
     band = Value("band", (), torch.int64, kernel.device) if kernel.visits else None
     finding = [CpuSchedule(_finding(kernel, band), outer)] if band else []
-    unit = math.lcm(panel_width(n.extent, cpu), unroll * lanes)
+    unit = math.lcm(panel_width(n.extent, words_for(first, cpu), cpu), unroll * lanes)
     chain = Chain((*finding, *phases), scores, pitch, band, unit)
     spans = (*outer, Span(d, 1, d.extent), Span(n, 1, n.extent))
     terms = rows * n.extent * (first.over[0].extent + d.extent)
     grain = sizes.ceildiv(THREAD_TERMS, sizes.maximum(terms, 1))
     return CpuSchedule(kernel, spans, chain=chain, grain=grain)
+
+
+def _of_rows(results: Sequence[Store], second: Dot, d: Axis) -> list[Expr]:
+    """What the results need of the reductions along their rows, such as a softmax's divisor."""
+    wide = (x for x in walk([s.body for s in results], {second}) if d in x.axes)
+    narrow = dict.fromkeys(x for node in wide for x in node.operands if d not in x.axes)
+    return [x for x in narrow if any(isinstance(node, Reduce) for node in walk([x]))]
 
 
 def _finding(kernel: Kernel, band: Value) -> Kernel:
@@ -81,11 +96,12 @@ def _finding(kernel: Kernel, band: Value) -> Kernel:
 
 
 def _rows(kernel: Kernel, cpu: Cpu) -> Size:
-    """Of one block: as many as the cache holds the scores of, yet few enough for every core."""
+    """Of one block: their scores fill half of the cache at most, and every core has a block."""
     assert kernel.template is not None
     batch, m, _, n = kernel.roles
     matrices, rows = sizes.hint(sizes.product(a.extent for a in batch)), sizes.hint(m.extent)
-    most = min(kernel.template.m, BLOCK_SCORES // max(sizes.hint(n.extent), 1))
+    most = min(kernel.template.m, cpu.l2_bytes // 8 // max(sizes.hint(n.extent), 1))
     if 0 < matrices < cpu.cores:
         most = min(most, -(-rows // -(-cpu.cores // matrices)))
-    return even(m.extent, max(most, FEWEST_ROWS), 12)
+    unit = tile_rows(words_for(kernel.dots[0], cpu), cpu)
+    return even(m.extent, max(most, FEWEST_ROWS), math.lcm(unit, 4))

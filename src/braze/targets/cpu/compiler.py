@@ -21,7 +21,7 @@ from braze.ir.program import Binary
 ENTRY = "kernel"
 PRELUDE = (
     "vectors.h", "instructions.h", "folds.h", "memory.h", "fp8.h", "transpose.h", "packs.h",
-    "random.h", "words.h", "products.h", "unpacking.h", "coefficients.h", "math.h",
+    "random.h", "words.h", "products.h", "tiles.h", "unpacking.h", "coefficients.h", "math.h",
 )  # fmt: skip
 
 # The process already has the C library, so nothing is linked. Contraction is off because braze

@@ -1,21 +1,26 @@
 """Spells a matrix product as C: the loops that fill a block of totals.
 
 They go over the terms in steps, over the block's columns by panels, and over its rows a few at a
-time. Each step is summed apart and then added, which keeps a long sum accurate.
+time. In vectors each step is summed apart and then added, which keeps a long float32 sum accurate.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 from braze import sizes
 from braze.ir.expr import Load, lookups_in
 from braze.ir.kernel import step_along
 from braze.ir.tile import Span
-from braze.sizes import Size
-from braze.targets.cpu.feeds import Feeds, element_of, form_of
+from braze.targets.cpu.feeds import Feeds
 from braze.targets.cpu.panels import Panels
+from braze.targets.cpu.rows import Rows
 from braze.targets.cpu.streams import Streams
 from braze.targets.cpu.vectors import Vectors
-from braze.targets.cpu.words import FLOATS, is_offset, lies_as_words, run_along
+from braze.targets.cpu.words import TILE_SIDE, is_offset
 from braze.tile.text import Text
 
 
@@ -50,37 +55,63 @@ class _Dots:
         self._v, self._text, self._panel, self._pitch = vectors, text, schedule.panel, pitch
         self._rows, self._columns, terms = schedule.mnk
         self._m, self._n, self._k = self._rows.axis, self._columns.axis, terms.axis
-        self._a, self._words = self._feeds.left, self._panel.words
+        self._a, self._words, self._left = self._feeds.left, self._panel.words, Rows(vectors, text)
         self._lanes = self._columns.tile
         self._width = self._panel.vectors * self._lanes
-        self._run = run_along(self._a.coords[0], self._k) if self._words is not FLOATS else None
-        self._is_in_place = self._words is FLOATS or lies_as_words(self._words, self._a, self._k)
 
     def multiply(self) -> None:
-        text, (m, n, k), depth = self._text, (self._m, self._n, self._k), self._panel.depth
+        text, k, depth, terms = self._text, self._k, self._panel.depth, self._words.terms
         steps = f"i64 {k} = {k}_start; {k} < {k}_end || {k} == {k}_start; {k} += {depth}"
+        if self._words.has_tiles:
+            text.line("configure_tiles();")
         with text.block(f"for ({steps}) {{", "}"):
-            terms = self._words.terms
             text.line(f"const i64 depth = least({k}_end - {k}, {depth});")
             text.line(f"const i64 words = (depth + {terms - 1}) / {terms};")
             text.line(f"const int below = {k} + depth < {k}_end;")
-            row, places = self._left() if self._is_in_place else self._left_words()
-            with text.block(
-                f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {self._width}) {{", "}"
-            ):
-                text.line(f"const i64 columns = least({n}_end - {n}, {self._width});")
-                panel, excess = Panels(self._v, text).fill(), "0"
-                if is_offset(self._words, self._a):
-                    text.line(f"f32v {(excess := 'excess')}[MOST_VECTORS];")
-                    text.line(f"find_excess(excess, {panel}, {self._panel.vectors}, words);")
-                rows = self._panel.rows
-                with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += {rows}) {{", "}"):
-                    self._stage_rows()
-                    text.line("const float *a[MOST_ROWS];")
-                    with text.block(f"UNROLLED (int r = 0; r < {rows}; r++)"):
-                        text.line(f"a[r] = {row};")
-                    self._prefetch_results()
-                    self._calls(f"{k} > {k}_start, {excess}, a, {places}, {panel}")
+            (self._in_tiles if self._words.has_tiles else self._in_vectors)()
+        if self._words.has_tiles:
+            text.line("release_tiles();")
+
+    def _in_vectors(self) -> None:
+        text, k, (row, places) = self._text, self._k, self._left.for_vectors()
+        with self._each_panel() as panel:
+            excess = "0"
+            if is_offset(self._words, self._a):
+                text.line(f"f32v {(excess := 'excess')}[MOST_VECTORS];")
+                text.line(f"find_excess(excess, {panel}, {self._panel.vectors}, words);")
+            with self._each_tile():
+                text.line("const float *a[MOST_ROWS];")
+                with text.block(f"UNROLLED (int r = 0; r < {self._panel.rows}; r++)"):
+                    text.line(f"a[r] = {row};")
+                self._calls(f"{k} > {k}_start, {excess}, a, {places}, {panel}")
+
+    def _in_tiles(self) -> None:
+        text, m, k, vectors = self._text, self._m, self._k, self._panel.vectors
+        words = "SIGNED_QUADS" if self._a.value.dtype is torch.int8 else self._words.name
+        rows = self._left.for_tiles()
+        self._v.declare_floats("last_words", TILE_SIDE * vectors)
+        with self._each_panel() as panel:
+            text.line(f"copy_last_words(last_words, {panel}, {vectors}, words);")
+            with self._each_tile():
+                shape = f"{m}_end - {m} > SIDE, columns > SIDE, &{total(self._v)}, {self._pitch}"
+                operands = f"{k} > {k}_start, {rows}, {panel}, last_words, {vectors}, words"
+                text.line(f"multiply_tiles({words}, {shape}, {operands}, &next);")
+
+    @contextmanager
+    def _each_panel(self) -> Iterator[str]:
+        text, n, width = self._text, self._n, self._width
+        with text.block(f"for (i64 {n} = {n}_start; {n} < {n}_end; {n} += {width}) {{", "}"):
+            text.line(f"const i64 columns = least({n}_end - {n}, {width});")
+            yield Panels(self._v, text).fill()
+
+    @contextmanager
+    def _each_tile(self) -> Iterator[None]:
+        m, rows = self._m, self._panel.rows
+        with self._text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += {rows}) {{", "}"):
+            self._left.stage()
+            if self._v.schedule.prefetches:
+                self._prefetch_results()
+            yield
 
     def _prefetch_results(self) -> None:
         """During the last terms: what the epilogue will touch, since it has little to compute."""
@@ -89,7 +120,7 @@ class _Dots:
         for value, at in dict.fromkeys(self._v.schedule.kernel.accesses):
             if step_along(at, n) == 1 and step_along(at, m) not in (0, None) and not lookups_in(at):
                 self._text.line(
-                    f"if (!below) EACH_LINE({rows}, {self._width}) "
+                    f"if (!below) EACH_LINE({rows}, {self._width}, {value}) "
                     f"PREFETCH({value} + ({self._feeds.size(at, place)}));"
                 )
 
@@ -110,120 +141,6 @@ class _Dots:
             tile = f"{height}, {width // self._lanes}, &{total(self._v)}, {self._pitch}"
             arguments = f"{self._words.name}, {tile}, {operands}, {vectors}, words, &next"
             self._text.line(f"{guard}multiply({arguments});")
-
-    def _left(self) -> tuple[str, str]:
-        """Where the row `r` starts, and how to find its terms."""
-        text, m, k, (offset,) = self._text, self._m, self._k, self._a.coords
-        step, across = step_along(offset, k), step_along(offset, m)
-        terms = self._words.terms
-        if (
-            step is not None
-            and across == 1
-            and terms == 1
-            and not sizes.proves_le(step, self._lanes)
-        ):
-            return self._grouped(step)
-        if step is None:
-            along = offset - sizes.substitute(offset, {k: 0})
-            self._v.scratch.declare("i64", 8, "places", self._panel.depth)
-            if terms == 1:
-                with text.block("for (i64 term = 0; term < depth; term++)"):
-                    text.line(f"places[term] = {self._feeds.size(along, {k: f'{k} + term'})};")
-            else:
-                place = self._feeds.size(along, {k: f"{k} + word * {terms}"})
-                with text.block("for (i64 word = 0; word < words; word++)"):
-                    text.line(f"places[word] = ({place}) / {terms};")
-            offset -= along
-        row = f"least({m} + r, {m}_end - 1)"
-        if form_of(self._a) != "f32" and terms == 1:
-            self._widen(f"{self._a.value} + ({self._v.size(offset)})", step)
-            return f"(float *)widened[{row} - {m}_start]", "0, 1"
-        start = f"{self._a.value} + ({self._feeds.size(offset, {m: row})})"
-        start = start if terms == 1 else f"(const float *)({start})"
-        return start, "places, 0" if step is None else f"0, {self._v.size(step)}"
-
-    def _grouped(self, step: Size) -> tuple[str, str]:
-        """Each term is in a cache line of its own, so gather the rows that fit one vector."""
-        text, m, group = self._text, self._m, self._lanes // self._panel.rows * self._panel.rows
-        count = sizes.floordiv(self._rows.block, group) + 1
-        self._v.declare_floats("groups", count, self._panel.depth + 1)
-        with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += {group})"):
-            source = f"{self._feeds.address(self._a)}, {self._v.size(step)}, depth, {m}_end - {m}"
-            own = f"groups[({m} - {m}_start) / {group}]"
-            text.line(f"copy_runs_{form_of(self._a)}({own}, 1, {source});")
-        within = f"(u64)({m} - {m}_start)"
-        return f"(float *)groups[{within} / {group}] + {within} % {group} + r", "0, LANES"
-
-    def _widen(self, start: str, step: Size | None) -> None:
-        """The rows are read once for each panel, so they are made float32 beforehand."""
-        text, m, vectors = self._text, self._m, self._panel.depth // self._lanes
-        row = f"widened[{m} - {m}_start]"
-        self._v.declare_floats("widened", self._rows.block, vectors + 1)
-        with text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m}++)"):
-            if step == 1:
-                text.line(f"copy_runs_{form_of(self._a)}({row}, {vectors}, {start}, 0, 1, depth);")
-                return
-            place = "places[term]" if step is None else f"term * ({self._v.size(step)})"
-            with text.block("for (i64 term = 0; term < depth; term++)"):
-                text.line(f"((float *){row})[term] = {element_of(self._a, f'{start} + {place}')};")
-
-    def _stage_rows(self) -> None:
-        """For the first panel, the words of a tile's rows. The next tile's arrive meanwhile."""
-        text, (m, n, k), feeds, words = (
-            self._text,
-            (self._m, self._n, self._k),
-            self._feeds,
-            self._words,
-        )
-        if self._is_in_place or self._run is None:
-            return
-        if step_along(self._a.coords[0], k) is None:
-            self._stage_runs()
-            return
-        rows, term = self._panel.rows, f"{k} + word * {words.terms}"
-        with (
-            text.block(
-                f"for (i64 r = 0; r < least({m}_end - {m}, {rows}) && {n} == {n}_start; r++)"
-            ),
-            text.block("for (i64 word = 0; word < words; word += LANES) {", "}"),
-        ):
-            read = feeds.along(
-                self._a, words, {m: f"{m} + r", k: term}, f"depth - word * {words.terms}"
-            )
-            text.line(f"staged[{m} + r - {m}_start][word / LANES] = {read};")
-            text.line(f"PREFETCH({feeds.address(self._a, {m: f'{m} + r + {rows}', k: term})});")
-
-    def _stage_runs(self) -> None:
-        """Likewise for a convolution. Each vector may overwrite the end of the one before it."""
-        text, m, n, k, words = self._text, self._m, self._n, self._k, self._words
-        rest = f"least({self._run} - (u64)({k} + term) % {self._run}, depth - term)"
-        terms = f"i64 term = 0, count; term < depth && {n} == {n}_start; term += count"
-        with text.block(f"for ({terms}) {{", "}"):
-            text.line(f"count = least({rest}, {words.terms} * LANES);")
-            with text.block(f"for (i64 r = 0; r < least({m}_end - {m}, {self._panel.rows}); r++)"):
-                read = self._feeds.along(self._a, words, {m: f"{m} + r", k: f"{k} + term"}, "count")
-                place = f"(float *)staged[{m} + r - {m}_start] + term / {words.terms}"
-                text.line(f"store_f32({place}, {read});")
-
-    def _left_words(self) -> tuple[str, str]:
-        """They are copied, with the lanes along the terms if those are contiguous."""
-        text, m, k, feeds, words = self._text, self._m, self._k, self._feeds, self._words
-        at, rest = {k: f"{k} + word * {words.terms}"}, f"depth - word * {words.terms}"
-        count, row = (
-            self._panel.depth // words.terms,
-            f"(u64)(least({m} + r, {m}_end - 1) - {m}_start)",
-        )
-        if self._run is not None:
-            self._v.declare_floats("staged", self._rows.block, count // self._lanes + 1)
-            return f"(float *)staged[{row}]", "0, 1"
-        self._v.declare_floats("staged", sizes.ceildiv(self._rows.block, self._lanes), count + 1)
-        with (
-            text.block("for (i64 word = 0; word < words; word++)"),
-            text.block(f"for (i64 {m} = {m}_start; {m} < {m}_end; {m} += LANES)"),
-        ):
-            read = feeds.across(self._a, words, m, at, f"{m}_end - {m}", rest)
-            text.line(f"staged[(u64)({m} - {m}_start) / LANES][word] = {read};")
-        return f"(float *)staged[{row} / LANES] + {row} % LANES", "0, LANES"
 
 
 def _sides(span: Span, whole: int, unit: int) -> list[int]:

@@ -59,7 +59,10 @@ class Feeds:
 
     def along(self, load: Load, words: Words, at: Places, count: str) -> str:
         """A vector of words, from neighbouring terms of which `count` exist."""
-        read = f"along_{words.name}_{form_of(load)}({self.address(load, at)}, {count})"
+        return self.along_from(load, words, self.address(load, at), count)
+
+    def along_from(self, load: Load, words: Words, address: str, count: str) -> str:
+        read = f"along_{words.name}_{form_of(load)}({address}, {count})"
         return self._unsigned(load, words, read)
 
     def across(

@@ -125,7 +125,7 @@ class Panels:
                 for is_last in self._feeds.steps(sweep, str(n), f"{n} + columns"):
                     (vector,) = self._feeds.computed(self._feeds.right, sweep, is_last=is_last)
                     text.line(f"panel[{k} - first_term][{sweep.step} - {n} / LANES] = {vector};")
-        if panel.words is HALVES:
+        if panel.words.name == HALVES.name:
             text.line(f"pair_rows(*panel, {panel.vectors}, depth);")
         if not (found := matrices(self._feeds.right, n, k)):
             text.line("upcoming next = {.per_run = 1};")

@@ -20,7 +20,7 @@ from braze.sizes import Size
 from braze.targets.cpu.schedule import CpuSchedule, Panel, Stream
 from braze.targets.cpu.sweeps import STEP_VECTORS, Sweep, along_terms, new_sweep
 from braze.targets.cpu.templates import FEW_ROWS
-from braze.targets.cpu.words import FLOATS, words_for
+from braze.targets.cpu.words import FLOATS, TILE_SIDE, Words, vector_words, words_for
 
 THREAD_TERMS = 400_000  # that are worth waking a thread
 THREAD_WEIGHTS = 50_000  # likewise, if they are streamed
@@ -40,7 +40,7 @@ def product_schedule(kernel: Kernel, cpu: Cpu, *, may_stream: bool = True) -> Cp
     stream = _stream(kernel, cpu) if may_stream and not template.in_order else None
     if stream is not None and sizes.proves_le(m.extent, FEW_ROWS):
         return _streaming(kernel, stream, lanes)
-    width, sweep = panel_width(n.extent, cpu), None
+    width, sweep = panel_width(n.extent, words, cpu), None
     depth = even(terms, template.k * words.terms, LINE * words.terms)
     if not is_plain(dot.factors[1]):
         sweep = _cheapest_sweep(kernel, lanes)
@@ -48,14 +48,15 @@ def product_schedule(kernel: Kernel, cpu: Cpu, *, may_stream: bool = True) -> Cp
             terms, max(template.k, sweep.length), math.lcm(sweep.length, LINE * words.terms)
         )
     depth = template.k * words.terms if template.in_order else depth
-    panel = Panel(min(6, lanes), width // lanes, depth, words, sweep)
+    panel = Panel(tile_rows(words, cpu), width // lanes, depth, words, sweep)
     height, length = even(m.extent, template.m, panel.rows), even(n.extent, template.n, width)
     if stream is not None:
-        height = max(height, 2 * panel.rows)  # so that few rows are one block
+        height = max(height, even(FEW_ROWS, FEW_ROWS, panel.rows))  # few rows are one block
     columns = Span(n, lanes, length, share=width)
     spans = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, height), columns, Span(k, 1, terms))
-    grain = sizes.ceildiv(THREAD_TERMS // (height * width) + 1, sizes.maximum(terms, 1))
-    return CpuSchedule(kernel, spans, panel=panel, stream=stream, grain=grain)
+    least = THREAD_TERMS * words.terms // (height * width) + 1
+    grain = sizes.ceildiv(least, sizes.maximum(terms, 1))
+    return CpuSchedule(kernel, spans, panel=panel, stream=stream, prefetches=True, grain=grain)
 
 
 def vector_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule | None:
@@ -80,13 +81,18 @@ def packing(kernel: Kernel, cpu: Cpu) -> Packing | None:
     (dot,), (_, m, n, _) = kernel.dots, kernel.roles
     if not is_plain(dot.factors[1]) and sizes.hint(m.extent) <= FEW_ROWS:
         return None
-    return Packing(panel_width(n.extent, cpu), words_for(dot, cpu).terms)
+    words = words_for(dot, cpu)
+    return Packing(panel_width(n.extent, words, cpu), words.terms)
 
 
-def panel_width(columns: Size, cpu: Cpu) -> int:
-    """Six rows of totals, and one of B, take most of the 32 or 16 registers."""
+def tile_rows(words: Words, cpu: Cpu) -> int:
+    return 2 * TILE_SIDE if words.has_tiles else min(6, cpu.vector_bytes // 4)
+
+
+def panel_width(columns: Size, words: Words, cpu: Cpu) -> int:
+    """Six rows of totals, and one of B, take most of the 32 or 16 registers. AMX has two tiles."""
     lanes = cpu.vector_bytes // 4
-    return even(columns, lanes * (4 if cpu.vector_bytes == 64 else 2), lanes)
+    return even(columns, lanes * (4 if lanes == 16 and not words.has_tiles else 2), lanes)
 
 
 def even(extent: Size, most: int, unit: int) -> int:
@@ -116,7 +122,7 @@ def _stream(kernel: Kernel, cpu: Cpu) -> Stream | None:
     is_static = isinstance(k.extent, int) and k.extent > 0 and kernel.split is None
     if not is_static or not sizes.bounds(m.extent)[0] <= FEW_ROWS:
         return None
-    words = words_for(dot, cpu) if is_plain(dot.factors[1]) else FLOATS
+    words = vector_words(dot, cpu) if is_plain(dot.factors[1]) else FLOATS
     if words is FLOATS:
         if is_plain(dot.factors[1]) and not sizes.proves_le(m.extent, TILE_ROWS):
             return None

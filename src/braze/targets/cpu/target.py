@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from braze.hardware import EXTENSIONS, Cpu
-from braze.hardware.blas import is_full_precision
+from braze.hardware.blas import has_bfloat16_words, is_full_precision
 from braze.ir.kernel import Kernel
 from braze.ir.product import Packing
 from braze.ir.template import Template
@@ -68,10 +68,12 @@ class CpuTarget:
 
     def blocked_chain(self, dtype: torch.dtype, options: Options) -> Template | None:
         """Only where braze's kernels are sure to take the products anyway."""
-        if options.batch_invariant and dtype is torch.float32:
-            return Template(256, WIDEST_HEAD, DEPTH, in_order=True)
+        if options.batch_invariant:
+            in_order = Template(256, WIDEST_HEAD, DEPTH, in_order=True)
+            return in_order if dtype is torch.float32 else None
         is_ours = self.hardware.features and options.matmul_provider is None and is_full_precision()
-        return Template(256, WIDEST_HEAD, DEPTH) if is_ours and dtype is torch.float32 else None
+        suits = dtype is torch.float32 or has_bfloat16_words(dtype, self.hardware.features)
+        return Template(256, WIDEST_HEAD, DEPTH) if is_ours and suits else None
 
     def has_room(self, template: Template, width: int, sums: int) -> bool:
         return sums == 1

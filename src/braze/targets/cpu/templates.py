@@ -6,37 +6,44 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from braze.hardware import BF16, VNNI
-from braze.hardware.blas import (
-    flushes_bfloat16,
-    has_matrix_tiles,
-    has_slow_halves,
-    is_full_precision,
-)
+from braze.hardware import AMX, VNNI
+from braze.hardware.blas import has_bfloat16_words, has_slow_halves, is_full_precision
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.options import Options
 from braze.targets.choices import Choice, External, Problem
 
 TIMED_TEMPLATES = 3  # that `max-autotune` tries
-DEPTH = 128  # terms that are summed in registers
+DEPTH = 128  # words that are summed in registers
 FEW_ROWS = 8  # the most that B is streamed for
 PANEL = 64  # columns
 SIDES = (16, 32, 64, 128, 256, 512)
-MOST_TOTALS = 1 << 17  # of a block, which shares the second-level cache with its operands
+MOST_TOTALS = 1 << 18  # of a block. braze's own take at most half of the second-level cache.
 NARROWEST = 16  # columns; fewer leave most lanes idle
 FEWEST_TERMS = 1 << 15  # in a product that is worth building a kernel for
 MANY_TERMS = 1 << 24  # beside which the cost of calling the library is nothing
 LARGE_SIDE = 256
 LONG_K = 1 << 13
+TILE_DTYPES = (torch.bfloat16, torch.int8, torch.uint8)
 
-# The time of moving one element, in multiply-adds.
-PANEL_COST = 12
-ROW_COST = 2
-GATHERED_ROW_COST = 8
+
+class _Unit(NamedTuple):
+    """What multiplies. The costs are of moving one element, in its multiply-adds."""
+
+    fewest_rows: int
+    panel: int
+    depth: int
+    panel_cost: int
+    row_cost: int
+    gathered_row_cost: int
+
+
+VECTORS = _Unit(SIDES[0], PANEL, DEPTH, 12, 2, 8)
+TILES = _Unit(32, 32, 256, 96, 64, 128)
 
 
 def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
@@ -90,11 +97,13 @@ def _templates(problem: Problem, device: DeviceInfo) -> list[Template]:
     ):
         return [Template(1, 1, DEPTH)]
     fuses = problem.epilogue is None or not problem.epilogue.is_strided
-    sides = [(m, n) for m, n in itertools.product(SIDES, SIDES[2:]) if m * n <= MOST_TOTALS]
+    unit, most = _unit(problem, device), device.caches[2] // 8
+    sides = [(m, n) for m, n in itertools.product(SIDES, SIDES[2:]) if m * n <= most]
     is_long = problem.k >= LONG_K and not problem.dynamic and problem.op != "convolution"
     found = [
-        Template(m, n, DEPTH, splits=splits, epilogue=fuses)
+        Template(m, n, unit.depth, splits=splits, epilogue=fuses)
         for (m, n), splits in itertools.product(sides, {1, device.cores if is_long else 1})
+        if m >= unit.fewest_rows
     ]
     by_time = {_time(template, problem, device): template for template in reversed(found)}
     return [by_time[time] for time in sorted(by_time)]
@@ -114,8 +123,7 @@ def _is_promising(template: Template, problem: Problem, device: DeviceInfo) -> b
     if problem.b.is_unpacked and (_is_streamed(problem) or problem.a.dtype is torch.float32):
         return problem.n >= NARROWEST
     if problem.a.dtype.itemsize == 2:
-        has_words = problem.a.dtype is torch.bfloat16 and BF16 in device.features
-        suits = has_words and flushes_bfloat16() and problem.n >= NARROWEST
+        suits = has_bfloat16_words(problem.a.dtype, device.features) and problem.n >= NARROWEST
         return has_slow_halves(device.arch) or (suits and _rivals_library(problem))
     if problem.n < NARROWEST or problem.op == "convolution":
         return problem.n >= NARROWEST
@@ -133,7 +141,7 @@ def _rivals_library(problem: Problem) -> bool:
     is_short = problem.k < DEPTH and problem.batch * math.prod(sides) >= MANY_TERMS
     is_bare = problem.epilogue is None and not problem.b.is_unpacked
     is_outrun = is_bare and (is_short or min(sides) >= LARGE_SIDE)
-    return _is_streamed(problem) or not (has_matrix_tiles() or is_outrun)
+    return _is_streamed(problem) or problem.op == "convolution" or not is_outrun
 
 
 def _is_streamed(problem: Problem) -> bool:
@@ -145,11 +153,17 @@ def _rows(problem: Problem) -> int:
     return max(problem.m, SIDES[-2]) if "m" in problem.dynamic else problem.m
 
 
+def _unit(problem: Problem, device: DeviceInfo) -> _Unit:
+    has_tiles = AMX in device.features and problem.a.dtype in TILE_DTYPES
+    return TILES if has_tiles else VECTORS
+
+
 def _time(t: Template, p: Problem, device: DeviceInfo) -> float:
     """Of the busiest core, in multiply-adds."""
-    down, panels = math.ceil(_rows(p) / t.m), math.ceil(p.n / PANEL)
+    unit = _unit(p, device)
+    down, panels = math.ceil(_rows(p) / t.m), math.ceil(p.n / unit.panel)
     rows, mine = _rows(p) / down, math.ceil(p.batch * down * panels * t.splits / device.cores)
-    blocks = math.ceil(mine / min(t.n // PANEL, panels))
-    row_cost = GATHERED_ROW_COST if p.a.strides[0] == 1 else ROW_COST
-    each_term = mine * min(p.n, PANEL) * (rows + PANEL_COST) + blocks * rows * row_cost
-    return each_term * (p.k / t.splits + PANEL_COST * (t.splits > 1))
+    blocks = math.ceil(mine / min(t.n // unit.panel, panels))
+    row_cost = unit.gathered_row_cost if p.a.strides[0] == 1 else unit.row_cost
+    each_term = mine * min(p.n, unit.panel) * (rows + unit.panel_cost) + blocks * rows * row_cost
+    return each_term * (p.k / t.splits + unit.panel_cost * (t.splits > 1))

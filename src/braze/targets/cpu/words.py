@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from braze import sizes
-from braze.hardware import BF16, VNNI, Cpu
+from braze.hardware import AMX, BF16, VNNI, Cpu
 from braze.ir.expr import Dot, Load, axes_of
 from braze.ir.kernel import step_along
 from braze.sizes import Axis, Div, Mod, Size
@@ -20,20 +20,30 @@ class Words:
     """A word is the 32 bits of one lane, and holds that many neighbouring `terms` of a factor.
 
     `name` is its spelling in `prelude/words.h`. The compiler calls its instruction set `feature`.
+    If it `has_tiles`, AMX multiplies squares of such words.
     """
 
     name: str
     terms: int
     feature: str | None = None
+    has_tiles: bool = False
 
 
 FLOATS = Words("floats", 1)
 HALVES = Words("halves", 2, BF16)  # bfloat16
 PAIRS = Words("pairs", 2)  # bytes, each widened to 16 bits
 QUADS = Words("quads", 4, VNNI)  # bytes, of which those of A are unsigned
+TILE_SIDE = 16  # the rows of a tile, and the words in each
 
 
 def words_for(dot: Dot, cpu: Cpu) -> Words:
+    """Of a product in panels."""
+    words = vector_words(dot, cpu)
+    has_tiles = AMX in cpu.features and words in (HALVES, QUADS)
+    return replace(words, has_tiles=True) if has_tiles else words
+
+
+def vector_words(dot: Dot, cpu: Cpu) -> Words:
     if not dot.dtype.is_floating_point:
         return QUADS if VNNI in cpu.features else PAIRS
     return HALVES if dot.dtype is torch.bfloat16 and BF16 in cpu.features else FLOATS
@@ -45,7 +55,7 @@ def is_offset(words: Words, left: Load) -> bool:
 
 
 def run_along(offset: Size, k: Axis) -> Size | None:
-    """How many terms at a time are contiguous: all, or whole words as in a convolution's patch."""
+    """How many terms at a time are contiguous: all, or some as in a convolution's patch."""
     if (step := step_along(offset, k)) is not None or not isinstance(k.extent, int):
         return k.extent if step == 1 else None
 
@@ -53,7 +63,7 @@ def run_along(offset: Size, k: Axis) -> Size | None:
         return sizes.substitute(offset, {k: term}) - sizes.substitute(offset, {k: term - 1}) != 1
 
     unit = math.gcd(k.extent, *_divisors(offset, k))
-    if unit % QUADS.terms or jumps(1):
+    if jumps(1):
         return None
     return math.gcd(k.extent, *filter(jumps, range(unit, k.extent, unit)))
 
@@ -74,4 +84,5 @@ def lies_as_words(words: Words, left: Load, k: Axis) -> bool:
     if words is not QUADS or is_offset(words, left):
         return False
     run = run_along(left.coords[0], k)
-    return run is not None and sizes.known_factor(run) % words.terms == 0
+    units = () if run is None else (sizes.known_factor(run), *_divisors(left.coords[0], k))
+    return run is not None and math.gcd(*units) % words.terms == 0

@@ -149,6 +149,8 @@ int braze_read_weights(const braze_description *description, const char *path, v
 
 // kernels.c
 
+// Whether this process may use AMX from now on.
+int braze_request_tiles(void);
 const braze_target *braze_pick_target(const braze_description *description);
 int braze_load_kernel(const braze_binary *binary, braze_kernel *kernel);
 int braze_driver_failed(int status);

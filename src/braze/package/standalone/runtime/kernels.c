@@ -7,7 +7,11 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "host.h"
 
@@ -50,6 +54,15 @@ static int capability_of(int device) {
   if (cuda.attribute(&major, CAPABILITY_MAJOR, device) || cuda.attribute(&minor, CAPABILITY_MINOR, device)) return 0;
   return major * 10 + minor;
 }
+
+#ifdef __x86_64__
+int braze_request_tiles(void) {
+  enum { AMX_BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  unsigned a, b, c, d;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || ~d & AMX_BF16_TILE_INT8) return 0;
+  return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+#endif
 
 const braze_target *braze_pick_target(const braze_description *description) {
   const int device = description->device, capability = device == BRAZE_CPU ? 0 : capability_of(device);

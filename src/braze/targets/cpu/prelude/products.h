@@ -4,8 +4,8 @@
 // element at a time, so in float32 it can stay where it is.
 
 #define UNROLLED _Pragma("GCC unroll 8") for
-#define EACH_LINE(rows, width) \
-  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int column = 0; column < width; column += LINE)
+#define EACH_LINE(rows, width, p) \
+  UNROLLED (int r = 0; r < rows; r++) UNROLLED (int column = 0; column < width; column += 4 * LINE / sizeof *p)
 #define EACH_SUM UNROLLED (int r = 0; r < rows; r++) UNROLLED (int v = 0; v < vectors; v++)
 enum { MOST_ROWS = 6, MOST_VECTORS = 4, LINE = 16, TERMS_PER_FETCH = 8 };
 

@@ -43,6 +43,15 @@ INLINE f32v take_offset(f32v sums, f32v excess) { return (f32v)((i32v)sums - (i3
     return ASM(f32v, instruction " %1, %0%{%2%}%{z%}", "m"(BYTES_AT(p, bytes)), "Yk"(mask));     \
   }
 ALONG(halves, bf16, 2, "vmovdqu16") ALONG(quads, u8, 4, "vmovdqu8") ALONG(quads, i8, 4, "vmovdqu8")
+#ifdef __AVX512BF16__
+// Attention's weights are rounded as they are read.
+INLINE f32v along_halves_f32(const f32_t *p, i64 count) {
+  const int is_whole = count >= 2 * LANES;
+  const f32v low = is_whole ? load_f32(p) : load_f32_if(p, first_lanes(count));
+  const f32v high = is_whole ? load_f32(p + LANES) : load_f32_if(p + LANES, first_lanes(count - LANES));
+  return ASM(f32v, "vcvtne2ps2bf16 %1, %2, %0", IN(low), IN(high));
+}
+#endif
 #else
 #if AVX_32 && LANES == 8
 #define WIDENED(instruction, p) ASM(f32v, instruction " %1, %0", "m"(BYTES_AT(p, 2 * LANES)))
