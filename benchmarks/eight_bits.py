@@ -34,12 +34,6 @@ def timed(fn, args):
     return lambda: [s * 1e6 for s in timeit.repeat(lambda: fn(*args), repeat=CALLS, number=1)]
 
 
-def timed_in_inductor(fn, args):
-    """It starts at its first turn, since its switch for freezing hides the weights from braze's."""
-    start = functools.cache(lambda: timed(ENGINES["inductor-freezing"](fn), args))
-    return lambda: start()()
-
-
 def decoders(folder, wrong):
     """By name, a function that times some calls. `wrong` receives what differs from eager."""
     for name, layer, kind in (("int8", Int8Linear, "Q8_0"), ("int4", Int4Linear, "Q4_0")):
@@ -84,7 +78,7 @@ def encoders(wrong):
     got, eager = ({"bert int8": fn(*args)} for fn in (compiled, encode))
     wrong += mismatches(got, eager, exact, torch.float32)
     yield "bert int8", timed(compiled, args)
-    yield "bert int8, Inductor", timed_in_inductor(encode, args)
+    yield "bert int8, Inductor", timed(ENGINES["inductor-freezing"](encode), args)
 
 
 def by_pt2e(module, args):
@@ -113,7 +107,7 @@ def classifiers(wrong):
     got, eager = ({"resnet50 PT2E": fn(*args)} for fn in (compiled, quantised))
     wrong += mismatches(got, eager, exact, torch.float32)
     yield "resnet50 PT2E", timed(compiled, args)
-    yield "resnet50 PT2E, Inductor", timed_in_inductor(quantised, args)
+    yield "resnet50 PT2E, Inductor", timed(ENGINES["inductor-freezing"](quantised), args)
 
 
 def verdicts(times):

@@ -56,12 +56,12 @@ def compile_module(
     if options.check:
         options, waits = replace(options, eager_random=True, freeze=False), True
 
-    arguments = set(weights.among_arguments(module, inputs) if options.freeze else ())
+    frozen = set(weights.among_inputs(module, inputs) if options.freeze else ())
 
     def compile_aten(graph: GraphModule, phase: Phase, waits: bool) -> Compiled:
         activity = f"compiling the {phase.value} graph, of {len(graph.graph.nodes):,} nodes"
         if options.freeze:
-            weights.mark(graph, module, arguments)
+            weights.mark(graph, module, frozen)
         with saving_repro(graph, phase, options), waiting(activity):
             return compile_graph(
                 graph, phase, options, targets, waits=waits, freezes=options.freeze

@@ -138,7 +138,7 @@ def key(module: GraphModule, inputs: Sequence[Any], options: Options) -> str:
         keys.Reach.of(module).describe(),
         [hints.marks(x) for x in inputs],
         setting(options),
-        options.freeze and weights.among_arguments(module, inputs),
+        options.freeze and weights.among_inputs(module, inputs),
         dumps.provenance_key(module),
         machine(keys.devices(module)),
     )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import LIBRARY_PRODUCTS, randn
 from torch import nn
+from torch._inductor import config as inductor_config
 
 import braze
 from braze.hardware import host_cpu
@@ -60,6 +61,28 @@ def test_what_depends_on_weights_alone_runs_once(native, setups, dynamic):
     if native.device == "cpu" and host_cpu().features:
         convolution = next(k.source for k in report.kernels if "multiply" in k.source)
         assert "f32v panel[" not in convolution
+
+
+@pytest.mark.parametrize("branches", [False, True], ids=["one pass", "AOTAutograd"])
+@inductor_config.patch(freezing=True)
+def test_inductors_switch_hides_no_weight(cpu, setups, branches):
+    """Under it, Dynamo makes attributes of them, and of a module's other tensors."""
+
+    def run(model, x):
+        y = model(x) * model.plain.exp()
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)) if branches else y
+
+    model, x, graphs = Adapted().eval(), randn(2, 8, 5, 6), []
+    model.plain = randn(33)
+    compiled = cpu.compile(run, graphs, options=FROZEN)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(model, x), run(model, x), **LIMITS)
+        model.plain.numpy()[:] -= 1
+    assert len(setups) == 1
+    ops = [origin.op for kernel in braze.Report.of(graphs).kernels for origin in kernel.origins]
+    assert ops.count("aten.mul.Tensor") == 1 and "aten.exp.default" in ops
+    model.scale.mul_(2)
+    torch.testing.assert_close(compiled(model, x), run(model, x), **LIMITS)
 
 
 def test_each_module_has_its_own_and_sees_a_new_state(setups):

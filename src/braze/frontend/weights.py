@@ -14,19 +14,21 @@ from braze.frontend.inputs import held
 WEIGHT = "braze_weight"  # a key of an input's `meta`
 
 
-def among_arguments(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
-    """Of Dynamo's graph. That a tensor has a fixed address, as a cache may, is not enough.
+def among_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[int]:
+    """Of Dynamo's graph: positions among the tensors that it holds, and then its arguments.
+    It holds every weight while Inductor's `freezing` is on.
 
-    A module may write to its buffers in another graph, which an inference tensor would not show.
+    That a tensor has a fixed address, as a cache may, is not enough. A module may write to its
+    buffers in another graph, which an inference tensor would not show.
     """
     if any(isinstance(x, list | tuple | dict) for x in inputs):
         return []
-    sources = (
-        getattr(n, "_dynamo_source", None) for n in module.graph.find_nodes(op="placeholder")
-    )
+    own, named = held(module), getattr(module, "_param_name_to_source", {})
+    arguments = module.graph.find_nodes(op="placeholder")
+    sources = (*map(named.get, own), *(getattr(n, "_dynamo_source", None) for n in arguments))
     return [
         k
-        for k, (x, source) in enumerate(zip(inputs, sources, strict=True))
+        for k, (x, source) in enumerate(zip((*own.values(), *inputs), sources, strict=True))
         if isinstance(x, torch.nn.Parameter) or (_is_buffer(source) and not x.is_inference())
     ]
 
@@ -35,16 +37,19 @@ def _is_buffer(source: object) -> bool:
     return getattr(getattr(source, "base", None), "member", None) == "_buffers"
 
 
-def mark(graph: GraphModule, module: GraphModule, arguments: Container[int]) -> None:
+def mark(graph: GraphModule, module: GraphModule, positions: Container[int]) -> None:
     """The inputs of an ATen `graph` that was traced from `module`. Tracing may merge and unwrap."""
-    first = len(held(module))
+    own = {name: k for k, name in enumerate(held(module))}
     with private.optional("freezing weights"):
         kinds = torch._functorch._aot_autograd.descriptors
         for k, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-            source = node.meta.get("desc", kinds.PlainAOTInput(k - first))
+            source = node.meta.get("desc", kinds.PlainAOTInput(k - len(own)))
             while isinstance(source, kinds.SubclassGetAttrAOTInput):
                 source = source.base
-            node.meta[WEIGHT] = isinstance(source, kinds.PlainAOTInput) and source.idx in arguments
+            if isinstance(source, kinds.PlainAOTInput):
+                node.meta[WEIGHT] = source.idx + len(own) in positions
+            elif isinstance(source, kinds.ParamAOTInput | kinds.BufferAOTInput):
+                node.meta[WEIGHT] = own.get(source.target) in positions
 
 
 def marked(graph: GraphModule) -> dict[int, Node]:
