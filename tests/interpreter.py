@@ -90,7 +90,9 @@ class _Language(types.ModuleType):
     @staticmethod
     def dot(a, b, total=None, **precision):
         left, right = (_data(x.to(tl.float32)) for x in (a, b))
-        return _tensor(left @ right + (0 if total is None else _data(total)), tl.float32)
+        # In float32, the order of a BLAS's terms would depend on the row.
+        products = (left.astype(np.float64) @ right).astype(np.float32)
+        return _tensor(products + (0 if total is None else _data(total)), tl.float32)
 
     @staticmethod
     def inline_asm_elementwise(asm, constraints, args, dtype, *_):

@@ -118,10 +118,12 @@ def test_products_on_the_matrix_units(gpu):
 
 @slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("k", "n"), [(2048, 2048), (16384, 40), (1001, 333)])
+@pytest.mark.parametrize(("k", "n"), [(2048, 2048), (16384, 40), (1001, 333), (64, 4096)])
 def test_products_whose_templates_follow_the_batch(native, dtype, k, n):
     x, w = randn(2048, k, dtype=dtype), randn(n, k, dtype=dtype) / math.sqrt(k)
-    assert_invariant(native, F.linear, x, shared=(w,), sizes=(1, 7, 300), **limits(dtype))
+    assert_invariant(
+        native, F.linear, x, shared=(w, w[:, 0].clone()), sizes=(1, 300), **limits(dtype)
+    )
 
 
 @pytest.mark.slow
@@ -178,12 +180,15 @@ def written_out(q, k, v):
     ],
 )
 def test_attention(native, dtype, fn, queries, keys):
-    operands = [randn(64, 2, n, 64, dtype=dtype) for n in (queries, keys, keys)]
+    operands = [
+        randn(64, 2, n, 128 if keys < 64 else 64, dtype=dtype) for n in (queries, keys, keys)
+    ]
     operands += [torch.randint(0, keys, (64,))] * (fn is padded)
     assert_invariant(native, fn, *operands, sizes=(1, 7), **limits(dtype))
 
 
-def test_attention_ignores_the_keys_after_a_row(engine):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_ignores_the_keys_after_a_row(engine, dtype):
     """So padding on the right changes nothing, and decoding gives what a prefill does."""
 
     def attend(q, k, v, is_causal):
@@ -191,7 +196,7 @@ def test_attention_ignores_the_keys_after_a_row(engine):
             return library("efficient", q, k, v, is_causal=is_causal)
         return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
 
-    q, k, v = engine.copies([randn(2, 1, 150, 32, dtype=torch.bfloat16) for _ in range(3)])
+    q, k, v = engine.copies([randn(2, 1, 150, 32, dtype=dtype) for _ in range(3)])
     compiled = engine.compile(attend, dynamic=False, options=INVARIANT)
     whole = compiled(q, k, v, True)
     torch.testing.assert_close(whole, causal(q, k, v), **limits(q.dtype))

@@ -67,6 +67,9 @@ class _Writer:
         total: Expr = Reduce(SUM, (k,), left * right)
         if not template.is_vector:
             total = Dot((k,), left, right, product.dot.dtype, product.dot.is_fast)
+        if template.in_order and product.out.dtype is torch.float32:
+            # Triton would start a sum of one step from its bias, but not a sum of several.
+            total = ex.apply("fma", total, 1, 0)
         # What only says how the steps are arranged must not tell equal kernels apart.
         tile = replace(template, splits=1, realign=False, prologue=True, epilogue=True)
         chunk = sizes.maximum(sizes.ceildiv(k.extent, template.splits * template.k), 1) * template.k

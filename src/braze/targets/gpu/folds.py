@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from braze.ir.expr import Const, Dot, Expr, Fold, Load, Reduce, Scan, const, is_op
+from braze.ir.kernel import Kernel
 from braze.ir.ops import MAX, OPS, SUM, Monoid
 from braze.ir.tile import Drift, OnlineDot, OnlineSum, Span
 from braze.ir.types import HALVES
@@ -13,6 +14,7 @@ from braze.targets.gpu.tiles import TYPES, Tiles, applied, full
 from braze.tile.text import Text
 
 PER_THREAD = 8  # neighbouring elements: 16 bytes of the narrowest floats
+EXACT_WEIGHTS = 128.0  # adding this rounds a weight so that a tile's sum is exact in float64
 
 
 class Folds:
@@ -257,11 +259,20 @@ class Folds:
         combine = f"{(monoid or fold.monoid).name}_{fold.type.value}"
         if span not in tiled:
             return tile
+        if (monoid or fold.monoid) is SUM and _adds_weights_exactly(schedule.kernel):
+            whole = f"({tile}).to(tl.float64) + {EXACT_WEIGHTS} - {EXACT_WEIGHTS}"
+            return f"tl.sum({whole}, {tiled.index(span)}, keep_dims=True).to(tl.float32)"
         # A product's tile has all its columns, even if its factors do not vary along them.
         is_of_product = schedule.multiplies and fold in schedule.kernel.mix_order
         if is_of_product or self._tiles.shape(fold.arg.axes - set(fold.over)):
             return f"tl.reduce({tile}, {tiled.index(span)}, {combine}, keep_dims=True)"
         return f"tl.reduce({tile}, {0 if len(tiled) == 1 else None}, {combine})"
+
+
+def _adds_weights_exactly(kernel: Kernel) -> bool:
+    """Only the matrix units fix the layout of attention's scores, and so the order of a sum."""
+    in_order = kernel.template is not None and kernel.template.in_order
+    return in_order and any(scores.dtype.itemsize == 4 for scores in kernel.scores)
 
 
 def _exp(fold: Fold, x: str, shift: str) -> str:
