@@ -39,7 +39,6 @@ def assert_invariant(engine, fn, *batched, shared=(), sizes=BATCHES, dynamic=Tru
     with torch.no_grad():
         every = torch.arange(count := len(batched[0]))
         whole = run(static := engine.compile(fn, dynamic=False, options=INVARIANT), every)
-        torch.testing.assert_close(whole, run(fn, every), equal_nan=True, **limits)
         for size in (size for size in sizes if size < count):
             rows = torch.randperm(count)[:size]
             assert_same_bits(run(static, rows), [x[rows] for x in whole])
@@ -48,7 +47,7 @@ def assert_invariant(engine, fn, *batched, shared=(), sizes=BATCHES, dynamic=Tru
         for size in (size for size in sizes if dynamic and size > 1):
             rows = torch.randperm(count)[:size]
             assert_same_bits(run(symbolic, rows), [x[rows] for x in whole])
-    return whole
+        torch.testing.assert_close(whole, run(fn, every), equal_nan=True, **limits)
 
 
 def limits(dtype):
