@@ -53,7 +53,7 @@ def convert(
                 log.info("%s taken from the cache, with no tracing", name)
                 return result
         watched = stack.enter_context(frames.watching(call, _Graph.of))
-    with stack:
+    with stack, _copying_equal_blocks():
         result = trace()
     if watched is not None and result.guarded_code is not None:
         with _doubting(f"{name} is not cached"):
@@ -61,6 +61,14 @@ def convert(
                 raise watched.refusal or Unstorable("Dynamo built no guards for it")
             _put(key, watched.pickled)
     return result
+
+
+def _copying_equal_blocks() -> contextlib.AbstractContextManager[None]:
+    if torch.__version__ < "2.14":  # its Dynamo does not say which sources it has read
+        return contextlib.nullcontext()
+    from braze.frontend.blocks.reuse import copying_equal_blocks  # a warm start does without
+
+    return copying_equal_blocks()
 
 
 def _versions(key: object) -> list[str]:
