@@ -94,11 +94,11 @@ def test_an_optimizer_steps_its_own_tensors(native, compiles, monkeypatch, plain
 
 def test_a_guard_from_tracing_is_added_again_and_checked(cpu, compiles, monkeypatch):
     def by_size(x):
-        """Only AOTAutograd sees this decomposition, whose result shows which way it went."""
+        """Only tracing sees this decomposition, whose result shows which way it went."""
         return x.clamp(min=0) + (1 if x.shape[0] > 5 else 0)
 
-    table = {**autograd.WITH_EAGERS_STRIDES, torch.ops.aten.relu.default: by_size}
-    monkeypatch.setattr(autograd, "WITH_EAGERS_STRIDES", table)
+    table = {**recording.WITH_EAGERS_STRIDES, torch.ops.aten.relu.default: by_size}
+    monkeypatch.setattr(recording, "WITH_EAGERS_STRIDES", table)
 
     def sums(*sizes):
         torch._dynamo.reset()

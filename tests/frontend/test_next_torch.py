@@ -51,12 +51,10 @@ READ_WHILE_COMPILING = {
         "torch._subclasses.FakeTensor",
         "torch._dynamo.config.caching_precompile",
     ),
-    "dynamic": (
-        "torch._functorch._aot_autograd.runtime_wrappers",
-        "torch._functorch._aot_autograd.autograd_cache.autograd_cache_key",
-    ),
+    "dynamic": ("torch._functorch._aot_autograd.runtime_wrappers",),
     "training": (
         *(f"torch._functorch.config.{name}" for name in {**autograd._SETTINGS, **traced._BUNDLING}),
+        "torch._functorch._aot_autograd.autograd_cache.autograd_cache_key",
         "torch._dynamo.utils.counters",
         "torch._guards.tracing",
     ),

@@ -42,7 +42,30 @@ def in_blocks(x):
         return (x @ x.t()).float()
 
 
+def stale_view(x):
+    y = x * 2
+    row = y[0]
+    y.add_(1)
+    return row + 1
+
+
+def part_of_a_tensor(x):
+    y = x * 2
+    y[1:3] += 1
+    return y
+
+
+def part_of_an_input(x):
+    before, column = x.sum(0), x.t()[2]
+    x[1, ::2] = x[2, 1::2] * 2
+    x[:, -1].mul_(3)
+    return before, column + 1
+
+
 PLAIN = {
+    "view of a mutated tensor": stale_view,
+    "part of a tensor": part_of_a_tensor,
+    "part of an input": part_of_an_input,
     "in place": in_place,
     "in place through a view": in_place_through_a_view,
     "input mutated": lambda x: (x.t() * 3, x.mul_(2).t() + 1, x.sub_(1).sum()),
@@ -61,11 +84,19 @@ def test_a_plain_graph_needs_no_autograd(native, traced_by_autograd, name):
     assert not traced_by_autograd
 
 
-def stale_view(x):
-    y = x * 2
-    row = y[0]
-    y.add_(1)
-    return row + 1
+DYNAMIC = {
+    **{name: PLAIN[name] for name in ("in place", "input mutated", "part of an input")},
+    "arithmetic": lambda x: x.flatten()[: len(x) ** 2 // 3 + len(x) % 3] * max(x.shape),
+    "size returned": lambda x: (x.view(-1, 2).softmax(0), x.numel() // 2 + 1),
+}
+
+
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_so_is_one_with_dynamic_sizes(cpu, traced_by_autograd, name):
+    compiled = cpu.compile(DYNAMIC[name], graphs := [], dynamic=True)
+    for shape in ((4, 6), (5, 10)):
+        cpu.agree(compiled, DYNAMIC[name], (randn(*shape),))
+    assert len(graphs) == 1 and not traced_by_autograd
 
 
 def stale_base(x):
@@ -74,15 +105,9 @@ def stale_base(x):
     return y + 1
 
 
-def part_of_a_tensor(x):
-    y = x * 2
-    y[1:3] += 1
-    return y
-
-
 def refused_within_blocks(x):
     with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH), torch.no_grad():
-        return x[0].add_(1) * 2
+        return x.t().add_(1) * 2
 
 
 def new_leaf(x):
@@ -94,9 +119,8 @@ NOT_PLAIN = {
     "input mutated through a view": lambda x: x.t().mul_(2) + 1,
     "input reshaped": lambda x: torch.ops.aten.t_.default(x) + 1,
     "input returned": lambda x: (x[1], x + 1),
-    "stale view": stale_view,
     "stale base": stale_base,
-    "part of a tensor": part_of_a_tensor,
+    "part of a transposed tensor": lambda x: (y := x * 2).t()[1].add_(1) + y[:, 0],
     "promoting in place": lambda x: (x * 2).add_(x.double()),
     "reshaping in place": lambda x: (x * 2).unsqueeze_(0),
     "an effect": lambda x: torch.linalg.inv(x[:, :4] + 9 * torch.eye(4, device=x.device)),

@@ -1,7 +1,8 @@
 """Traces a plain inference graph in one quick pass, where AOTAutograd takes two slow ones.
 
-Plain means static sizes, torch's own ops, no gradients, no input returned, and only whole tensors
-mutated. Such a graph needs none of AOTAutograd's wrappers. Any other is refused, with the reason.
+Plain means torch's own ops, no gradients, no sizes from data, no input returned, and only whole
+tensors or their slices mutated. Such a graph needs none of AOTAutograd's wrappers. Any other is
+refused, with the reason.
 """
 
 from __future__ import annotations
@@ -11,12 +12,16 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    has_free_unbacked_symbols,
+    is_concrete_int,
+    statically_known_true,
+)
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -27,6 +32,7 @@ from braze.frontend.inputs import held, real_and_fake
 from braze.frontend.phases import Compiler, Phase
 from braze.frontend.tensors import is_autocasting, storage_address
 from braze.frontend.tracing import user_passes
+from braze.frontend.tracing.arithmetic import Arithmetic
 from braze.frontend.tracing.encoders import ENCODERS
 from braze.frontend.tracing.passes import run_passes
 from braze.frontend.tracing.traced import Recorded
@@ -34,6 +40,10 @@ from braze.frontend.tracing.traced import Recorded
 aten = torch.ops.aten
 
 _DEVICE = torch.ops.prim.device.default
+_SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+}
 _enable_python_dispatcher = private.find("torch._dispatch.python.enable_python_dispatcher")
 _LazyGraphModule = private.find("torch.fx._lazy_graph_module._LazyGraphModule", GraphModule)
 
@@ -58,8 +68,9 @@ def _unless_torch_lacks_a_name() -> Iterator[None]:
 
 @_unless_torch_lacks_a_name()
 def record_on(module: GraphModule, fakes: Sequence[Any]) -> GraphModule:
-    """Sizes may be symbolic here, if the caller makes their symbols inputs of the result."""
-    if not fakes or not all(map(_is_plain, fakes)):
+    """If no symbol is among `fakes`, the result does not say how its sizes are computed."""
+    tensors = [x for x in fakes if not isinstance(x, torch.SymInt)]
+    if not tensors or not all(map(_is_plain, tensors)):
         raise NotPlain("not every input is a dense tensor")
     if any(module.children()) or any(nodes.higher_order_name(n.target) for n in module.graph.nodes):
         raise NotPlain("it has subgraphs or higher-order ops")
@@ -68,7 +79,7 @@ def record_on(module: GraphModule, fakes: Sequence[Any]) -> GraphModule:
     torch.set_autocast_cache_enabled(False)
     try:
         with torch.set_grad_enabled(grad_mode), _enable_python_dispatcher():
-            with interpolation.as_in_eager(), fakes[0].fake_mode, recorder:
+            with interpolation.as_in_eager(), tensors[0].fake_mode, recorder:
                 outputs = _Runner(module, recorder, attributes).run(*fakes[len(attributes) :])
             if recorder.refusal is not None:
                 raise recorder.refusal
@@ -89,33 +100,43 @@ def trace(
     passes.on_inference(graph)
     written = storage.mutated_inputs(graph.graph)
     mutated = [k for k, x in enumerate(graph.graph.find_nodes(op="placeholder")) if x in written]
+    results = enumerate(x.meta["val"] for x in nodes.leaves(graph.graph.output_node().args[0]))
+    dynamic = [(k, dims) for k, x in results if (dims := _varying(x))]
     return Recorded(
         compiler(graph, Phase.INFERENCE),
         tuple(mutated),
         overlap.sharing((*held(module).values(), *inputs), set(mutated)),
         is_autocasting(),
+        dynamic,
     )
 
 
-def _fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Tensor]:
+def _varying(x: Any) -> set[int]:
+    return {dim for dim, n in enumerate(getattr(x, "shape", ())) if not is_concrete_int(n)}
+
+
+def _fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     pairs = real_and_fake(module, inputs)
-    if not pairs or not all(_stands_for(fake, real) for real, fake in pairs):
-        raise NotPlain("not every input is a dense tensor of a static size")
-    if torch.is_grad_enabled() and any(real.requires_grad for real, _ in pairs):
+    tensors = [(real, fake) for real, fake in pairs if not isinstance(fake, torch.SymInt)]
+    if not all(_stands_for(fake, real) for real, fake in tensors):
+        raise NotPlain("not every input is a dense tensor or a size")
+    if torch.is_grad_enabled() and any(real.requires_grad for real, _ in tensors):
         raise NotPlain("it needs gradients")
-    fakes = [fake for _, fake in pairs]
-    shape_env = nodes.shape_env()
-    if shape_env is None or shape_env.var_to_range or len(set(map(id, fakes))) < len(fakes):
-        raise NotPlain("it has symbols, or takes an input twice")
-    return fakes
+    if len({id(fake) for _, fake in tensors}) < len(tensors):
+        raise NotPlain("it takes an input twice")
+    env = nodes.shape_env()
+    if env is None or any(env.deferred_runtime_asserts.values()):
+        raise NotPlain("it has conditions to check as it runs")
+    if not all(x.is_integer and x in env.backed_var_to_val for x in env.var_to_range):
+        raise NotPlain("it has numbers from data, or floats that vary")
+    return [fake for _, fake in pairs]
 
 
 def _stands_for(fake: Any, real: Any) -> bool:
     if type(real) not in (Tensor, torch.nn.Parameter) or not _is_plain(fake):
         return False
-    if fake._has_symbolic_sizes_strides:
-        return False
-    return (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
+    extents = [overlap.hint(n) for n in (*fake.shape, *fake.stride())]
+    return (extents, fake.dtype) == ([*real.shape, *real.stride()], real.dtype)
 
 
 def _is_plain(x: Any) -> bool:
@@ -153,8 +174,17 @@ class _Runner(Interpreter):
             return None
 
 
+class _View(NamedTuple):
+    """How a tensor was taken of another."""
+
+    op: Any
+    parent: Tensor
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
 class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.source: dict[str, Any] = {}
         self.refusal: NotPlain | None = None
@@ -162,12 +192,24 @@ class _Recorder(TorchDispatchMode):
         self._graph = Graph()
         self._constants: dict[str, Tensor] = {}
         self._numbers: dict[Any, Node] = {}
-        self._given = collections.Counter(map(storage_address, inputs))
         # By storage and then by identity. A node's example keeps both from being reused.
         self._nodes: dict[int, dict[int, Node]] = {}
-        self._inputs = {id(x): self._graph.placeholder(f"arg{k}") for k, x in enumerate(inputs)}
-        for x in inputs:
-            self._define(self._inputs[id(x)], x)
+        self._views: dict[int, _View] = {}
+        self._inputs: dict[int, Node] = {}
+        symbols = []
+        for k, x in enumerate(inputs):
+            (node := self._graph.placeholder(f"arg{k}")).meta["val"] = x
+            if isinstance(x, Tensor):
+                self._inputs[id(x)] = node
+                self._define(node, x)
+            else:
+                symbols.append(node)
+        self._given = collections.Counter(
+            storage_address(x) for x in inputs if id(x) in self._inputs
+        )
+        self._sizes = (
+            Arithmetic(symbols, functools.partial(self._node, kwargs={})) if symbols else None
+        )
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -176,6 +218,8 @@ class _Recorder(TorchDispatchMode):
 
     def finish(self, outputs: Sequence[Any]) -> GraphModule:
         for x in outputs:
+            if self._sizes and isinstance(x, torch.SymInt) and x.node.expr.free_symbols:
+                continue
             if not _is_plain(x) or x.requires_grad or storage_address(x) in self._given:
                 raise NotPlain("an output is not a new tensor without a gradient")
         for given in self._inputs.values():
@@ -207,6 +251,8 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func is not aten._assert_tensor_metadata.default:
             self._define(self._node(func, *operands), result)
+        if func.is_view and isinstance(result, Tensor) and result is not args[0]:
+            self._views[id(result)] = _View(func, args[0], args[1:], kwargs)
         return result
 
     def _mutate(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -219,15 +265,25 @@ class _Recorder(TorchDispatchMode):
         return args[0] if op._schema.returns else None
 
     def _assign(self, target: Any, result: Tensor) -> None:
-        """The tensor takes the node of a new value. Its other views are lost, and must be dead."""
+        """The tensor takes the node of a new value, or else the one that it is a slice of does.
+
+        Views of that are taken again when they are read. Its other aliases are lost.
+        """
+        if target.constant is not None:
+            raise NotPlain("it mutates a tensor whose value tracing follows")
+        if (view := self._views.get(id(target))) and view.op in _SCATTERS:
+            if result.dtype != target.dtype or not _are_equal(result.shape, target.shape):
+                raise NotPlain("it would change a slice's dtype or its shape")
+            with self:
+                whole = _SCATTERS[view.op](view.parent, result, *view.args, **view.kwargs)
+            return self._assign(view.parent, whole)
         address = storage_address(target)
         if self._given[address] > (id(target) in self._inputs):
             raise NotPlain("it mutates a view of an input")
-        if _layout(result) != _layout(target):
+        if result.dtype != target.dtype or not _are_equal(_layout(result), _layout(target)):
             raise NotPlain("it mutates part of a tensor, or would change its dtype")
-        if target.constant is not None:
-            raise NotPlain("it mutates a tensor whose value tracing follows")
         self._nodes[address] = {id(target): self._operand(result)}
+        return None
 
     def _constant(self, real: Tensor) -> Any:
         name = f"_tensor_constant{len(self._constants)}"
@@ -247,12 +303,19 @@ class _Recorder(TorchDispatchMode):
             return item
         if item.requires_grad and torch.is_grad_enabled():
             raise NotPlain("it needs gradients")
-        if (node := self._nodes.get(storage_address(item), {}).get(id(item))) is None:
-            raise NotPlain("it reads a tensor that was mutated through another view")
-        return node
+        if id(item) not in self._nodes.get(storage_address(item), ()):
+            if (view := self._views.get(id(item))) is None:
+                raise NotPlain("it reads a tensor that was mutated through another view")
+            operands = map_aggregate(((view.parent, *view.args), view.kwargs), self._operand)
+            self._define(self._node(view.op, *operands), item)
+        return self._nodes[storage_address(item)][id(item)]
 
-    def _number(self, number: Any) -> Node:
-        """Lowering reads only its expression, so the node need not say how to compute it."""
+    def _number(self, number: Any) -> Node | int:
+        """Lowering reads only a node's expression. Checking and users' passes also run it."""
+        if self._sizes is not None:
+            if not isinstance(number, torch.SymInt) or not self._sizes.computes(number.node.expr):
+                raise NotPlain(f"an op takes {number}")
+            return self._sizes.node(number.node.expr)
         key = (type(number), number.node.expr)
         if key not in self._numbers:
             self._numbers[key] = self._node(type(number), (), {})
@@ -309,4 +372,10 @@ def _functional(op: Any) -> Any:
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
-    return x.dtype, x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
+    return *x.shape, *x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
+
+
+def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """It adds no guard."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)

@@ -53,18 +53,30 @@ def _direct(run: Run, metadata: Any) -> Callable[..., Sequence[Any]]:
     mutated = metadata.mutated_graph_handled_indices_seen_by_autograd
     outputs = enumerate(metadata.output_info)
     dynamic = [(k, info.dynamic_dims) for k, info in outputs if info.dynamic_dims]
-    wrappers = torch._functorch._aot_autograd.runtime_wrappers
-    mark_dynamic = getattr(wrappers, _MARKERS[0], None) or getattr(wrappers, _MARKERS[1])
+    run = marking_dynamic(run, dynamic)
 
     def call(*args: Any) -> Sequence[Any]:
         if mutated:
             increment_version([args[k] for k in mutated])
-        results: Sequence[Any] = run(list(args))
+        return run(list(args))
+
+    return call
+
+
+def marking_dynamic(run: Run, dynamic: Sequence[tuple[int, set[int]]]) -> Run:
+    """`dynamic` has the position of each result with sizes that vary, and their dimensions."""
+    if not dynamic:
+        return run
+    wrappers = torch._functorch._aot_autograd.runtime_wrappers
+    mark_dynamic = getattr(wrappers, _MARKERS[0], None) or getattr(wrappers, _MARKERS[1])
+
+    def run_and_mark(inputs: list[Any]) -> Sequence[Any]:
+        results = run(inputs)
         for position, dims in dynamic:
             mark_dynamic(results[position], dims)
         return results
 
-    return call
+    return run_and_mark
 
 
 def _with_gradients(enabled: bool, run: Run, inputs: list[Any]) -> Sequence[Any]:

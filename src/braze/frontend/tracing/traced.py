@@ -52,10 +52,13 @@ class Recorded:
     mutated: tuple[int, ...]  # positions among the inputs
     sharing: Sharing | None
     under_autocast: bool  # its casts are in the graph, so ops that run in ATen must add none
+    dynamic: Sequence[tuple[int, set[int]]]  # its results' dimensions that vary, by position
     mutates_inputs = reshapes_inputs = False  # in no way that depends on their sharing memory
 
     def function(self, module: GraphModule | None, load: Load = lambda: None) -> Callable[..., Any]:
         run, mutated = refusing_inference_tensors(self.executable.run, self.mutated), self.mutated
+        with private.optional("marking the sizes that vary"):
+            run = shortcut.marking_dynamic(run, self.dynamic)
 
         def call(*args: Any) -> Any:
             if mutated:
