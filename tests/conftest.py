@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import io
 import logging
@@ -7,6 +8,8 @@ import sys
 import pytest
 import torch
 from harness import Engine, InterpretedHopper
+
+from braze.targets.gpu.target import GpuTarget
 
 ENGINES = ["c", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -113,6 +116,22 @@ def mkldnn():
     before = backend.conv.fp32_precision, backend.matmul.fp32_precision
     yield backend
     backend.conv.fp32_precision, backend.matmul.fp32_precision = before
+
+
+@pytest.fixture
+def small_results_count_as_large(monkeypatch):
+    """So that a GPU's epilogues reduce them, or read them in pairs."""
+    traits = dataclasses.replace(GpuTarget.traits, least_reduced_bytes=0)
+    monkeypatch.setattr(GpuTarget, "traits", traits)
+
+
+@pytest.fixture
+def tf32():
+    """Products on a GPU may use TF32."""
+    backend = torch.backends.cuda.matmul
+    before, backend.fp32_precision = backend.fp32_precision, "tf32"
+    yield
+    backend.fp32_precision = before
 
 
 @pytest.fixture

@@ -13,7 +13,14 @@ import numpy as np
 import torch
 import triton.language as tl
 
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+tl.block_type.layout = None
+
+
+def tf32(x):
+    """An array of float32, rounded to ten bits after the point."""
+    rounded = (x.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32)
+    return np.where(np.isnan(x), x, rounded)
 
 
 class _Roles:
@@ -63,7 +70,7 @@ class _Barrier:
 
 
 class _Shared:
-    """Tiles of 16-bit floats, which are held as float32."""
+    """Tiles of floats, which are held as float32."""
 
     def __init__(self, language, dtype, data):
         self._language, self._dtype, self.data = language, dtype, data
@@ -98,17 +105,18 @@ class _Descriptor:
     def __init__(self, pointer, shape, strides, box, layout):
         shape, strides = ([_number(n) for n in x] for x in (shape, strides))
         address, length = _number(pointer), 1 + np.dot(np.subtract(shape, 1), strides)
-        assert address % 16 == 0 and all(n % 8 == 0 for n in strides[:-1]) and max(box) <= 256
-        memory = (ctypes.c_uint16 * int(length)).from_address(address)
-        dtype = _HALVES[pointer.dtype.element_ty.name]
+        dtype = _DTYPES[pointer.dtype.element_ty.name]
+        starts = [address, *(n * dtype.itemsize for n in strides[:-1])]
+        assert all(n % 16 == 0 for n in starts) and max(box) <= 256
+        memory = (ctypes.c_uint8 * int(length * dtype.itemsize)).from_address(address)
         self._tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
 
     def fetch(self, corner, barrier, tile):
         box = zip(map(_number, corner), tile.data.shape, strict=True)
         found = self._tensor[tuple(slice(at, at + n) for at, n in box)]
         tile.data[...] = 0
-        tile.data[tuple(map(slice, found.shape))] = found.float().numpy()
-        barrier.arrive(0, -2 * tile.data.size)
+        tile.data[tuple(map(slice, found.shape))] = tf32(found.float().numpy().copy())
+        barrier.arrive(0, -found.itemsize * tile.data.size)
 
 
 class _Sums:
@@ -151,6 +159,7 @@ def names(plain):
         constexpr=lambda n: n,
         static_range=range,
         barrier=lambda: None,
+        convert_layout=lambda x, layout: x,
         allocate_shared_memory=allocate,
         warp_specialize=lambda each, warps, registers: roles.run(each),
     )

@@ -104,6 +104,8 @@ class _Language(types.ModuleType):
             x = _data(args[0])
             cut = (x.view(np.uint32) & 0xFFFF0000).view(np.float32)
             return _tensor(np.where(np.isnan(x), x, cut), tl.float32).to(dtype)
+        if asm.startswith("cvt.rna.tf32.f32"):
+            return _tensor(gluon.tf32(_data(args[0])), tl.float32)
         if "xor.b32 t, $4, 0x80808080" in asm:
             return args[0].to(dtype) + (2.0**23 + 128)
         if "div.rn.f32" in asm:

@@ -1,6 +1,5 @@
 """A product's tiles take in the reductions of its result."""
 
-import dataclasses
 import math
 
 import pytest
@@ -9,16 +8,10 @@ import torch.nn.functional as F
 from multiplying import SPECIALISED, label, run_as, whole
 
 from braze.matmul import Template, Vendor
-from braze.targets.gpu.target import GpuTarget
 
+pytestmark = pytest.mark.usefixtures("small_results_count_as_large")
 PLAIN = Template(64, 32, 32)
 FUSING = pytest.mark.parametrize("template", [PLAIN, SPECIALISED], ids=["plain", "specialised"])
-
-
-@pytest.fixture(autouse=True)
-def small_results_are_reduced(monkeypatch):
-    traits = dataclasses.replace(GpuTarget.traits, least_reduced_bytes=0)
-    monkeypatch.setattr(GpuTarget, "traits", traits)
 
 
 def moved(report):

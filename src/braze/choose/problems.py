@@ -10,7 +10,7 @@ import torch
 from braze import sizes
 from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir.expr import Expr, Load, Value, axes_of, lookups_in
-from braze.ir.kernel import Kernel, step_along
+from braze.ir.kernel import Kernel, step_within
 from braze.ir.product import Product, axes_along
 from braze.ir.walk import cost
 from braze.sizes import Axis, Leaf, Size
@@ -41,7 +41,8 @@ def problem_at(product: Product, point: Point) -> Problem:
         out = product.out
         epilogue = _neighbour(product.epilogue.launch.kernel, out, product.is_needed, point)
         reduces = {product.roles.m: "m", product.roles.n: "n", None: ""}[product.epilogue.along]
-        epilogue = replace(epilogue, is_strided=product.epilogue.is_strided, reduces=reduces)
+        is_strided, gap = product.epilogue.is_strided, product.epilogue.gap
+        epilogue = replace(epilogue, is_strided=is_strided, reduces=reduces, gap=gap)
     addend = None
     if "bias" in product.windows and product.windows["bias"].shape == product.windows["out"].shape:
         addend = _operand(product, "bias", point)
@@ -60,6 +61,7 @@ def problem_at(product: Product, point: Point) -> Problem:
         images=tuple(value_at(n, point) for n in product.images),
         addend=addend if addend and 0 not in addend.strides else None,
         has_library=product.has_library,
+        allows_tf32=product.dot.dtype is torch.float32 and product.dot.is_fast,
     )
 
 
@@ -90,13 +92,7 @@ def _is_scattered(element: Expr, axes: Sequence[Axis]) -> bool:
     """Whether it is a load that has no contiguous runs along any of `axes`."""
     if not isinstance(element, Load) or lookups_in(element.coords[0]):
         return False
-
-    def has_runs(axis: Axis) -> bool:
-        lane = Axis(-1, SHORTEST_RUN)
-        offset = sizes.substitute(element.coords[0], {axis: axis * SHORTEST_RUN + lane})
-        return step_along(offset, lane) == 1
-
-    return not any(map(has_runs, axes))
+    return not any(step_within(element.coords[0], axis, SHORTEST_RUN) == 1 for axis in axes)
 
 
 def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> Neighbour:
@@ -108,9 +104,10 @@ def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> 
             for value, at in accesses
         )
 
-    others = [(value, at) for value, at in kernel.accesses if is_stored or value is not shared]
+    others = total((value, at) for value, at in kernel.accesses if value is not shared)
+    own = max(total([access]) for access in kernel.accesses if access[0] is shared)
     return Neighbour(
-        bytes_apart=total(kernel.accesses),
-        bytes_fused=total(others),
+        bytes_apart=others + own,
+        bytes_fused=others + own * is_stored,
         instructions=cost(node for node in kernel.nodes if len(node.axes) == len(kernel.axes)),
     )

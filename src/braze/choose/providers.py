@@ -34,7 +34,7 @@ def standard_choices(problem: Problem, device: DeviceInfo, options: Options) -> 
 def vendor_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Vendor]:
     """Eager's own call, and the rewrites of it that can pay. Only timing can judge most."""
     choices = [Vendor()]
-    if problem.op in ("_scaled_mm", "_int_mm", "convolution"):
+    if problem.op in ("_scaled_mm", "_int_mm", "convolution") or not problem.has_library:
         return choices
     if templates_of(device).is_worth_padding(problem):
         choices.append(Vendor(padded=True))
@@ -79,6 +79,8 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
         return templates.obstacle(choice, problem, device)
     if width == 1:
         return "8-bit numbers cannot be copied or decomposed"
+    if not problem.has_library:
+        return "the library has no call that could be rewritten"
     if choice.splits == 1:
         return None
     if problem.op not in ("mm", "addmm") or choice.padded:

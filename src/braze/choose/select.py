@@ -147,7 +147,7 @@ def _steps(
     chosen = [(winners[contest], contest.problem) for contest in contests]
     first = chosen[0][0]
     is_binding = isinstance(first, External) or (isinstance(first, Template) and first.in_order)
-    if grid.seen and not (traits.templates_suit_any_size or is_binding):
+    if grid.seen and product.has_library and not (traits.templates_suit_any_size or is_binding):
         chosen.append((Vendor(), contests[0].problem))
     problems = dict(chosen)
     cases = [steps_for(choice, product, problem, traits) for choice, problem in problems.items()]

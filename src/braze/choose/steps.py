@@ -23,7 +23,15 @@ from braze.ir.store import Store
 from braze.ir.template import Template
 from braze.lower.calls import new_call
 from braze.sizes import Axis, Size
-from braze.targets.choices import Choice, External, Problem, Vendor, ragged, takes_epilogue
+from braze.targets.choices import (
+    Choice,
+    External,
+    Problem,
+    Vendor,
+    is_copied,
+    ragged,
+    takes_epilogue,
+)
 from braze.targets.protocol import Traits
 
 aten = torch.ops.aten
@@ -41,7 +49,7 @@ def steps_for(
         call = replace(product.library, run=run, native=None)
         return [call if step is product.library else step for step in product.parts]
     after = product.epilogue
-    if isinstance(choice, Vendor) and after is not None and after.along is not None:
+    if isinstance(choice, Vendor) and after is not None and not after.is_pointwise:
         bare = replace(product, epilogue=None, is_needed=True)  # what it stores is pointwise
         return [*steps_for(choice, bare, problem, traits), *after.apart]
     writer = _Writer(product, problem, traits)
@@ -123,8 +131,9 @@ class _Writer:
 
     def _factor(self, name: str, template: Template) -> Expr:
         product, operand = self._product, getattr(self._problem, name)
-        if template.realign and not operand.is_aligned:
-            copy = self._copy(name, {}, by_rows=operand.strides[0] != 1)
+        if is_copied(name, template, self._problem):
+            by_rows = name == "a" if template.specialised else operand.strides[0] != 1
+            copy = self._copy(name, {}, by_rows=by_rows)
             return ex.load(copy.value, (offset_in(copy, axes_along(name, product.roles)),))
         if template.prologue and name in product.prologues and self._may_fuse(name, template):
             self._origins = product.prologues[name].launch.origins + self._origins

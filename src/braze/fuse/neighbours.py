@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from braze import sizes
 from braze.fuse.epilogue_totals import is_divisible
+from braze.fuse.partners import in_pairs
 from braze.ir import expr as ex
 from braze.ir.expr import Check, Expr, Load, axes_of
-from braze.ir.kernel import Kernel, Launch, step_along, volume
-from braze.ir.product import Epilogue, Product, Prologue
+from braze.ir.kernel import Kernel, Launch, step_along, step_within, volume
+from braze.ir.product import HEAD_RUN, Epilogue, Product, Prologue
 from braze.ir.types import FORMATS
 from braze.ir.walk import Rewriter
 from braze.targets.protocol import Traits
@@ -21,18 +23,26 @@ _OTHER_COORDINATES = "the kernel does not visit each element of the matrix once"
 _WHOLE_REDUCTION = "a product's tile does not hold the whole of a reduction"
 
 
-def as_epilogue(product: Product, launch: Launch, *, reduces: bool = False) -> Epilogue | str:
-    """If it `reduces`, each tile may store partial results along M or N."""
-    kernel, rows = launch.kernel, product.roles.rows
-    if reason := _why_not_plain(kernel) if reduces else _why_not_pointwise(kernel):
+def as_epilogue(product: Product, launch: Launch, *, is_large: bool = False) -> Epilogue | str:
+    """If the result `is_large`, each tile may store partial results along M or N, or read its
+    results in pairs."""
+    kernel, rows, n = launch.kernel, product.roles.rows, product.roles.n
+    if reason := _why_not_plain(kernel) if is_large else _why_not_pointwise(kernel):
         return reason
-    loads = [node for node in kernel.loads if node.value is product.out]
+    loads, own = [x for x in kernel.loads if x.value is product.out], product.offset("out")
     points, results = (sizes.product(axis.extent for axis in x) for x in (kernel.axes, rows))
-    if len(loads) != 1 or loads[0].mask is not None or points != results:
+    is_single = len(loads) == 1 and loads[0].mask is None
+    if points != results or not (is_single or (is_large and not kernel.folded)):
         return _OTHER_COORDINATES
-    if (mapping := sizes.solved(kernel.axes, loads[0].coords[0], product.offset("out"))) is None:
+    mappings = (sizes.solved(kernel.axes, load.coords[0], own) for load in loads)
+    if (mapping := next((x for x in mappings if x is not None), None)) is None:
         return _OTHER_COORDINATES
-    rewrite, along = Rewriter(mapping), None
+    gap, known = 0, dict[Expr, Expr]()
+    if not is_single:
+        gap, known = in_pairs(loads, Rewriter(mapping), ex.load(product.out, (own,)), n)
+        if not known:
+            return _OTHER_COORDINATES
+    rewrite, along = Rewriter(mapping, known=known), None
     if kernel.folded:
         along, *others = rewrite.axes(kernel.folded)
         if others or along not in rows[-2:] or along in rewrite.axes(kernel.rows):
@@ -45,8 +55,9 @@ def as_epilogue(product: Product, launch: Launch, *, reduces: bool = False) -> E
         for store in kernel.stores
     )
     swept = Kernel(rows, (), stores).accesses
-    steps = {step_along(at, product.roles.n) for _, at in swept if along in (None, *axes_of(at))}
-    return Epilogue(launch, stores, is_strided=not steps <= {0, 1}, along=along)
+    step = functools.partial(step_within, run=HEAD_RUN) if is_large else step_along
+    steps = {step(at, n) for _, at in swept if along in (None, *axes_of(at))}
+    return Epilogue(launch, stores, is_strided=not steps <= {0, 1}, along=along, gap=gap)
 
 
 def as_prologue(launch: Launch, product: Product, name: str, traits: Traits) -> Prologue | str:

@@ -38,7 +38,7 @@ def fuse_products(plan: Plan, targets: Targets, options: Options) -> Plan:
     return fuser.plan()
 
 
-def _may_reduce(product: Product, traits: Traits) -> bool:
+def _is_large(product: Product, traits: Traits) -> bool:
     """Whether its result is so large that reading it again costs more than another launch."""
     least, sides = traits.least_reduced_bytes, product.roles.rows[-2:]
     is_wide = all(sizes.hint(axis.extent) >= SHORTEST_REDUCED for axis in sides)
@@ -47,7 +47,7 @@ def _may_reduce(product: Product, traits: Traits) -> bool:
 
 def _with_scatters_apart(plan: Plan, targets: Targets) -> Iterator[Launch | Call]:
     products = (step for step in plan.steps if isinstance(step, Product))
-    large = {x.out for x in products if _may_reduce(x, targets(x.device).traits)}
+    large = {x.out for x in products if _is_large(x, targets(x.device).traits)}
     for step in plan.steps:
         if type(step) is Launch and step.kernel.folded and not large.isdisjoint(step.reads):
             yield from map(step.running, with_scatters_apart(step.kernel))
@@ -58,10 +58,10 @@ def _with_scatters_apart(plan: Plan, targets: Targets) -> Iterator[Launch | Call
 def _take_epilogue(fuser: PlanFuser, k: int, traits: Traits) -> None:
     if not isinstance(product := fuser[k], Product):
         return
-    reduces = _may_reduce(product, traits)
+    is_large = _is_large(product, traits)
 
     def rule(product: Product, reader: Launch) -> Product | str:
-        if isinstance(epilogue := as_epilogue(product, reader, reduces=reduces), str):
+        if isinstance(epilogue := as_epilogue(product, reader, is_large=is_large), str):
             return epilogue
         return replace(product, epilogue=epilogue, is_needed=not fuser.is_read_once(product.out))
 

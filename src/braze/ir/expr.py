@@ -230,7 +230,8 @@ class Dot(Reduce):
     """A sum of products, found a tile at a time. `dtype` holds both `factors` exactly.
 
     The sum has their type, so narrower floats are added up in float32. But if it `is_fast`, 8-bit
-    floats are added up with the matrix units' own, reduced precision.
+    floats are added up with the matrix units' own, reduced precision, and float32 factors may be
+    rounded to TF32.
     """
 
     factors: tuple[Expr, Expr]
@@ -382,6 +383,10 @@ def apply(name: str, *operands: Operand) -> Expr:
 
 def is_op(node: Expr, *names: str) -> bool:
     return isinstance(node, Apply) and node.op.name in names
+
+
+def is_partner(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op.name.startswith("partner_")
 
 
 def cast(x: Expr, type: Type) -> Expr:

@@ -344,6 +344,12 @@ def step_along(offset: Size, axis: Axis) -> Size | None:
     return None if step is None or axis in axes_of(offset - step * axis) else step
 
 
+def step_within(offset: Size, axis: Axis, run: int) -> Size | None:
+    """`step_along`, within each aligned `run` of positions."""
+    lane = Axis(-1, run)
+    return step_along(sizes.substitute(offset, {axis: axis * run + lane}), lane)
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """One kernel, or a pack: independent kernels that differ only in operands and sizes."""

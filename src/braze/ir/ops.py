@@ -10,6 +10,8 @@ from braze.ir.types import BOOL, F32, F64, I32, I64, Type
 
 FREE, CHEAP, SLOW, TRANSCENDENTAL = 0, 1, 6, 16  # roughly, instructions per element
 DOUBLE_SLOWDOWN = 8  # of a function that is slow or transcendental, in float64
+# In a GPU's epilogue, the op `partner_64` of column n is the same row's element in column n ^ 64.
+PARTNER_GAPS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,6 +107,7 @@ OPS: Mapping[str, Op] = {
         Op("pow", TRANSCENDENTAL, "power({args})", triton_f64="libdevice.pow({args})"),
         # 32 random bits, from a key and a position in its stream. See `lower/random.py`.
         Op("splitmix", TRANSCENDENTAL, "splitmix({args})", "splitmix({args})", I32),
+        *(Op(f"partner_{gap}", SLOW, f"partner({{0}}, {gap})") for gap in PARTNER_GAPS),
         _conversion(I32, "int32"),
         _conversion(I64, "int64"),
         _conversion(F32, "float32"),

@@ -16,6 +16,8 @@ from braze.ir.store import Store
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
 
+HEAD_RUN = 16  # columns that an epilogue takes as contiguous, if it cuts N into heads
+
 
 class Prologue(NamedTuple):
     """A pointwise kernel that writes a factor."""
@@ -27,13 +29,19 @@ class Prologue(NamedTuple):
 
 class Epilogue(NamedTuple):
     """A kernel that reads each result once. It is pointwise, but for any reductions `along` one of
-    M and N."""
+    M and N. With a `gap`, each point also reads its partner, so many columns away."""
 
     launch: Launch
     stores: tuple[Store, ...]  # over the product's axes
     is_strided: bool  # it touches something that is not contiguous along N
     along: Axis | None = None
+    gap: int = 0
     rounds: tuple[Launch, ...] = ()  # `launch` as it runs by itself, if its reductions are split
+
+    @property
+    def is_pointwise(self) -> bool:
+        """If not, only a template's whole tiles can take it in."""
+        return self.along is None and not self.gap
 
     @property
     def apart(self) -> tuple[Launch, ...]:

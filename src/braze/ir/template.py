@@ -41,7 +41,8 @@ class Template:
     """Each sum takes its terms in the same order at all sizes, as `batch_invariant` needs."""
 
     realign: bool = False
-    """First copy an operand whose rows do not start at multiples of 16 bytes."""
+    """First copy an operand whose rows do not start at multiples of 16 bytes. With
+    `specialised`, also a float32 one that does not lie along K."""
 
     prologue: bool = True
     """Compute an operand in the kernel, where a pointwise kernel would have stored it."""

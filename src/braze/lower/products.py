@@ -96,12 +96,20 @@ def multiply(b: Builder, op: Any, args: Sequence[Any], out: Window, **kwargs: An
     if formula is None or not is_known or 0 in (*out.shape, *formula.operands["a"].shape):
         b.steps.append(call)
         return
+    b.device = out.value.device
+    if formula.operands["a"].value.dtype is torch.float32:
+        formula = formula._replace(is_fast=b.target.allows_tf32)
     b.steps.append(_of_matrices(call, formula, out))
 
 
 def multiply_bytes(b: Builder, left: Window, right: Window, out: Window) -> None:
     """Exactly, and in batches too. The library's sums saturate on some processors."""
-    call = new_call(b.origin, _WHOLE, (left, right), {}, [], given=out)
+    multiply_alone(b, _WHOLE, left, right, out)
+
+
+def multiply_alone(b: Builder, op: Any, left: Window, right: Window, out: Window) -> None:
+    """A product that the library's `op` only describes. It may have any number of batch axes."""
+    call = new_call(b.origin, op, (left, right), {}, [], given=out)
     product = _of_matrices(call, Formula({"a": left, "b": right}), out)
     b.steps.append(replace(product, has_library=False))
 

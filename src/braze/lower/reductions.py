@@ -30,6 +30,7 @@ from braze.lower.builder import (
     replaced,
     static,
 )
+from braze.lower.contractions import contracted
 from braze.lower.elementwise import element
 from braze.lower.pointwise import is_inf, is_nan, power_of_constant, truth
 
@@ -73,6 +74,9 @@ def _plain(
     dtype: torch.dtype | None = None,
 ) -> View:
     dims, result = dims_of(x, dim), b.like.dtype
+    is_widened = result in (x.dtype, torch.float32)  # or else each term is rounded first
+    if monoid is SUM and is_widened and (product := contracted(b, x, dims)) is not None:
+        return _shaped(b, product, dims)
     if result is torch.bool and monoid is SUM:
         monoid = MAX  # a count could wrap to zero
     total = b.reduce(monoid, x.shape, dims, lambda i: _as_number(element(x, i, result)))

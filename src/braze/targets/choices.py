@@ -41,6 +41,15 @@ class Neighbour:
     reduces: str = ""
     """For an epilogue with reductions, "m" or "n": the dimension that they run along."""
 
+    gap: int = 0
+    """For an epilogue that reads results in pairs, as a rotary embedding does: the columns from
+    one to the other."""
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it neither `reduces` nor has a `gap`."""
+        return not (self.reduces or self.gap)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Operand:
@@ -85,7 +94,11 @@ class Problem:
     """A whole matrix that is added to the product. The library first copies it into the result."""
 
     has_library: bool = True
-    """False for the bytes of two dequantised operands. `Vendor()` is then a slow, plain sum."""
+    """False for the bytes of two dequantised operands, and for a sum of broadcast products.
+    `Vendor()` is then a slow, plain sum."""
+
+    allows_tf32: bool = False
+    """The factors are float32, and torch's settings let the matrix units round them to TF32."""
 
     def __str__(self) -> str:
         shape = [self.batch] * (self.batch > 1) + [self.m, self.k, self.n]
@@ -99,9 +112,18 @@ def runs(problem: Problem) -> list[tuple[Operand, str]]:
 
 
 def takes_epilogue(template: Template, problem: Problem) -> bool:
-    """Only whole sums in whole tiles can be reduced."""
-    reduces = problem.epilogue is not None and bool(problem.epilogue.reduces)
-    return template.epilogue and not (reduces and (template.splits > 1 or template.is_vector))
+    """Only whole sums in whole tiles can be reduced, or read in pairs."""
+    if (after := problem.epilogue) is None or after.is_pointwise:
+        return template.epilogue
+    is_whole = template.splits == 1 and not template.is_vector and 2 * after.gap <= template.n
+    return template.epilogue and is_whole
+
+
+def is_copied(name: str, template: Template, problem: Problem) -> bool:
+    """Whether the factor `name` is copied first. Specialised warps take TF32 only along K."""
+    factor, dim = runs(problem)["ab".index(name)]
+    is_turned = template.specialised and problem.allows_tf32 and dim != "k"
+    return template.realign and (is_turned or not factor.is_aligned)
 
 
 def ragged(problem: Problem) -> set[str]:

@@ -136,6 +136,10 @@ class Target(Protocol):
     def batch_invariant(self) -> Target:
         """One whose attention takes each row's keys in the same tiles at all sizes."""
 
+    @property
+    def allows_tf32(self) -> bool:
+        """Whether its matrix units have TF32, and torch's settings let products use that."""
+
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         """Whether torch's settings let a product stand in for a convolution."""
 

@@ -31,6 +31,7 @@ from braze.tile.anonymise import Binding
 class CpuTarget:
     hardware: Cpu
     specialises = False
+    allows_tf32 = False
     is_hosted = False
     converts_fp8 = True
     flash = None

@@ -76,6 +76,7 @@ class TritonSource:
     keeps_ptx: bool
     shared_bytes: int  # that the kernel may use
     overlaps: bool = False  # as for a `Binary`
+    fetches_tf32: bool = False  # its descriptors have TMA round each float32 to TF32
     fallback: TritonSource | None = None  # is built instead if this one exceeds the card's limits
 
     def build(self) -> Callable[[], Binary]:

@@ -23,6 +23,7 @@ from braze.targets.choices import (
     Neighbour,
     Problem,
     Vendor,
+    is_copied,
     ragged,
     runs,
     takes_epilogue,
@@ -75,13 +76,14 @@ BESIDE_BYTES = 150e9  # a second, beyond those of the result
 # With fewer terms, they take 1.1 of a plain tile's time for a batch norm, and 0.9 for a GELU.
 SHORTEST_SPECIALISED = 512
 COSTLY_EPILOGUE = 12  # instructions
-REDUCING = 16  # instructions
+EXCHANGING = 16  # instructions, where threads reduce or pair their results
 
 # Of float32 products, on an H200. The library's rate falls in proportion for a side under `THIN`.
 FLOAT32_RATE = 0.72
 FLOAT32_EPILOGUE_TERMS = 30
 PARTS_SLOWDOWN = 1.7  # over the peak rates of the matrix units and of the instructions, in turn
 FEWEST_IN_PARTS = 1 << 22  # FLOPs; below, a microsecond is not worth the second that a build takes
+PLAIN_TERM = 20  # instructions that take as long as a term of a plain sum, with its loads
 CUTTING = 9  # instructions that take a factor's element apart
 SCALING = 8  # and that each total takes at each step
 
@@ -112,6 +114,10 @@ def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
         return _specialised(choice, problem, device)
     if isinstance(choice, Template):
         return MARGIN * _template(choice, problem, device)
+    if not problem.has_library:
+        terms = problem.batch * problem.m * problem.k * problem.n
+        summing = terms * PLAIN_TERM / _instruction_rate(device) / device.cores
+        return LAUNCH + summing + _neighbours(problem, device)
     if problem.op == "convolution":
         return _convolution(problem, device) + _neighbours(problem, device)
     return _vendor(choice, problem, device) * (1 if choice == Vendor() else MARGIN)
@@ -121,7 +127,7 @@ def is_trusted(template: Template, problem: Problem) -> bool:
     """The others ran up to many times slower than their estimates, so only timing picks them."""
     if template.is_vector:
         return runs(problem)[problem.m <= problem.n][1] == "k"  # the matrix's rows lie along K
-    if problem.a.dtype is torch.float32:
+    if problem.a.dtype is torch.float32 and not template.specialised:
         flops = 2 * problem.batch * problem.m * problem.k * problem.n
         return template.in_parts and flops >= FEWEST_IN_PARTS
     if template.specialised:
@@ -164,15 +170,19 @@ def _bytes(p: Problem) -> list[int]:
     return [p.batch * count * x.dtype.itemsize for x, count in counts]
 
 
+def _peak(p: Problem, device: DeviceInfo) -> float:
+    if p.allows_tf32:
+        return device.flops[torch.float16] / 2
+    return device.flops.get(p.a.dtype, device.flops[torch.float32])
+
+
 def _overlapped(*times: float, norm: float = OVERLAP_NORM) -> float:
     return float(sum(time**norm for time in times) ** (1 / norm))
 
 
 def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     counts, uneven = _bytes(p), ragged(p)
-    peak = device.flops.get(p.a.dtype, device.flops[torch.float32])
-    if p.a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        peak = device.flops[torch.float16] / 2
+    peak = _peak(p, device)
     # With a long K and few tiles, the library too ends with a kernel that adds up.
     is_long = p.batch * p.m * p.n <= 256 * 512 and p.k >= 16 * max(p.m, p.n, 256)
     is_long = is_long and vendor.splits == 1
@@ -183,7 +193,7 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     elif p.a.dtype.itemsize == 2 and uneven and not vendor.padded:
         rate = RAGGED_RATE
     computing = 2 * p.batch * p.m * (p.k + VENDOR_EPILOGUE_TERMS) * p.n / (peak * rate)
-    if p.a.dtype is torch.float32 and peak == device.flops[torch.float32] and min(p.m, p.n) > 1:
+    if p.a.dtype is torch.float32 and not p.allows_tf32 and min(p.m, p.n) > 1:
         rate = FLOAT32_RATE * min(min(p.m, p.n) / THIN, 1)
         computing = 2 * p.batch * p.m * (p.k + FLOAT32_EPILOGUE_TERMS) * p.n / (peak * rate)
     start = TEMPLATE_START + (VENDOR_START - TEMPLATE_START) * min(p.k / SHORT_K, 1)
@@ -209,8 +219,7 @@ def _convolution(p: Problem, device: DeviceInfo) -> float:
     terms = p.k // channels * math.ceil(channels / CONVOLUTION_STEP) * CONVOLUTION_STEP
     tile = min(sizes.power_of_two(p.n), CONVOLUTION_TILE)
     rate = CONVOLUTION_RATE * (tile / CONVOLUTION_TILE) ** FEW_FILTERS_LOSS
-    peak = device.flops.get(p.a.dtype, device.flops[torch.float32])
-    computing = 2 * p.m * terms * math.ceil(p.n / tile) * tile / (peak * rate)
+    computing = 2 * p.m * terms * math.ceil(p.n / tile) * tile / (_peak(p, device) * rate)
     streaming = sum(_bytes(p)) / (VENDOR_STREAMING * device.bandwidth)
     return CONVOLUTION_START + _overlapped(computing, streaming, norm=MEMORY_OVERLAP_NORM)
 
@@ -231,7 +240,7 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
     if p.images:
         pieces = max(GPU_VECTOR_BYTES / (p.images[1] * x.dtype.itemsize), 1)
         return _Feed(0, count, tile * pieces * (GATHER_SLOWDOWN, 1)[side], 0)
-    if t.realign and not x.is_aligned:
+    if is_copied("ab"[side], t, p):
         return _Feed(_realigning(count, device), count, tile, 0)
     is_fused = x.prologue is not None and t.prologue
     ends_evenly = (t.tma and not is_fused) or dim not in ragged(p) | p.dynamic
@@ -300,15 +309,17 @@ def _specialised(t: Template, p: Problem, device: DeviceInfo) -> float:
     """The last tile's epilogue has nothing to hide behind."""
     *factors, result = _bytes(p)
     others = _apart(p.a.prologue, device) + _apart(p.b.prologue, device)
+    copied = (count for name, count in zip("ab", factors, strict=True) if is_copied(name, t, p))
+    others += sum(_realigning(count, device) for count in copied)
     written, work, area = result, 0, t.m * t.n
-    if (after := p.epilogue) is not None and t.epilogue:
-        written, work = after.bytes_fused, after.instructions + REDUCING * bool(after.reduces)
+    if (after := p.epilogue) is not None and takes_epilogue(t, p):
+        written, work = after.bytes_fused, after.instructions + EXCHANGING * (not after.is_pointwise)
         others += FINISH * bool(after.reduces)
     else:
         others += _apart(after, device)
     tiles = p.batch * math.ceil(p.m / t.m) * math.ceil(p.n / t.n)
     terms = area * math.ceil(p.k / t.k) * t.k
-    rate = device.flops[p.a.dtype] / device.cores * SPECIALISED_RATES.get(area, SKINNY_RATE)
+    rate = _peak(p, device) / device.cores * SPECIALISED_RATES.get(area, SKINNY_RATE)
     ending = area * work * BESIDE_INSTRUCTION / _instruction_rate(device)
     ending += max(written - result, 0) / tiles / BESIDE_BYTES
     each = 2 * terms / rate + HANDING_ON.get(area, 0) + ending
@@ -330,9 +341,7 @@ def _step(
         return _overlapped((3 * terms + instructions) / _instruction_rate(device), fetching)
     if t.in_parts:
         return _overlapped(_step_in_parts(t, p, device, instructions), fetching)
-    at_peak = (
-        2 * terms * device.cores / device.flops[p.a.dtype] * DTYPE_SLOWDOWN[p.a.dtype.itemsize]
-    )
+    at_peak = 2 * terms * device.cores / _peak(p, device) * DTYPE_SLOWDOWN[p.a.dtype.itemsize]
     rate = (TMA_RATE if t.tma else TEMPLATE_RATE) * (t.m * t.n / (128 * 256)) ** SMALL_TILE_LOSS
     computing = at_peak / (rate * (SKINNY_RATE if t.m < 64 else 1))
     computing += instructions / _instruction_rate(device)

@@ -220,7 +220,8 @@ class Dots:
     def _settings(self, dot: Dot) -> str:
         if dot.dtype.itemsize == 1 and not dot.is_fast:
             return f", max_num_imprecise_acc={self._tiles.schedule.spans[-1].tile}"
-        return ", input_precision='ieee'" * (dot.dtype is torch.float32)
+        precision = "tf32" if dot.is_fast else "ieee"
+        return f", input_precision='{precision}'" * (dot.dtype is torch.float32)
 
     def _narrowed(self, dot: Dot, factor: Expr) -> str:
         tile, live = self._text.name(factor), self._tiles.mask(dot.over)
@@ -231,6 +232,8 @@ class Dots:
         shape = [span.tile for span in self._tiles.tiled]
         if self._tiles.shape(dot.factors[side].axes) != shape:
             tile = f"tl.broadcast_to({tile}, {shape})"
+        if dot.dtype is torch.float32 and dot.is_fast and not self._is_in_parts(dot):
+            tile = f"round_tf32({tile})"
         self._text.line(f"{self._text.name(dot)}_{'ab'[side]} = {tile}")
 
     def _name(self, matrix: Matrix) -> str:

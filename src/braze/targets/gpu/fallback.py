@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from braze.hardware import Gpu
+from braze.ir.expr import is_partner
 from braze.ir.template import SMALLEST_MATRIX_TILE
 from braze.ir.tile import Span, TileCode
 from braze.targets.gpu.attention import in_halves
@@ -69,6 +70,8 @@ def _least(schedule: GpuSchedule, span: Span) -> int:
         is_free = span.axis in kernel.folded or (span.axis is kernel.roles.m and not kernel.split)
         return SMALLEST_MATRIX_TILE if is_free else span.tile
     if kernel.dots and any(span.axis in fold.over for fold in kernel.mix_order):
+        return span.tile
+    if kernel.dots and span.axis is kernel.roles.n and any(map(is_partner, kernel.nodes)):
         return span.tile
     if kernel.dots:
         is_fp8 = span.axis in kernel.folded and any(x.dtype.itemsize == 1 for x in kernel.dots)

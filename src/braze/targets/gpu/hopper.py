@@ -44,6 +44,7 @@ LOADING_REGISTERS = 24
 FEWEST_ALONG = 4  # threads that share a row which is reduced
 SWIZZLE = 128  # bytes of the longest run that shared memory keeps together
 WIDEST_INSTRUCTION = 128  # columns; ptxas wants it to fit the registers that a thread starts with
+INSTRUCTION_BYTES = 32  # along K
 
 # ptxas 12.8 can leave one team without the address of a tile, if it finds that to be the other's
 # too. So they count their steps from two zeros that it cannot know: the grid has one dimension.
@@ -156,7 +157,8 @@ class _Roles(Printer):
         last one runs."""
         line, (m, n, k), stages = self._text.line, schedule.mnk, self._whole.stages
         (dot,), (store,) = schedule.kernel.dots, schedule.kernel.stores
-        layout = f"tl.NVMMADistributedLayout([3, 0], [{GROUP}, 1], [16, {WIDEST_INSTRUCTION}, 16])"
+        instruction = [16, WIDEST_INSTRUCTION, INSTRUCTION_BYTES // dot.dtype.itemsize]
+        layout = f"tl.NVMMADistributedLayout([3, 0], [{GROUP}, 1], {instruction})"
         total, lets = self._use(dot), [x for x in _flattened(body) if isinstance(x, Let)]
         early = [x for x in lets if dot not in walk([x.node])]
 

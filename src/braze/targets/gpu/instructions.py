@@ -15,6 +15,8 @@ _FUNCTIONS = {
         "x",
         "x.to(tl.bfloat16).to(tl.float32)",
     ),
+    # The matrix units would cut off the low bits, with more than twice the library's error.
+    "round_tf32": (80, "cvt.rna.tf32.f32 $0, $1;", "x", "x"),
 }
 # The matrix units' results lie in pairs. Triton also merges this with narrowing a factor.
 _ROUND_PAIRS = (
@@ -43,11 +45,21 @@ def widen_bytes(x):
         "=f,=f,=f,=f,r", [x.to(tl.int8)], tl.float32, True, 4,
     ) - {2.0**23 + 128}
 """
+# Within each pair, the sum of the two bit patterns less one's own is the other's.
+_PARTNER = """
+@triton.jit
+def partner(x, GAP: tl.constexpr):
+    bits = tl.reshape(x.to(tl.int32, bitcast=True), [x.shape[0], x.shape[1] // (2 * GAP), 2, GAP])
+    others = tl.reshape(tl.sum(bits, 2, keep_dims=True) - bits, x.shape)
+    return {}.to(tl.float32, bitcast=True)
+"""
 
 
-def definitions(gpu: Gpu, multiplies: bool) -> dict[str, str]:
+def definitions(gpu: Gpu, multiplies: bool, has_layouts: bool) -> dict[str, str]:
     """The source of each function, by how a call of it begins."""
     found = {"splitmix(": _SPLITMIX, "widen_bytes(": _WIDEN_BYTES}
+    others = "tl.convert_layout(others, x.type.layout)" if has_layouts else "others"
+    found["partner("] = _PARTNER.format(others)
     for name, (first, ptx, operand, plain) in _FUNCTIONS.items():
         inline = f'tl.inline_asm_elementwise("{ptx}", "=f,f", [{operand}], tl.float32, True, 1)'
         inline = _ROUND_PAIRS if multiplies and name == "round_bf16" else inline

@@ -166,7 +166,9 @@ class Printer:
         code, text = self._code, self._text
         self._kernel()
         helpers = {
-            **instructions.definitions(self._gpu, code.schedule.multiplies),
+            **instructions.definitions(
+                self._gpu, code.schedule.multiplies, bool(code.schedule.halves)
+            ),
             "prefetch(": overlap.PREFETCH,
             "find_row(": _FIND_ROW,
             "divide(": division.DIVIDE,

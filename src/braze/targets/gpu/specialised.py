@@ -9,11 +9,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from braze import sizes
 from braze.hardware import Gpu
 from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Load, Value, is_op
-from braze.ir.kernel import Kernel, step_along
+from braze.ir.kernel import Kernel, step_within
+from braze.ir.product import HEAD_RUN
 from braze.ir.store import Store
 from braze.ir.tile import Span
 from braze.ir.types import HALVES
@@ -36,7 +39,9 @@ def specialised(schedule: GpuSchedule, gpu: Gpu) -> GpuSchedule | None:
     are_boxed = dot.factors == loads and {x.buffer.dtype for x in schedule.descriptors} == {
         dot.dtype
     }
-    if not (are_boxed and dot.dtype in HALVES and sizes.proves_le(1, k.axis.extent)):
+    is_tf32 = dot.dtype is torch.float32 and dot.is_fast
+    is_taken = dot.dtype in HALVES or (is_tf32 and all(x.inner is k for x in schedule.descriptors))
+    if not (are_boxed and is_taken and sizes.proves_le(1, k.axis.extent)):
         return None
     if (result := _result(kernel, dot)) is None or not _runs_along(kernel, dot):
         return None
@@ -64,6 +69,8 @@ def specialised(schedule: GpuSchedule, gpu: Gpu) -> GpuSchedule | None:
 
 def _result(kernel: Kernel, dot: Dot) -> Expr | None:
     """The product with its bias, if it is needed only as rounded to the factors' dtype."""
+    if dot.dtype is torch.float32:
+        return dot
     after: dict[Expr, None] = {dot: None}
     for node in kernel.nodes:
         if not after.keys().isdisjoint(node.operands):
@@ -83,4 +90,4 @@ def _runs_along(kernel: Kernel, dot: Dot) -> bool:
     n = kernel.roles.n
     accesses = [(x.value, x.coords[0]) for x in kernel.loads if x not in dot.factors]
     accesses += ((store.out, store.coords[0]) for store in kernel.stores)
-    return all(step_along(at, n) in (0, 1) for _, at in accesses)
+    return all(step_within(at, n, HEAD_RUN) in (0, 1) for _, at in accesses)

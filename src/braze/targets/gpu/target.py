@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from braze.hardware import Gpu
+from braze.hardware import Gpu, has_matrix_units
 from braze.ir.kernel import Kernel
 from braze.ir.program import ALIGNMENT
 from braze.ir.template import Template
@@ -75,6 +75,11 @@ class GpuTarget:
     def batch_invariant(self) -> GpuTarget:
         return replace(self, fixes_tiles=True)
 
+    @property
+    def allows_tf32(self) -> bool:
+        has_tf32 = isinstance(self.hardware.arch, int) and has_matrix_units(self.hardware.arch)
+        return has_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
     def is_product_as_precise(self, dtype: torch.dtype) -> bool:
         """By default float32 convolutions use TF32, and products do not."""
         return dtype.is_floating_point and dtype is not torch.float32
@@ -132,6 +137,7 @@ class GpuTarget:
             self.keeps_ptx,
             gpu.shared_bytes,
             is_dependent(code, gpu),
+            bool(code.schedule.halves) and code.schedule.kernel.dots[0].dtype is torch.float32,
         )
 
 

@@ -40,6 +40,7 @@ _TILES: _Rows = (
 )
 _TMA_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 5))
 _SPECIALISED_TILES: _Rows = ((128, 256, 128, 8, 3), (128, 128, 128, 8, 6))
+_TF32_TILES: _Rows = ((128, 128, 128, 8, 5),)  # a wider one's results would fill shared memory
 # For float32 in parts. Of the thin tiles, N is the problem's short side.
 _PARTS_TILES: _Rows = ((128, 128, 256, 8, 2), (64, 128, 128, 4, 3), (64, 64, 128, 4, 3))
 _THIN_TILES: _Rows = ((128, 64, 256, 4, 3), (64, 64, 256, 4, 3))
@@ -147,7 +148,7 @@ def shared_template(
 def _is_like(problem: Problem, first: Problem) -> bool:
     a, b = problem.a, problem.b
     is_plain = a.is_aligned and b.is_aligned and not (b.prologue or ragged(problem))
-    is_plain &= problem.epilogue is None or not problem.epilogue.reduces
+    is_plain &= problem.epilogue is None or problem.epilogue.is_pointwise
     return is_plain and problem.n > 1 and (b.strides[0] == 1) == (first.b.strides[0] == 1)
 
 
@@ -171,11 +172,11 @@ def _has_templates(dtype: torch.dtype, device: DeviceInfo) -> bool:
 def _templates(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[Template]:
     """Each tile whole, and split so as to fill the device once or twice."""
     prologues = (True, False) if problem.a.prologue or problem.b.prologue else (True,)
-    reduces = problem.epilogue is not None and bool(problem.epilogue.reduces)
+    is_pointwise = problem.epilogue is None or problem.epilogue.is_pointwise
     for tile in _tiles(problem, device, options):
         tiles = problem.batch * math.ceil(problem.m / tile.m) * math.ceil(problem.n / tile.n)
-        # Where a plain tile would reduce, only timing can tell whether that pays.
-        takes_in = options.autotune or tile.specialised or tile.in_parts or not reduces
+        # Where a plain tile would reduce or pair its results, only timing can tell if that pays.
+        takes_in = options.autotune or tile.specialised or tile.in_parts or is_pointwise
         waves = (2, 4) if tile.in_parts else (1, 2)
         filling = (min(count * device.cores // tiles, problem.k // tile.k) for count in waves)
         counts = {1} if _serves_all_sizes(problem) or tile.specialised else {1, *filling} - {0}
@@ -212,7 +213,10 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
     if device.arch == 90 and short >= TALL and _suits_roles(problem):
         # The wide tile's one group of warps cannot hide the loads of more tensors.
         tiles = _fitted(_SPECIALISED_TILES[cost.has_heavy_epilogue(problem, 2.5) :], problem)
-        yield from (replace(x, tma=True, specialised=True) for x in tiles)
+        tiles = _fitted(_TF32_TILES, problem) if problem.allows_tf32 else tiles
+        yield from (
+            replace(x, tma=True, specialised=True, realign=problem.allows_tf32) for x in tiles
+        )
     has_tma = isinstance(device.arch, int) and device.arch >= 90
     if has_tma and short >= 64 and problem.batch == 1 and problem.a.dtype.itemsize <= 2:
         for tile in _fitted(_TMA_TILES[is_heavy:], problem):
@@ -232,7 +236,9 @@ def _suits_roles(p: Problem) -> bool:
     """Whether TMA can fetch both factors, and the epilogue's vectors lie along N."""
     is_even = all(x.is_aligned for x in (p.a, p.b, p.out)) and "n" not in ragged(p)
     is_along_n = p.out.strides[1] == 1 and not (p.epilogue and p.epilogue.is_strided)
-    return is_even and is_along_n and p.a.dtype.itemsize == 2 and p.addend is None
+    return (
+        is_even and is_along_n and (p.a.dtype.itemsize == 2 or p.allows_tf32) and p.addend is None
+    )
 
 
 def _vector_tiles(problem: Problem) -> _Rows:

@@ -27,27 +27,31 @@ _UNPAIRED = (
     r"mov.b32 {a0, a1}, a; mov.b32 {b0, b1}, b; \1\2 a0, a0, b0; \1\2 a1, a1, b1; "
     r"mov.b32 \3, {a0, a1}; }"
 )
+# Triton cannot name TMA's element type 11, which is float32 rounded to TF32.
+_FLOAT32_DESCRIPTOR = re.compile(r"(tensormap\.replace\.tile\.elemtype\S* \[[^]]*\], )0x7;")
 
 
 def prepare() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     import triton.runtime.cache
-    from triton.backends.nvidia.compiler import CUDABackend
 
-    make_ptx = CUDABackend.make_ptx
-    CUDABackend.make_ptx = lambda *args: _PAIRED.sub(_UNPAIRED, make_ptx(*args))
     # Triton hashes its whole installation for a cache that is not used here: half a second.
     triton.runtime.cache.triton_key = lambda: "braze"
 
 
 def answer(request: dict[str, Any]) -> bytes:
     """For the request's own source if the card has room for that, and otherwise its fallback's."""
+    from triton.backends.nvidia.compiler import CUDABackend
     from triton.runtime.errors import PTXASError
+
+    def make_ptx(*args: Any, made: Any = CUDABackend.make_ptx) -> str:
+        return _edited(made(*args), request)
 
     # That is how Triton refuses some tiles that are too large. Gluon's names may also change.
     refusals = (Exception,) if "@gluon.jit" in request["source"] else (RuntimeError, PTXASError)
     try:
-        kernel = _built(request)
+        with mock.patch.object(CUDABackend, "make_ptx", make_ptx):
+            kernel = _built(request)
     except refusals:
         if request["fallback"] is None:
             raise
@@ -61,6 +65,14 @@ def answer(request: dict[str, Any]) -> bytes:
     }
     binary: bytes = kernel.kernel
     return json.dumps(facts).encode() + b"\n" + binary
+
+
+def _edited(ptx: str, request: dict[str, Any]) -> str:
+    if request["fetches_tf32"]:
+        ptx, count = _FLOAT32_DESCRIPTOR.subn(r"\g<1>0xb;", ptx)
+        if count != 2:
+            raise RuntimeError("the factors' descriptors cannot be found, and TMA would not round")
+    return _PAIRED.sub(_UNPAIRED, ptx)
 
 
 def _built(request: dict[str, Any]) -> Any:
