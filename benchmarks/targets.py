@@ -39,7 +39,13 @@ GAINS = {  # over Inductor's best mode, on a GPU
     "llama_train": 1.25, "whisper_encode": 1.25, "llama_prefill": 1.3, "bert_mlm_train": 1.4,
     "llama_long_train": 1.4, "document_attention_train": 1.4, "qwen3_lora_train": 1.6,
     "muon_step": 1.6, "flux_denoise": 1.12, "kmeans_step": 1.12, "mamba2_train": 2.5,
+    "moe_train": 1.4, "moe_decode": 2.0, "llama_fp8_prefill": 1.4,
 }  # fmt: skip
+BANDWIDTHS = {
+    "llama_decode": 0.9,
+    "llama_int8_decode": 0.75,
+    "llama_int4_decode": 0.5,
+}  # of a copy's
 SWEEP_LIMIT = 1.03  # of kernel time, against the faster of eager and Inductor
 MASKED_RATE = 0.9  # of attention under a causal mask, against cuDNN under `is_causal`
 OVERHEAD_US = 3.0  # that a graph of one kernel may add on a CPU to what Dynamo costs
@@ -116,6 +122,13 @@ TARGETS = (
     *(
         _against_best(f"{name} against Inductor's best mode", limit=1 / gain, workloads=(name,))
         for name, gain in GAINS.items()
+    ),
+    *(
+        _near_floor(f"{name} over its floor", "call_us", 1 / share, workloads=(name,))
+        for name, share in BANDWIDTHS.items()
+    ),
+    _against_best(
+        "nucleus_sampling against eager", limit=1 / 3, peer="eager", workloads=("nucleus_sampling",)
     ),
     Target("every variant of a model against Inductor", "call_us", 1.0, workloads=VARIANTS),
     _models("every model's peak of memory against Inductor's", "peak_mb", 1.0, devices=("cuda",)),

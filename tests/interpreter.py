@@ -89,10 +89,11 @@ class _Language(types.ModuleType):
 
     @staticmethod
     def dot(a, b, total=None, **precision):
-        left, right = (_data(x.to(tl.float32)) for x in (a, b))
+        dtype = precision.get("out_dtype", tl.float32)
+        left, right = (_data(x.to(dtype)) for x in (a, b))
         # In float32, the order of a BLAS's terms would depend on the row.
-        products = (left.astype(np.float64) @ right).astype(np.float32)
-        return _tensor(products + (0 if total is None else _data(total)), tl.float32)
+        products = (left.astype(np.float64) @ right).astype(left.dtype)
+        return _tensor(products + (0 if total is None else _data(total)), dtype)
 
     @staticmethod
     def inline_asm_elementwise(asm, constraints, args, dtype, *_):
@@ -106,6 +107,11 @@ class _Language(types.ModuleType):
             return _tensor(np.where(np.isnan(x), x, cut), tl.float32).to(dtype)
         if asm.startswith("cvt.rna.tf32.f32"):
             return _tensor(gluon.tf32(_data(args[0])), tl.float32)
+        if asm.startswith("lop3.b32") and asm.endswith("0x6A;"):
+            return args[0] & args[1] ^ args[2]
+        if asm.startswith("mul.rn.bf16x2"):
+            assert not any((_data(x).view(np.uint32) & 0xFFFF).any() for x in args)
+            return (args[0] * args[1]).to(tl.bfloat16).to(dtype)
         if "xor.b32 t, $4, 0x80808080" in asm:
             return args[0].to(dtype) + (2.0**23 + 128)
         if "div.rn.f32" in asm:

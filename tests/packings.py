@@ -65,7 +65,7 @@ def nibbles_by_halves(n, k, group):
 
 
 def _fields(q, bits, dim=-1):
-    shifts = torch.arange(0, 8 * q.element_size(), bits, dtype=q.dtype)
+    shifts = torch.arange(0, 8 * q.element_size(), bits, dtype=q.dtype, device=q.device)
     return (q.unsqueeze(dim) >> shifts.view(-1, *[1] * (-1 - dim))) & ((1 << bits) - 1)
 
 

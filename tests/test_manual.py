@@ -95,7 +95,15 @@ def the_passes_take_effect(names, cpu):
     assert "mylib.rms_norm" in report.details()
 
 
+def the_recipes_give_eagers_answers(names, cpu):
+    x, router, weights = (names[name] for name in ("x", "router", "weights"))
+    torch.testing.assert_close(
+        names["y"], names["experts"](x, router, weights), rtol=0.02, atol=0.2
+    )
+
+
 AFTERWARDS = {
+    "quantised.md": the_recipes_give_eagers_answers,
     "debugging.md": the_page_is_saved,
     "distributed.md": the_calls_have_the_stated_order,
     "extending.md": the_new_rules_give_eagers_answers,

@@ -291,3 +291,15 @@ def test_a_product_of_integers_may_have_no_terms(cpu, capfd):
     shapes = (5,), (3, 0), (0, 5)
     cpu.matches_eager(torch.addmm, *(torch.ones(shape, dtype=torch.uint8) for shape in shapes))
     assert "can't be cast" not in capfd.readouterr().err  # which a failed call of the shim prints
+
+
+@pytest.mark.parametrize(
+    "template", [TILED, Template(32, 32, 32, splits=3), Template(64, 64, 64, tma=True)], ids=label
+)
+def test_bytes_have_exact_sums_and_an_epilogue(gpu, template):
+    def fn(a, b, scale):
+        sums = torch._int_mm(a, b.T)
+        return sums, sums * scale
+
+    a, b = (torch.randint(-128, -100, (n, 1200), dtype=torch.int8) for n in (40, 72))
+    run_as(template, gpu, fn, a, b, torch.rand(72), rtol=0, atol=0)

@@ -15,11 +15,11 @@ def experts(x, weights, offs):
     return torch._grouped_mm(x.relu(), weights.mT, offs) * 2
 
 
-def test_few_rows_read_only_the_weights_of_their_groups(cpu):
-    x, weights = whole(4, 72), whole(5, 20, 72)
+def test_few_rows_read_only_the_weights_of_their_groups(engine):
+    x, weights = whole(4, 72), whole(5, 24, 72)
     weights[1] = torch.nan
     others = [(x, weights, ends(*each)) for each in ((0, 0, 0, 0, 4), (4, 4, 4, 4, 4))]
-    cpu.matches_eager(experts, x, weights, ends(1, 1, 3, 3, 4), then=others, **EXACT)
+    engine.matches_eager(experts, x, weights, ends(1, 1, 3, 3, 4), then=others, **EXACT)
 
 
 @pytest.mark.parametrize(("rows", "is_along_sums"), [(16, True), (2, False)])

@@ -4,6 +4,8 @@ import pytest
 import torch
 from harness import Engine, randn
 
+from braze import Report
+
 SPECIALS = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40, 1.0, -1.0])
 
 
@@ -36,6 +38,48 @@ def test_topk_takes_the_first_of_ties_and_puts_nan_on_top(gpu):
     want = x.cpu().sort(descending=True, stable=True)
     torch.testing.assert_close(values.cpu(), want.values[:, :6], equal_nan=True, rtol=0, atol=0)
     assert torch.equal(places.cpu(), want.indices[:, :6])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "count", "largest"),
+    [((2, 4099), 1, 50, True), ((1030, 2), 0, 3, False), ((600,), 0, 1, True)],
+)
+def test_the_first_few_of_long_rows(gpu, shape, dim, count, largest):
+    graphs = []
+    compiled = gpu.compile(lambda x: x.topk(count, dim, largest), graphs)
+    for x in (
+        with_ties(*shape),
+        randn(*shape),
+        torch.full(shape, -math.inf),
+        randn(*shape).sort(dim)[0],
+    ):
+        want = (
+            each.narrow(dim, 0, count) for each in x.sort(dim=dim, descending=largest, stable=True)
+        )
+        got = (each.cpu() for each in compiled(gpu.copies(x)))
+        torch.testing.assert_close([*got], [*want], equal_nan=True, rtol=0, atol=0)
+    assert not Report.of(graphs).fallbacks
+
+
+def test_the_least_integer_is_not_taken_for_padding(gpu):
+    x = torch.full((1027,), torch.iinfo(torch.int32).min, dtype=torch.int32)
+    x[-1] = 0
+    assert gpu.compile(lambda x: x.topk(4))(gpu.copies(x)).indices.tolist() == [1026, 0, 1, 2]
+
+
+def test_a_category_is_drawn_in_proportion_to_its_weight(engine):
+    weights, graphs = torch.tensor([0, 1, 0, 3, 4, 0.0]), []
+    draw = engine.compile(lambda x: torch.multinomial(x * 2, 1), graphs)
+    drawn = draw(engine.copies(weights.repeat(4000, 1))).cpu()
+    shares = drawn.flatten().bincount(minlength=6) / 4000
+    assert drawn.shape == (4000, 1) and not Report.of(graphs).fallbacks
+    assert (shares - weights / 8).abs().max() < 0.03 and not shares[weights == 0].any()
+
+
+@pytest.mark.parametrize("weights", [[0, 0.0], [1, -1.0], [1, math.inf], [math.nan, 1]], ids=str)
+def test_weights_that_eager_refuses(cpu, weights):
+    with pytest.raises(RuntimeError, match="probabilit"):
+        cpu.compile(lambda x: torch.multinomial(x, 1))(torch.tensor(weights))
 
 
 @pytest.mark.gpu

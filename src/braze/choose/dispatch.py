@@ -32,8 +32,8 @@ class Grid:
     @staticmethod
     def of(product: Product, hints: Mapping[Size, tuple[int, ...]]) -> Grid:
         leaves = {x for axis in product.kernel.axes for x in sizes.leaves(axis.extent)}
-        if product.images:
-            return Grid({}, ())  # the library allocates a convolution's result, which no case may
+        if not product.is_given:
+            return Grid({}, ())  # the library allocates its result, which no case may
         symbols = sorted((x for x in leaves if isinstance(x, Symbol)), key=lambda x: x.rank)
         hinted = {symbol: _possible(symbol, hints[symbol]) for symbol in symbols if symbol in hints}
         if (count := math.prod(map(len, hinted.values()))) > MOST_POINTS:

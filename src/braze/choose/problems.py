@@ -9,14 +9,17 @@ import torch
 
 from braze import sizes
 from braze.hardware import GPU_VECTOR_BYTES
-from braze.ir.expr import Expr, Load, Value, axes_of, lookups_in
+from braze.ir.expr import Apply, Expr, Load, Value, axes_of, lookups_in
 from braze.ir.kernel import Kernel, step_within
+from braze.ir.ops import BRANCHING
+from braze.ir.packed import word_of
 from braze.ir.product import Product, axes_along
 from braze.ir.walk import cost
 from braze.sizes import Axis, Leaf, Size
 from braze.targets.choices import Neighbour, Operand, Problem
 
 SHORTEST_RUN = 4  # elements that are worth loading at once
+SHORTEST_WORD = 16  # terms, of which some number must fill a word
 
 Point = Mapping[Leaf, Size]
 """Sizes for some symbols. The others have their hints."""
@@ -46,7 +49,11 @@ def problem_at(product: Product, point: Point) -> Problem:
     addend = None
     if "bias" in product.windows and product.windows["bias"].shape == product.windows["out"].shape:
         addend = _operand(product, "bias", point)
-    counts = {name: value_at(extent, point) for name, extent in extents.items()}
+    counts, groups = {name: value_at(extent, point) for name, extent in extents.items()}, ""
+    if (ranges := product.kernel.ranges) is not None:
+        dynamic.add(groups := "m" if ranges.axis is product.roles.m else "k")
+        counts["batch"] = value_at(ranges.part.extent, point)
+        counts[groups] = -(-counts[groups] // max(counts["batch"], 1))
     return Problem(
         op=product.op,
         batch=counts["batch"],
@@ -61,6 +68,7 @@ def problem_at(product: Product, point: Point) -> Problem:
         images=tuple(value_at(n, point) for n in product.images),
         addend=addend if addend and 0 not in addend.strides else None,
         has_library=product.has_library,
+        groups=groups,
         allows_tf32=product.dot.dtype is torch.float32 and product.dot.is_fast,
     )
 
@@ -76,10 +84,13 @@ def _operand(product: Product, name: str, point: Point) -> Operand:
     before = None
     if prologue is not None:
         before = _neighbour(prologue.launch.kernel, window.value, False, point)
-        element, axes = prologue.element, axes_along(name, product.roles)[-2:]
+        element, axes = prologue.element, axes_along(name, product.addressing)[-2:]
         is_half = isinstance(element, Load) and element.value.dtype is torch.bfloat16
         only_widens = is_half and dtype is torch.float32
         before = replace(before, is_strided=_is_scattered(element, axes), only_widens=only_widens)
+        before = replace(
+            before, has_words=word_of(element, product.roles.k, SHORTEST_WORD) is not None
+        )
     return Operand(
         dtype=dtype,
         strides=(rows, columns),
@@ -106,8 +117,10 @@ def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> 
 
     others = total((value, at) for value, at in kernel.accesses if value is not shared)
     own = max(total([access]) for access in kernel.accesses if access[0] is shared)
+    each = [node for node in kernel.nodes if len(node.axes) == len(kernel.axes)]
     return Neighbour(
         bytes_apart=others + own,
         bytes_fused=others + own * is_stored,
-        instructions=cost(node for node in kernel.nodes if len(node.axes) == len(kernel.axes)),
+        instructions=cost(each),
+        branches=sum(isinstance(node, Apply) and node.op in BRANCHING for node in each),
     )

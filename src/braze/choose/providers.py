@@ -34,7 +34,7 @@ def standard_choices(problem: Problem, device: DeviceInfo, options: Options) -> 
 def vendor_choices(problem: Problem, device: DeviceInfo, options: Options) -> list[Vendor]:
     """Eager's own call, and the rewrites of it that can pay. Only timing can judge most."""
     choices = [Vendor()]
-    if problem.op in ("_scaled_mm", "_int_mm", "convolution") or not problem.has_library:
+    if problem.op not in ("mm", "addmm", "bmm", "baddbmm") or not problem.has_library:
         return choices
     if templates_of(device).is_worth_padding(problem):
         choices.append(Vendor(padded=True))
@@ -73,6 +73,8 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
         return "a convolution is the library's own, or a tiled template"
     if problem.op == "convolution" and isinstance(choice, Template) and choice.realign:
         return "a convolution's operands cannot be copied"
+    if problem.groups and choice != Vendor() and not (is_tiled and _is_whole(choice)):
+        return "a grouped product is the library's own, or a tiled template with no split or copy"
     if isinstance(choice, External) or choice == Vendor():
         return None
     if isinstance(choice, Template):
@@ -89,6 +91,10 @@ def obstacle(choice: Choice, problem: Problem, device: DeviceInfo) -> str | None
         return "the splits do not divide K"
     is_refused = width < 4 and not templates.gives_float32(problem.a.dtype, device)
     return "torch would refuse to give float32 partial sums" if is_refused else None
+
+
+def _is_whole(choice: Choice) -> bool:
+    return isinstance(choice, Template) and choice.splits == 1 and not choice.realign
 
 
 def candidates(problem: Problem, device: DeviceInfo, options: Options) -> list[Choice]:

@@ -14,6 +14,7 @@ from braze.hardware import GPU_LINE_BYTES, GPU_VECTOR_BYTES
 from braze.ir import expr as ex
 from braze.ir.expr import Dot, Expr, Reduce, Value
 from braze.ir.graph import Call, Window
+from braze.ir.groups import in_tiles
 from braze.ir.host import Invoke
 from braze.ir.kernel import Kernel, Launch
 from braze.ir.ops import SUM
@@ -83,7 +84,7 @@ class _Writer:
         chunk = sizes.maximum(sizes.ceildiv(k.extent, template.splits * template.k), 1) * template.k
         is_fused, after = takes_epilogue(template, self._problem), product.epilogue
         stores = product.storing(product.result(total), with_epilogue=is_fused)
-        kernel = Kernel(product.roles.rows, (k,), stores, template=tile)
+        kernel = self._in_tiles(replace(product.kernel, stores=stores, template=tile), template.m)
         if template.splits > 1 and not sizes.proves_le(k.extent, chunk):
             partial, finish = divided(kernel, chunk)
             self._launch(partial, with_epilogue=False)
@@ -96,6 +97,15 @@ class _Writer:
             return
         self._launch(kernel, with_epilogue=is_fused)
         self.steps += after.apart if after is not None and not is_fused else ()
+
+    def _in_tiles(self, kernel: Kernel, rows: int) -> Kernel:
+        """If it has groups of rows, a kernel first lists the tiles that they need."""
+        product, groups = self._product, kernel.ranges
+        if groups is None or groups.axis is not kernel.roles.m:
+            return kernel
+        listing, ranges, group = in_tiles(groups, product.windows["ends"], rows, product.out.name)
+        self.steps.append(Launch((listing,), product.origins))
+        return replace(replace(kernel, ranges=None).rewritten({groups.part: group}), ranges=ranges)
 
     def vendor(self, vendor: Vendor) -> None:
         product, problem = self._product, self._problem

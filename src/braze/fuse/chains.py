@@ -43,14 +43,14 @@ class _Form(NamedTuple):
 
 def take_chain(fuser: PlanFuser, k: int, target: Target, options: Options) -> None:
     """Of which the product `k` is the second. It takes the place of its last step."""
-    if not isinstance(second := fuser[k], Product) or second.images:
+    if not isinstance(second := fuser[k], Product) or not second.is_given:
         return
     middle = fuser.writers.get(second.windows["a"].value, k)
     if type(rows := fuser[middle]) is not Launch or not _runs_along_rows(rows.kernel):
         return
     single = (x for x in rows.reads if x in fuser.writers and len(fuser.readers[x]) == 1)
     for position in map(fuser.writers.__getitem__, single):
-        if isinstance(first := fuser[position], Product) and not first.images:
+        if isinstance(first := fuser[position], Product) and first.is_given:
             _Chain(fuser, target, [position, middle, k]).join(first, rows.kernel, second, options)
             return
 

@@ -84,13 +84,13 @@ def _windows(plan: Plan) -> dict[Value, Window]:
     """The temporaries that products touch."""
     interface = plan.interface
     fixed = interface.given | interface.returned | interface.mutated
-    products = (step for step in plan.steps if isinstance(step, Product) and not step.images)
+    products = (step for step in plan.steps if isinstance(step, Product) and step.is_given)
     windows = (window for product in products for window in product.windows.values())
     return {window.value: window for window in windows if window.value not in fixed}
 
 
 def _allows(step: Launch | Call, value: Value) -> bool:
-    if isinstance(step, Call) or (isinstance(step, Product) and step.images):
+    if isinstance(step, Call) or (isinstance(step, Product) and not step.is_given):
         return False
     return not any(value in (s.out, s.over) for s in step.stores if s.over is not None)
 

@@ -42,7 +42,7 @@ def _is_large(product: Product, traits: Traits) -> bool:
     """Whether its result is so large that reading it again costs more than another launch."""
     least, sides = traits.least_reduced_bytes, product.roles.rows[-2:]
     is_wide = all(sizes.hint(axis.extent) >= SHORTEST_REDUCED for axis in sides)
-    return is_wide and product.out.bytes >= least
+    return is_wide and product.out.bytes >= least and product.kernel.ranges is None
 
 
 def _with_scatters_apart(plan: Plan, targets: Targets) -> Iterator[Launch | Call]:

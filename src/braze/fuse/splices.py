@@ -14,14 +14,15 @@ from braze import sizes
 from braze.hardware import GPU_VECTOR_BYTES
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, Load, Reduce, Value
-from braze.ir.kernel import Kernel, step_along
+from braze.ir.kernel import Kernel, step_along, step_within
+from braze.ir.packed import CODES
 from braze.ir.template import SMALLEST_MATRIX_TILE, Template
 from braze.ir.walk import Rewriter, cost
 from braze.sizes import Axis, Leaf, Size
 
 MOST_SUMS = 2  # that a program finds for each of its points
 NORMED_ROWS = 4  # of the matrix, that a program multiplies by the norm that it has found
-NORMED_PER_WARP = 512  # terms of each of those rows; twice as many if they are bytes
+NORMED_PER_WARP = 512  # terms of each of those rows
 LONGEST_NORM = 8192  # terms, which stay in registers
 NORM_LOADS = 4  # vectors that a norm may read, since every program reads them
 NORM_INSTRUCTIONS = 24  # and what it may compute for each term
@@ -92,7 +93,10 @@ def side_by_side(first: Kernel, second: Kernel) -> Kernel | str:
 
 
 def with_norm(norm: Kernel, product: Kernel) -> Kernel | str:
-    """A vector's `product`, each of whose programs computes the one row that `norm` stores."""
+    """A vector's `product`, each of whose programs computes the one row that `norm` stores.
+
+    Quantised weights come too fast for that: their product took 1.2 to 1.4 times as long.
+    """
     (k,), store, template = product.folded, norm.stores[0], _template(product)
     if norm.rows or norm.split or norm.scans or len(norm.stores) > 1 or len(norm.folded) != 1:
         return "only the norm of a single row is worth computing in every program"
@@ -109,15 +113,13 @@ def with_norm(norm: Kernel, product: Kernel) -> Kernel | str:
         and _loads_of(product, store.out) == [vector]
         and not product.revisits
         and _streams(product)
+        and all(x.value.dtype.is_floating_point for x in product.loads if k in x.axes)
     ):
         return "the norm is too costly to compute in every program, or the product is no vector's"
     element = ex.rounded(Rewriter({j: k})(store.body), store.out.dtype)
     rewrite = Rewriter(known={vector: element})
     terms = max(sizes.power_of_two(sizes.hint(k.extent)), SMALLEST_MATRIX_TILE)
-    n = product.roles.n
-    is_of_bytes = all(x.value.dtype.itemsize == 1 for x in product.loads if x.axes >= {n, k})
-    warps = max(terms // (NORMED_PER_WARP * (1 + is_of_bytes)), 1)
-    tile = Template(1, NORMED_ROWS, terms, warps=warps, stages=1)
+    tile = Template(1, NORMED_ROWS, terms, warps=max(terms // NORMED_PER_WARP, 1), stages=1)
     return replace(
         product, stores=tuple(s.rewritten(rewrite) for s in product.stores), template=tile
     )
@@ -125,11 +127,18 @@ def with_norm(norm: Kernel, product: Kernel) -> Kernel | str:
 
 def fitted(product: Kernel) -> Template:
     """A program with more sums for each point takes fewer points, and so as much of the matrices.
+    But for quantised ones, the loads of a vector would then be the limit.
 
     A vector's tile also shrinks until the sections start at its boundaries.
     """
     template = _template(product)
-    n = max(template.n // most_sums(product), 1 if template.is_vector else SMALLEST_MATRIX_TILE)
+    are_light = template.is_vector and any(
+        x.value.dtype in CODES for x in product.loads if len(x.axes) > 1
+    )
+    n = max(
+        template.n // (1 if are_light else most_sums(product)),
+        1 if template.is_vector else SMALLEST_MATRIX_TILE,
+    )
     if template.is_vector:
         n = math.gcd(n, *(run.start for run in product.sections))
     return replace(template, n=n)
@@ -149,7 +158,13 @@ def operand(product: Kernel) -> frozenset[Load]:
 
 def _are_siblings(a: Kernel, b: Kernel) -> bool:
     is_alike = (a.template, a.roles.m, a.folded) == (b.template, b.roles.m, b.folded)
-    return is_alike and operand(a) == operand(b) and _streams(a) and _streams(b)
+    return (
+        is_alike
+        and a.ranges == b.ranges
+        and operand(a) == operand(b)
+        and _streams(a)
+        and _streams(b)
+    )
 
 
 def _template(product: Kernel) -> Template:
@@ -172,6 +187,8 @@ def _streams(product: Kernel) -> bool:
 
     def is_aligned(node: Load) -> bool:
         (at,), group = node.coords, GPU_VECTOR_BYTES // node.value.dtype.itemsize
+        if along == (k,) and step_within(at, k, 2) == 0:
+            return True  # packed weights, or the scales of their groups
         runs = ((at - axis, axis.extent) for axis in along if step_along(at, axis) == 1)
         return any(math.gcd(*map(sizes.known_factor, run)) % group == 0 for run in runs)
 

@@ -53,7 +53,7 @@ def widen_in_products(plan: Plan, targets: Targets) -> Plan:
 
 
 def _is_thin(product: Product, targets: Targets) -> bool:
-    if product.dot.dtype is not torch.float32 or product.images:
+    if product.dot.dtype is not torch.float32 or not product.is_given:
         return False
     shortest = min(sizes.bounds(axis.extent)[1] for axis in product.roles.rows[-2:])
     is_large = max(product.windows[name].value.bytes for name in "ab") >= SMALLEST

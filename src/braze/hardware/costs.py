@@ -68,8 +68,8 @@ def _library_op(call: Call) -> str:
 
 
 def _points(kernel: Kernel, axes: frozenset[Axis]) -> int:
-    """The parts of a split axis cover it once between them."""
-    split = kernel.split
+    """The parts of an axis cover it once between them."""
+    split = kernel.split or kernel.ranges
     return volume(axes - {split.part} if split and split.axis in axes else axes)
 
 
@@ -137,6 +137,7 @@ _LIBRARY_FLOPS: Mapping[str, Callable[[Shapes, Shapes], int]] = {
     "convolution": lambda x, y: _convolution(y[0], x[1]),
     "_backward": lambda x, y: 5 * _attention(x[1], x[2]) // 2,
     "attention": lambda x, y: _attention(x[0], x[1]),
+    "_grouped_mm": lambda x, y: 2 * math.prod(x[0]) * x[1][-1],
     "_scaled_mm": lambda x, y: _product(x[:2], y),
     "mm.": _product,
     "mv.": _product,

@@ -14,6 +14,7 @@ def _per_clock(half: int, single: int, double: int, quarter: int = 0) -> Mapping
         torch.bfloat16: half,
         torch.float32: single,
         torch.float64: double,
+        torch.int8: 2 * half,
     }
     return rates | {torch.float8_e4m3fn: quarter, torch.float8_e5m2: quarter} if quarter else rates
 

@@ -264,6 +264,18 @@ class Scores(Dot):
         vars(self).update(axes=self.axes.union(plane), plane=plane)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Unpacked(Expr):
+    """A factor in a GPU's schedule. Along `axis` come all the `parts` of each `word` in turn."""
+
+    axis: Axis
+    word: Axis
+    parts: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.parts[0].type, *self.parts, self.axis, bound=(self.word,))
+
+
 class Unmasked(Expr):
     """True in the tiles of a `Visit` that says so, and false in all others."""
 

@@ -30,6 +30,22 @@ class Split:
     chunk: Size
 
 
+class Ranges(NamedTuple):
+    """For each `part`, a product covers `axis` only from `start` to `end`, which come from data.
+
+    If that is K, the parts are its batch. If it is M, they are an axis of their own.
+    """
+
+    axis: Axis
+    part: Axis
+    start: Expr
+    end: Expr
+
+    def rewritten(self, rewrite: Rewriter) -> Ranges:
+        (axis,), (part,) = rewrite.axes([self.axis]), rewrite.axes([self.part])
+        return Ranges(axis, part, rewrite(self.start), rewrite(self.end))
+
+
 @dataclass(frozen=True)
 class Visit:
     """`count` of a template's tiles along the folded axis. At `step` comes the one numbered `tile`.
@@ -86,6 +102,7 @@ class Kernel:
     visits: tuple[Visit, ...] = ()
     sections: tuple[range, ...] = ()  # if any: for each store, the run of N that it is made in
     prefetches: bool = False  # while it waits for the kernel before it
+    ranges: Ranges | None = None
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -103,8 +120,8 @@ class Kernel:
 
     @property
     def every_axis(self) -> tuple[Axis, ...]:
-        """With those of its split, its products and its visits."""
-        others = [self.split.part] if self.split else []
+        """With those of its parts, its products and its visits."""
+        others = [each.part for each in (self.split, self.ranges) if each]
         others += (axis for dot in self.dots for axis in dot.over)
         return tuple(dict.fromkeys((*self.axes, *others, *(visit.step for visit in self.visits))))
 
@@ -114,8 +131,17 @@ class Kernel:
 
     @derived
     def nodes(self) -> list[Expr]:
-        roots = [root for visit in self.visits for root in (visit.count, visit.tile)]
-        return walk([*roots, *(root for store in self.stores for root in store.roots)])
+        return walk([*self.bounds, *(root for store in self.stores for root in store.roots)])
+
+    @property
+    def bounds(self) -> list[Expr]:
+        """What its visits and its ranges need."""
+        lists = [root for visit in self.visits for root in (visit.count, visit.tile)]
+        return lists + ([self.ranges.start, self.ranges.end] if self.ranges else [])
+
+    def with_bounds(self, rewrite: Rewriter) -> Kernel:
+        visits = tuple(visit.rewritten(rewrite) for visit in self.visits)
+        return replace(self, visits=visits, ranges=self.ranges and self.ranges.rewritten(rewrite))
 
     @derived
     def loads(self) -> list[Load]:
@@ -216,9 +242,10 @@ class Kernel:
             (axis,), (part,) = rewrite.axes([split.axis]), rewrite.axes([split.part])
             split = Split(axis, part, rewrite.size(split.chunk))
         stores = tuple(store.rewritten(rewrite) for store in self.stores)
-        visits = tuple(visit.rewritten(rewrite) for visit in self.visits)
         rows, folded = rewrite.axes(self.rows), rewrite.axes(self.folded)
-        return replace(self, rows=rows, folded=folded, stores=stores, split=split, visits=visits)
+        return replace(
+            self.with_bounds(rewrite), rows=rows, folded=folded, stores=stores, split=split
+        )
 
     def split_along(self, axis: Axis, chunk: Size) -> Split:
         number = max(each.number for each in self.every_axis) + 1

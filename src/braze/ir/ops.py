@@ -108,6 +108,10 @@ OPS: Mapping[str, Op] = {
         # 32 random bits, from a key and a position in its stream. See `lower/random.py`.
         Op("splitmix", TRANSCENDENTAL, "splitmix({args})", "splitmix({args})", I32),
         *(Op(f"partner_{gap}", SLOW, f"partner({{0}}, {gap})") for gap in PARTNER_GAPS),
+        # Only a GPU's schedule makes these two. The first is `a & b ^ c`, and the second gives the
+        # rounded product of two bfloat16.
+        Op("mask_xor", CHEAP, "{name}({args})"),
+        Op("mul_bf16", CHEAP, "{name}({args})"),
         _conversion(I32, "int32"),
         _conversion(I64, "int64"),
         _conversion(F32, "float32"),
@@ -125,6 +129,11 @@ OPS: Mapping[str, Op] = {
         _reinterpretation(F64, "float64"),
     )
 }
+
+# On a GPU these branch, so that a warp cannot overlap the work of its elements.
+BRANCHING = frozenset(
+    op for op in OPS.values() if op.cost == TRANSCENDENTAL or op.name in ("div", "sqrt")
+) - {OPS[name] for name in ("exp", "exp2", "log", "log2", "log10", "erf", "splitmix")}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

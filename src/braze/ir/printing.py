@@ -166,8 +166,11 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
     if t := kernel.template:
         head.append(f"in tiles of {t.m}x{t.n}x{t.k}")
     yield _list(head)
-    names, lists = _Names(), [x for visit in kernel.visits for x in (visit.count, visit.tile)]
-    yield from names.lines([*lists, *(root for store in kernel.stores for root in store.roots)])
+    names = _Names()
+    yield from names.lines([*kernel.bounds, *(x for store in kernel.stores for x in store.roots)])
+    if ranges := kernel.ranges:
+        ends = f"from {names.of(ranges.start)} to {names.of(ranges.end)}"
+        yield f"cover {ranges.axis} {ends} for {_axes([ranges.part])}"
     for visit in kernel.visits:
         yield f"visit tile {names.of(visit.tile)} for {visit.step} < {names.of(visit.count)}"
     yield from map(names.store, kernel.stores)

@@ -70,6 +70,17 @@ class Product(Launch):
         return self.kernel.roles
 
     @property
+    def addressing(self) -> Roles:
+        """The axes that its tensors lie along. Groups of rows are a batch to the weights."""
+        ranges = self.kernel.ranges
+        return self.roles if ranges is None else self.roles._replace(batch=(ranges.part,))
+
+    @property
+    def is_given(self) -> bool:
+        """Whether braze gives the library its result. Only then may the tensors be moved."""
+        return bool(self.library.given)
+
+    @property
     def dot(self) -> Dot:
         return self.kernel.dots[0]
 
@@ -107,7 +118,7 @@ class Product(Launch):
         return self.dot.factors["ab".index(name)]
 
     def offset(self, name: str) -> Size:
-        return offset_in(self.windows[name], axes_along(name, self.roles))
+        return offset_in(self.windows[name], axes_along(name, self.addressing))
 
     def result(self, total: Expr) -> Expr:
         """The formula, with `total` for its `Dot`."""

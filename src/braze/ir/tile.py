@@ -32,7 +32,7 @@ class Span:
     programs into blocks. That suits any number of threads.
 
     If it `overshoots`, a whole tile may lie beyond the axis. If it `is_held`, each call checks
-    that one block covers the axis.
+    that one block covers the axis. If its blocks come from data, there are so many `parts`.
     """
 
     axis: Axis
@@ -43,6 +43,7 @@ class Span:
     share: int = 0
     overshoots: bool = False
     is_held: bool = False
+    parts: Size | None = None
 
     @property
     def skew(self) -> Size:
@@ -60,6 +61,8 @@ class Span:
 
     @property
     def count(self) -> Size:
+        if self.parts is not None:
+            return self.parts
         return 1 if self.is_whole else sizes.ceildiv(self.reach, self.share or self.block)
 
     @property
@@ -74,6 +77,15 @@ class Span:
     def steps_evenly(self, step: int) -> bool:
         ends = [self.axis.extent] if self.is_whole else [self.axis.extent, self.block]
         return self.skew == 0 and all(sizes.known_factor(end) % step == 0 for end in ends)
+
+
+@dataclass(frozen=True)
+class Alias:
+    """`buffer` as wider `words`. A thread is to take `alignment` bytes of them at once."""
+
+    words: Value
+    buffer: Value
+    alignment: int
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,7 @@ class Schedule:
     prefetches: bool = False  # a row's costliest pass, or a transposing loop, fetches ahead
     multiples: tuple[Symbol, ...] = ()  # symbols whose `likely_factor` it pays to know
     grain: Size = 1  # the fewest programs that are worth a thread of the host
+    aliases: tuple[Alias, ...] = ()  # that its kernel reads in place of parameters
 
     @property
     def mnk(self) -> tuple[Span, Span, Span]:

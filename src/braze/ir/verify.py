@@ -24,6 +24,8 @@ def verify(ir: Graph | Plan | TileCode[Schedule] | Program) -> None:
         _program(ir)
     elif isinstance(ir, TileCode):
         touched = {value for value, _ in ir.schedule.kernel.accesses}
+        touched -= {alias.words for alias in ir.schedule.aliases}
+        touched |= {alias.buffer for alias in ir.schedule.aliases}
         _require(touched <= {*ir.buffers}, f"{ir.name} touches a buffer that is no parameter")
         _statements(ir.body, set(), _looping(ir.schedule))
     else:
@@ -58,7 +60,7 @@ def _steps(steps: Iterable[AnyStep], defined: set[Value]) -> set[Value]:
 
 def _kernel(kernel: Kernel) -> None:
     """A store varies only over its own axes, and every fold runs along the kernel's."""
-    free = {kernel.split.part} if kernel.split else set()
+    free = {each.part for each in (kernel.split, kernel.ranges) if each}
     for store in kernel.stores:
         name, axes = store.out, {*store.axes}
         _require(axes <= {*kernel.axes}, f"{name} is stored along an axis that no loop covers")

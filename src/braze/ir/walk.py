@@ -20,6 +20,7 @@ from braze.ir.expr import (
     Scan,
     Scores,
     Test,
+    Unpacked,
 )
 from braze.ir.ops import CHEAP, DOUBLE_SLOWDOWN
 from braze.ir.types import F64, LOADABLE
@@ -115,6 +116,8 @@ class Rewriter:
             return (ex.same if node.exact else ex.at_least)(self.size(node.size), 0)
         if isinstance(node, Check):
             return ex.check(done[node.arg], done[node.bad], node.fault)
+        if isinstance(node, Unpacked):
+            return Unpacked(node.axis, node.word, tuple(done[part] for part in node.parts))
         if isinstance(node, Dot):
             left, right = (done[factor] for factor in node.factors)
             if isinstance(node, Scores):

@@ -32,6 +32,7 @@ RULES = Families(
         "quantising": "quantize",
         "random": "bernoulli|dropout|exponential|normal|rand|seed|uniform",
         "reductions": ALWAYS,
+        "sampling": "multinomial",
         "scatter": "embedding_dense|index_(add|copy|fill|put)|scatter",
         "sorting": "bucketize|histc|sort|topk",
     },

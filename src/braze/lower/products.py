@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from braze import sizes
 from braze.ir.expr import Dot, Expr
 from braze.ir.graph import Call, Window
 from braze.ir.kernel import Kernel, Roles
@@ -98,7 +99,7 @@ def multiply(b: Builder, op: Any, args: Sequence[Any], out: Window, **kwargs: An
         return
     b.device = out.value.device
     if formula.operands["a"].value.dtype is torch.float32:
-        formula = formula._replace(is_fast=b.target.allows_tf32)
+        formula = formula._replace(is_fast=b.target.allows_tf32 and not b.options.batch_invariant)
     b.steps.append(_of_matrices(call, formula, out))
 
 
@@ -145,11 +146,13 @@ def product(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Window
     return _filled(lowering, node, LIBRARY[node.target], args, kwargs)
 
 
-def product_of_bytes(lowering: Lowering, node: Node, *args: Any) -> Window:
+def product_of_bytes(lowering: Lowering, node: Node, a: Window, b: Window) -> Window:
     lowering.b.device = node.meta["val"].device
-    if not lowering.b.traits.multiplies_bytes:
-        raise Unsupported("braze has no lowering for it")
-    return _filled(lowering, node, _WHOLE, args, {})
+    is_even = all(sizes.known_factor(n) % 8 == 0 for n in b.shape)
+    suits = is_even and sizes.proves_le(17, a.shape[0]) and a.value.dtype is torch.int8
+    if lowering.b.traits.needs_aligned_rows and not suits:
+        raise Unsupported("the library may refuse it")
+    return _filled(lowering, node, _WHOLE, (a, b), {})
 
 
 def _filled(lowering: Lowering, node: Node, op: Any, args: Any, kwargs: Any) -> Window:

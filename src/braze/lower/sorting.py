@@ -5,6 +5,7 @@ A GPU sorts a short row by comparing every pair, which is an ordinary reduction.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply, where
-from braze.ir.ops import MIN, SUM
+from braze.ir.ops import MAX, MIN, SUM
 from braze.ir.types import BOOL, I32, I64
 from braze.lower.builder import (
     Builder,
@@ -23,6 +24,7 @@ from braze.lower.builder import (
     Scalar,
     Unsupported,
     View,
+    lazy,
     replaced,
     static,
 )
@@ -36,6 +38,10 @@ RULES = Rules()
 LONGEST_RANKED = 256  # elements of a row
 # On an H100, a million comparisons take 0.6 us, and ATen's kernels 10 us or 1 to 2 ns for each row.
 FEW_COMPARISONS, MOST_COMPARISONS = 2048, 24 << 20  # in one row, or else in all
+# The first few of a long row are found in rounds, which each shorten it by one of these factors.
+RUNS, MOST_CANDIDATES = (4, 8, 16, 32, 64), 512
+ROUND = 8 << 20  # comparisons that take as long as its launches
+PER_ELEMENT = 14  # comparisons; for each element of a long row, ATen takes as long as 23
 
 
 def _key(x: Expr, dtype: torch.dtype) -> Expr:
@@ -53,28 +59,80 @@ def _ranked(b: Builder, x: View, dim: int, count: Size, descends: bool) -> Seque
     if x.ndim == 0 or b.traits.keeps_order:
         raise Unsupported("ATen's kernel is quicker")
     dim %= x.ndim
-    length, rows = (
-        sizes.bounds(x.shape[dim])[1],
-        sizes.hint(sizes.product(replaced(x.shape, dim, 1))),
-    )
-    work = length * (length + 3 * sizes.bounds(count)[1])  # finding a result costs about three
-    if length > LONGEST_RANKED or (work > FEW_COMPARISONS and rows * work > MOST_COMPARISONS):
+    length, rows = x.shape[dim], sizes.hint(sizes.product(replaced(x.shape, dim, 1)))
+    run = min(RUNS, key=lambda run: _comparisons(rows, length, count, run))
+    work, has_rounds = _comparisons(rows, length, count, run), _has_rounds(length, count, run)
+    allowed = MOST_COMPARISONS + has_rounds * (4 * ROUND + PER_ELEMENT * sizes.hint(x.numel))
+    if work > max(rows * FEW_COMPARISONS, allowed):
         raise Unsupported("its rows are too long to compare every pair")
-    keys = b.compute(x.shape, lambda i: _key(x.at(i), x.dtype))
+
+    def key(i: Coords) -> Expr:
+        return _key(x.at(i), x.dtype) if descends else ~_key(x.at(i), x.dtype)
+
+    places = _largest(b, b.compute(x.shape, key), dim, count, run)
+    return lambda i: x.at(replaced(i, dim, ex.lookup(places.at(i), length))), places.at
+
+
+def _has_rounds(length: Size, count: Size, run: int) -> bool:
+    if not (isinstance(length, int) and isinstance(count, int)):
+        return False
+    return max(LONGEST_RANKED, count * run) < length < ex.INT32_LIMIT // 2
+
+
+def _comparisons(rows: int, length: Size, count: Size, run: int) -> float:
+    """Finding a result costs about three for each element."""
+    if _has_rounds(length, count, run):
+        lengths = sizes.ceildiv(length, run), count * run
+        return ROUND + sum(_comparisons(rows, each, count, run) for each in lengths)
+    longest, most = sizes.bounds(length)[1], sizes.bounds(count)[1]
+    return rows * longest * (longest + 3 * most) if longest <= MOST_CANDIDATES else math.inf
+
+
+def _largest(b: Builder, keys: View, dim: int, count: Size, run: int) -> View:
+    """The positions of the `count` largest of each row.
+
+    In a long row they lie in the `count` runs whose own largest come first.
+    """
+    length = keys.shape[dim]
+    if not _has_rounds(length, count, run):
+        return _by_pairs(b, keys, lazy(keys.shape, lambda i: ex.index(i[dim], I32)), dim, count)
+    least = MAX.identity(keys.type)
+
+    def member(i: Coords, r: Coords) -> Expr:
+        exists = ex.within(place := i[dim] * run + r[0], length)
+        return where(exists, keys.at(replaced(i, dim, place), exists), least)
+
+    def candidate(i: Coords) -> Expr:
+        exists = (place := places.at(i)) < sizes.hint(length)
+        found = keys.at(replaced(i, dim, ex.lookup(where(exists, place, 0), length)))
+        return where(exists, found, least)
+
+    def place(i: Coords) -> Expr:
+        start = runs.at(replaced(i, dim, sizes.floordiv(i[dim], run))) * run
+        return start + ex.index(sizes.mod(i[dim], run), I32)
+
+    tops = b.fold(
+        MAX, replaced(keys.shape, dim, sizes.ceildiv(length, run)), [run], member, unrolled=1
+    )
+    runs, shape = _largest(b, tops, dim, count, run), replaced(keys.shape, dim, count * run)
+    places = b.laid_out(lazy(shape, place), order := range(keys.ndim))
+    return _by_pairs(b, b.laid_out(lazy(shape, candidate), order), places, dim, count)
+
+
+def _by_pairs(b: Builder, keys: View, places: View, dim: int, count: Size) -> View:
+    """The `places` of the `count` largest keys. Of equal ones, the lower place comes first."""
 
     def precedes(i: Coords, r: Coords) -> Expr:
-        own, other = keys.at(i), keys.at(replaced(i, dim, r[0]))
-        low, high = (own, other) if descends else (other, own)
-        return ex.cast(where(ex.at_least(r[0], i[dim]), low < high, low <= high), I32)
+        own, other = keys.at(i), keys.at(j := replaced(i, dim, r[0]))
+        return ex.cast(where(places.at(j) < places.at(i), own <= other, own < other), I32)
 
-    ranks = b.fold(SUM, x.shape, [x.shape[dim]], precedes)
+    ranks = b.fold(SUM, keys.shape, [keys.shape[dim]], precedes)
 
     def holder(i: Coords, r: Coords) -> Expr:
-        has_rank = apply("eq", ranks.at(replaced(i, dim, r[0])), ex.index(i[dim], I32))
-        return where(has_rank, ex.index(r[0], I32), 0)
+        j = replaced(i, dim, r[0])
+        return where(apply("eq", ranks.at(j), ex.index(i[dim], I32)), places.at(j), 0)
 
-    places = b.fold(SUM, replaced(x.shape, dim, count), [x.shape[dim]], holder)
-    return lambda i: x.at(replaced(i, dim, ex.lookup(places.at(i), x.shape[dim]))), places.at
+    return b.fold(SUM, replaced(keys.shape, dim, count), [keys.shape[dim]], holder)
 
 
 @RULES.lowers(aten.topk.default)

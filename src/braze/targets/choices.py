@@ -29,11 +29,17 @@ class Neighbour:
     instructions: int
     """Roughly, for each element."""
 
+    branches: int = 0
+    """How many of its functions branch on a GPU, as an exact division or `tanh` does."""
+
     is_strided: bool = False
     """As an epilogue, it touches something that is not contiguous along N.
 
     As a prologue, it is a copy that reads its elements one by one.
     """
+
+    has_words: bool = False
+    """As a prologue, it reads integers whose neighbours along K are neighbours in memory."""
 
     only_widens: bool = False
     """As a prologue, it turns bfloat16 into float32 and does no more."""
@@ -74,7 +80,8 @@ class Problem:
     """`batch` products of an `m` by `k` and a `k` by `n` matrix, at the sizes being tuned for."""
 
     op: str
-    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm" or "convolution"."""
+    """"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm", "_grouped_mm",
+    "_scaled_grouped_mm" or "convolution"."""
 
     batch: int
     m: int
@@ -96,6 +103,10 @@ class Problem:
     has_library: bool = True
     """False for the bytes of two dequantised operands, and for a sum of broadcast products.
     `Vendor()` is then a slow, plain sum."""
+
+    groups: str = ""
+    """For a grouped product, "m" or "k": the dimension that data cuts into `batch` groups. Its
+    size here is their mean."""
 
     allows_tf32: bool = False
     """The factors are float32, and torch's settings let the matrix units round them to TF32."""

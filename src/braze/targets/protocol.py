@@ -55,14 +55,14 @@ class Traits:
     tiles_have_planes: bool  # a tile spans two axes, and not only the lanes of a vector
     needs_aligned_rows: bool  # for its library to multiply at full speed
     computes_operands: bool  # a factor may be any expression, and not only a load or weights
-    multiplies_bytes: bool  # it has templates for 8-bit integers, whose sums are int32
+    multiplies_bytes: bool  # it pays to multiply the bytes of two dequantised factors
     joins_products: bool  # it pays to give several products one launch
     least_reduced_bytes: float  # of a product's result, for its tiles to take in a reduction of it
     templates_suit_any_size: bool  # so one that was chosen for a size also serves far from it
     splits_variances: bool  # a row has so few chunks that one program merges all their moments
     unrolled_taps: tuple[float, float]  # the most of a depthwise filter: in one row, and in all
     unrolled_rows: int  # of such a filter
-    streams_groups: bool = False  # in a grouped product, few rows each read their own weights
+    has_ranges: bool  # a template's rows or terms may have ranges that come from data
 
 
 class Reductions(Protocol):

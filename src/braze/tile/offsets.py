@@ -169,7 +169,7 @@ def _moved(kernel: Kernel, moves: Mapping[Site, Size], keys: Mapping[Const, Expr
         return replace(store, coords=(store.coords[0] + moves.get(position, 0),))
 
     stores = tuple(moved(k, store) for k, store in enumerate(kernel.stores))
-    return replace(kernel, stores=stores, visits=tuple(v.rewritten(rewrite) for v in kernel.visits))
+    return replace(kernel.with_bounds(rewrite), stores=stores)
 
 
 class _Mover(Rewriter):

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from braze import sizes
-from braze.ir.expr import Check, Dot, Expr, Load, Reduce, lookups_in
+from braze.ir.expr import Check, Dot, Expr, Load, Reduce, Unpacked, lookups_in
 from braze.ir.kernel import Kernel, step_along
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.store import Store
@@ -168,7 +168,8 @@ class _Tiler(Nest):
         with self._loops(spans, returns, again):
             self._bodies[-1].extend(ahead)
             for dot in (fold for fold in folds if isinstance(fold, Dot)):
-                factors = tuple(self._apart([factor], dot.over) for factor in dot.factors)
+                words = [x.word for x in dot.factors if isinstance(x, Unpacked)]
+                factors = tuple(self._apart([x], [*dot.over, *words]) for x in dot.factors)
                 self._bodies[-1].append(Multiply(dot, factors))
             folds = [fold for fold in folds if not isinstance(fold, Dot)]
             self._compute(roots_of(folds, stores), outside)

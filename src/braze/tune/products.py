@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.choose.problems import Point, value_at
-from braze.choose.select import Contest
+from braze.choose.select import Contest, by_estimate
 from braze.choose.steps import steps_for
 from braze.ir.graph import Interface, Number, Window
 from braze.ir.kernel import Launch
@@ -27,9 +27,12 @@ from braze.tune.tuner import Build, Race, winners
 def by_timing(
     contests: Sequence[Contest], plan: Plan, targets: Targets, options: Options
 ) -> list[Choice]:
-    real = [contest for contest in contests if [*contest.candidates] != [Vendor()]]
+    """Made-up data would give a grouped product no groups, so that goes by the estimate."""
+    grouped = [contest for contest in contests if contest.problem.groups]
+    real = [c for c in contests if [*c.candidates] != [Vendor()] and not c.problem.groups]
     found = winners([race(c, plan, targets, options) for c in real], "tuning matrix products")
     chosen = {contest: _choices(contest)[k] for contest, k in zip(real, found, strict=True)}
+    chosen.update(zip(grouped, by_estimate(grouped, plan), strict=True))
     return [chosen.get(contest, Vendor()) for contest in contests]
 
 

@@ -52,7 +52,7 @@ class CpuTarget:
         splits_variances=False,
         unrolled_taps=(15, math.inf),
         unrolled_rows=3,
-        streams_groups=True,
+        has_ranges=False,
     )
 
     @property

@@ -58,6 +58,7 @@ VENDOR_NARROW = 0.82  # with a vector, or a long K
 VENDOR_RATE = 0.78
 VENDOR_EPILOGUE_TERMS = 100  # terms that take as long as finishing a tile
 UNALIGNED_RATE = 0.14
+INT8_RATE = 0.42  # on an H200
 RAGGED_RATE = (
     0.45  # if A lies along an M that ends within a vector, for which it has an older kernel
 )
@@ -77,6 +78,7 @@ BESIDE_BYTES = 150e9  # a second, beyond those of the result
 SHORTEST_SPECIALISED = 512
 COSTLY_EPILOGUE = 12  # instructions
 EXCHANGING = 16  # instructions, where threads reduce or pair their results
+BRANCH = 64  # more instructions, since its few warps wait; 56 for a division, and 110 for `tanh`
 
 # Of float32 products, on an H200. The library's rate falls in proportion for a side under `THIN`.
 FLOAT32_RATE = 0.72
@@ -86,6 +88,12 @@ FEWEST_IN_PARTS = 1 << 22  # FLOPs; below, a microsecond is not worth the second
 PLAIN_TERM = 20  # instructions that take as long as a term of a plain sum, with its loads
 CUTTING = 9  # instructions that take a factor's element apart
 SCALING = 8  # and that each total takes at each step
+
+# Of the library's grouped products, on an H200.
+GROUPED_START = 10e-6  # seconds, with the launch that lays out the groups
+GROUPED_RATE = 0.68
+GROUPED_STREAMING = 0.7
+GROUPED_TILE = 128  # rows
 
 # Of the library's convolutions.
 CONVOLUTION_START = 5.5e-6  # seconds, with the launch that clears its workspace
@@ -118,6 +126,8 @@ def seconds(choice: Choice, problem: Problem, device: DeviceInfo) -> float:
         terms = problem.batch * problem.m * problem.k * problem.n
         summing = terms * PLAIN_TERM / _instruction_rate(device) / device.cores
         return LAUNCH + summing + _neighbours(problem, device)
+    if problem.groups:
+        return _grouped(problem, device) + _neighbours(problem, device)
     if problem.op == "convolution":
         return _convolution(problem, device) + _neighbours(problem, device)
     return _vendor(choice, problem, device) * (1 if choice == Vendor() else MARGIN)
@@ -130,6 +140,8 @@ def is_trusted(template: Template, problem: Problem) -> bool:
     if problem.a.dtype is torch.float32 and not template.specialised:
         flops = 2 * problem.batch * problem.m * problem.k * problem.n
         return template.in_parts and flops >= FEWEST_IN_PARTS
+    if problem.op == "_int_mm" and any(dim != "k" for _, dim in runs(problem)[:2]):
+        return False
     if template.specialised:
         work = problem.epilogue.instructions if problem.epilogue else 0
         return problem.k >= SHORTEST_SPECIALISED or work >= COSTLY_EPILOGUE
@@ -188,7 +200,9 @@ def _vendor(vendor: Vendor, p: Problem, device: DeviceInfo) -> float:
     is_long = is_long and vendor.splits == 1
     rate, share = VENDOR_RATE, VENDOR_NARROW if is_long or 1 in (p.m, p.n) else VENDOR_STREAMING
     is_aligned = not uneven - {"m"} and all(x.is_aligned for x in (p.a, p.b, p.out))
-    if p.a.dtype.itemsize == 2 and not (is_aligned or vendor.padded or 1 in (p.m, p.n)):
+    if p.a.dtype is torch.int8:
+        rate = INT8_RATE
+    elif p.a.dtype.itemsize == 2 and not (is_aligned or vendor.padded or 1 in (p.m, p.n)):
         rate, share = UNALIGNED_RATE, share / 2
     elif p.a.dtype.itemsize == 2 and uneven and not vendor.padded:
         rate = RAGGED_RATE
@@ -222,6 +236,23 @@ def _convolution(p: Problem, device: DeviceInfo) -> float:
     computing = 2 * p.m * terms * math.ceil(p.n / tile) * tile / (_peak(p, device) * rate)
     streaming = sum(_bytes(p)) / (VENDOR_STREAMING * device.bandwidth)
     return CONVOLUTION_START + _overlapped(computing, streaming, norm=MEMORY_OVERLAP_NORM)
+
+
+def _grouped(p: Problem, device: DeviceInfo) -> float:
+    """Without a kernel for the card or the dtype, the library takes one group after another."""
+    computing = (
+        2 * _tiles(p, GROUPED_TILE, 1) * GROUPED_TILE * p.k / (_peak(p, device) * GROUPED_RATE)
+    )
+    streaming = sum(_bytes(p)) / (GROUPED_STREAMING * device.bandwidth)
+    has_kernel = device.arch in (90, 100) and p.a.dtype is not torch.float16
+    start = GROUPED_START * (1 if has_kernel else p.batch)
+    return start + _overlapped(computing, streaming, norm=MEMORY_OVERLAP_NORM)
+
+
+def _tiles(p: Problem, m: int, n: int) -> int:
+    """The last tile of a group of rows is half empty, on average."""
+    down = max(p.m / m + 0.5, 1) if p.groups == "m" else math.ceil(p.m / m)
+    return math.ceil(p.batch * down) * math.ceil(p.n / n)
 
 
 class _Feed(NamedTuple):
@@ -262,13 +293,14 @@ def _feed(side: int, t: Template, p: Problem, device: DeviceInfo) -> _Feed:
 def _template(t: Template, p: Problem, device: DeviceInfo) -> float:
     steps = math.ceil(p.k / (t.k * t.splits))
     splits = math.ceil(p.k / (t.k * steps))
-    programs = p.batch * math.ceil(p.m / t.m) * math.ceil(p.n / t.n) * splits
+    programs = _tiles(p, t.m, t.n) * splits
     feeds = _feed(0, t, p, device), _feed(1, t, p, device)
     others, moved, fetched, instructions = map(sum, zip(*feeds, strict=True))
 
     written, work = _bytes(p)[2], 2
     if p.epilogue is not None and takes_epilogue(t, p):
         written, work = p.epilogue.bytes_fused, work + p.epilogue.instructions
+        work += BRANCH // 2 * p.epilogue.branches * t.tma  # it has twice the warps for them
         others += FINISH * bool(p.epilogue.reduces)
     else:
         others += _apart(p.epilogue, device)
@@ -313,11 +345,12 @@ def _specialised(t: Template, p: Problem, device: DeviceInfo) -> float:
     others += sum(_realigning(count, device) for count in copied)
     written, work, area = result, 0, t.m * t.n
     if (after := p.epilogue) is not None and takes_epilogue(t, p):
-        written, work = after.bytes_fused, after.instructions + EXCHANGING * (not after.is_pointwise)
+        written, work = after.bytes_fused, after.instructions + BRANCH * after.branches
+        work += EXCHANGING * (not after.is_pointwise)
         others += FINISH * bool(after.reduces)
     else:
         others += _apart(after, device)
-    tiles = p.batch * math.ceil(p.m / t.m) * math.ceil(p.n / t.n)
+    tiles = _tiles(p, t.m, t.n)
     terms = area * math.ceil(p.k / t.k) * t.k
     rate = _peak(p, device) / device.cores * SPECIALISED_RATES.get(area, SKINNY_RATE)
     ending = area * work * BESIDE_INSTRUCTION / _instruction_rate(device)

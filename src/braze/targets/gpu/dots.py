@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from braze.ir.expr import Apply, Dot, Expr, Load, Scores, Value, const
-from braze.ir.tile import Begin, Feed, Let, Loop, Multiply, OnlineDot, Statement
+from braze.ir.expr import Apply, Dot, Expr, Load, Scores, Unpacked, Value, const
+from braze.ir.tile import Begin, Feed, Let, Loop, Multiply, OnlineDot, Span, Statement
 from braze.ir.types import F32
 from braze.sizes import Size
 from braze.targets.gpu.schedule import Matrix
-from braze.targets.gpu.tiles import Tiles, element
+from braze.targets.gpu.tiles import TYPES, Tiles, element
 from braze.targets.protocol import Variant
 from braze.tile.text import Text
 
@@ -156,7 +156,7 @@ class Dots:
     def begin(self, dot: Dot) -> None:
         rows = self._tiles.schedule.kernel.rows[-2:]
         shape = [span.tile for span in self._tiles.schedule.spans if span.axis in rows]
-        self._text.line(f"{self._text.name(dot)} = tl.zeros({shape}, tl.float32)")
+        self._text.line(f"{self._text.name(dot)} = tl.zeros({shape}, {TYPES[dot.type]})")
 
     def finish(self, dot: Dot, before: Sequence[Statement]) -> None:
         """The matrix units leave no partial sums. The statements `before` have found `dot`."""
@@ -189,8 +189,24 @@ class Dots:
                 self._statements([each for each in body if each not in (Let(direct), Let(factor))])
                 self._factor(dot, feed.side, self._stored(direct))
             else:
-                self._statements(body)
+                if isinstance(factor, Unpacked):
+                    self._unpack(factor, feed)
+                else:
+                    self._statements(body)
                 self._factor(dot, feed.side, self._narrowed(dot, factor))
+
+    def _unpack(self, factor: Unpacked, feed: Feed) -> None:
+        """Its parts are tiles of words, which each thread interleaves within its own registers."""
+        k, count, turn = self._tiles.schedule.spans[-1], len(factor.parts), ".T" * feed.side
+        words = Span(factor.word, k.tile // count, factor.word.extent)
+        if words.is_ragged:
+            self._text.line(f"{factor.word}_end = {k.axis}_end // {count}")
+        self._tiles.enter(words, f"{k.axis}_at // {count}")
+        with self._tiles.in_plane([words if span is k else span for span in feed.spans]):
+            self._statements([each for each in feed.body if each != Let(factor)])
+            shape = [span.tile for span in self._tiles.tiled]
+        parts = [f"tl.broadcast_to({self._text.name(x)}, {shape}){turn}" for x in factor.parts]
+        self._text.line(f"{self._text.name(factor)} = {_interleaved(parts)}{turn}")
 
     def score(self, scores: Scores) -> None:
         name = self._text.name(scores)
@@ -218,6 +234,8 @@ class Dots:
         return dot.dtype is torch.float32 and template is not None and template.in_parts
 
     def _settings(self, dot: Dot) -> str:
+        if not dot.type.is_float:
+            return f", out_dtype={TYPES[dot.type]}"
         if dot.dtype.itemsize == 1 and not dot.is_fast:
             return f", max_num_imprecise_acc={self._tiles.schedule.spans[-1].tile}"
         precision = "tf32" if dot.is_fast else "ieee"
@@ -225,7 +243,9 @@ class Dots:
 
     def _narrowed(self, dot: Dot, factor: Expr) -> str:
         tile, live = self._text.name(factor), self._tiles.mask(dot.over)
-        tile = tile if live is None else f"tl.where({live}, {tile}, 0.0)"
+        tile = (
+            tile if live is None else f"tl.where({live}, {tile}, {0.0 if dot.type.is_float else 0})"
+        )
         return f"{tile}.to({element(dot.dtype)})"
 
     def _factor(self, dot: Dot, side: int, tile: str) -> None:
@@ -245,6 +265,12 @@ class Dots:
 
 def _find(matrices: Sequence[Matrix], buffer: Value, offset: Size | None) -> Matrix | None:
     return next((x for x in matrices if (x.buffer, x.offset) == (buffer, offset)), None)
+
+
+def _interleaved(tiles: Sequence[str]) -> str:
+    if len(tiles) == 1:
+        return tiles[0]
+    return f"tl.interleave({_interleaved(tiles[::2])}, {_interleaved(tiles[1::2])})"
 
 
 def _corner(matrix: Matrix) -> str:

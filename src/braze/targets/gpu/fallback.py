@@ -52,7 +52,7 @@ def _halved(schedule: GpuSchedule) -> GpuSchedule | None:
         return None
     old = max(able, key=lambda span: span.tile)
     new = replace(old, tile=old.tile // 2)
-    is_split = kernel.split is not None and kernel.split.axis is old.axis
+    is_split = any(each and each.axis is old.axis for each in (kernel.split, kernel.ranges))
     sweeps_rows = bool(kernel.mix_order) and (kernel.is_chain or not kernel.dots)
     if old.axis in kernel.folded and kernel.visits:
         new = replace(new, overshoots=old.is_ragged)

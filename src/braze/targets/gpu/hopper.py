@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.hardware import GPU_LINE_BYTES, GPU_VECTOR_BYTES, Gpu
-from braze.ir.expr import Load
+from braze.ir.expr import Load, lookups_in
 from braze.ir.tile import PROGRAM, Let, Loop, Phase, Span, Statement, TileCode
 from braze.ir.walk import walk
 from braze.sizes import Axis
@@ -134,6 +134,8 @@ class _Roles(Printer):
         line, (m, n, k), stages = self._text.line, self._whole.mnk, self._whole.stages
         with self._role("load", schedule, None, "a, b"):
             line(f"{m.axis}_at = {m.axis}_start")
+            looked_up = (x.value for box in self._boxes() for x in lookups_in(box.offset))
+            self._statements([Let(node) for node in walk(looked_up)])
             with self._text.block(f"for {k.axis}_at in range(0, {self._terms}, {k.tile}):"):
                 line(f"stage = step % {stages}")
                 line(f"mbarrier.wait(empty.index(stage), step // {stages} % 2 ^ 1)")
@@ -148,7 +150,7 @@ class _Roles(Printer):
 
     def _fetch(self, name: str, matrix: Matrix, slot: str, shift: dict[Axis, str]) -> None:
         corner = [f"{x.axis}_at{shift.get(x.axis, '')}" for x in (matrix.outer, matrix.inner)]
-        corner = [*map(str, matrix.batch), *corner]
+        corner = [*map(self._tiles.size, matrix.batch), *corner]
         into = f"full.index(stage), {name}_tiles.index({slot})"
         self._text.line(f"tma.async_copy_global_to_shared({name}, [{', '.join(corner)}], {into})")
 
@@ -244,10 +246,8 @@ class _Roles(Printer):
         with self._function(name, ", ".join(filter(None, [self._parameters, _SHARED, more]))):
             line(f"step, turn = {first_step}, tl.to_tensor(0)")
             count = self._tiles.size(whole.programs)
-            with self._text.block(
-                f"for {PROGRAM} in range(tl.program_id(0), {count}, {whole.resident}):"
-            ):
-                self._tiles.find_blocks()
+            turns = f"for {PROGRAM} in range(tl.program_id(0), {count}, {whole.resident}):"
+            with self._text.block(turns), self._blocks():
                 yield
                 line("turn += 1")
 

@@ -53,6 +53,13 @@ def partner(x, GAP: tl.constexpr):
     others = tl.reshape(tl.sum(bits, 2, keep_dims=True) - bits, x.shape)
     return {}.to(tl.float32, bitcast=True)
 """
+# The same for several operands, with the parameters before the PTX.
+_OF_SEVERAL = {
+    # With two constants, ptxas would take two instructions.
+    "mask_xor": (0, "a, b, c", "lop3.b32 $0, $1, $2, $3, 0x6A;", "a & b ^ c"),
+    # Each number is the upper of a pair whose lower is zero, and so is their product.
+    "mul_bf16": (90, "a, b", "mul.rn.bf16x2 $0, $1, $2;", "(a * b).to(tl.bfloat16).to(tl.float32)"),
+}
 
 
 def definitions(gpu: Gpu, multiplies: bool, has_layouts: bool) -> dict[str, str]:
@@ -65,4 +72,9 @@ def definitions(gpu: Gpu, multiplies: bool, has_layouts: bool) -> dict[str, str]
         inline = _ROUND_PAIRS if multiplies and name == "round_bf16" else inline
         body = inline if isinstance(gpu.arch, int) and gpu.arch >= first else plain
         found[f"{name}("] = f"\n@triton.jit\ndef {name}(x):\n    return {body}\n"
+    for name, (first, args, ptx, plain) in _OF_SEVERAL.items():
+        registers = "=r" + ",r" * len(args.split())
+        inline = f'tl.inline_asm_elementwise("{ptx}", "{registers}", [{args}], a.dtype, True, 1)'
+        body = inline if isinstance(gpu.arch, int) and gpu.arch >= first else plain
+        found[f"{name}("] = f"\n@triton.jit\ndef {name}({args}):\n    return {body}\n"
     return found

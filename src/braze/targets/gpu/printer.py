@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -140,15 +140,34 @@ class Printer:
         self._folds.define_combiners(code.schedule.kernel.nodes)
         parameters = "table, rows" if code.packed else ", ".join(map(str, code.parameters))
         with self._function(code.name, parameters):
+            for alias in code.schedule.aliases:
+                pointer = f"{alias.buffer}.to(tl.pointer_type({element(alias.words.dtype)}))"
+                self._text.line(f"{alias.words} = tl.multiple_of({pointer}, {alias.alignment})")
             for line in overlap.opening(code, self._variant, self._gpu):
                 self._text.line(line)
             self._dots.describe()
-            with self._programs():
-                self._tiles.find_blocks()
+            with self._programs(), self._blocks():
                 if (edge := code.schedule.edge) is None:
                     self._statements(code.body)
                 else:
                     self._inside_or_at(next(x for x in code.schedule.spans if x.axis is edge))
+
+    @contextmanager
+    def _blocks(self) -> Iterator[None]:
+        """Opens the scope of a program's blocks, which it skips if it has a range with no rows."""
+        kernel, blocks = self._schedule.kernel, self._schedule.blocks
+        skipping: AbstractContextManager[None] = nullcontext()
+        if (ranges := kernel.ranges) is not None:
+            number = blocks.get(ranges.part, blocks[ranges.axis])
+            self._text.line(f"{ranges.part} = {self._tiles.size(number)} + 0 * {PROGRAM}")
+            self._statements([Let(node) for node in walk(kernel.bounds)])
+            if ranges.part not in blocks:
+                skipping = self._text.block(
+                    f"if {self._use(ranges.start)} < {self._use(ranges.end)}:"
+                )
+        with skipping:
+            self._tiles.find_blocks()
+            yield
 
     def _inside_or_at(self, edge: Span) -> None:
         with self._tiles.at_edge(edge):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from braze import sizes
-from braze.ir.expr import Value
+from braze.ir.expr import Lookup, Value
 from braze.ir.program import ALIGNMENT
 from braze.ir.tile import Schedule, Span
 from braze.sizes import Axis, Size
@@ -21,7 +21,7 @@ class Matrix:
     offset: Size
     outer: Span
     inner: Span
-    batch: tuple[Axis, ...] = ()  # if any, one descriptor has a matrix for each point of this
+    batch: tuple[Axis | Lookup, ...] = ()  # if any, a descriptor has a matrix for each of these
 
     @property
     def strides(self) -> list[Size]:
@@ -52,6 +52,7 @@ class GpuSchedule(Schedule):
     edge: Axis | None = None  # only the last tile along it gets a mask, which would split vectors
     halves: tuple[GpuSchedule, ...] = ()  # the product and its epilogue, if each has its own warps
     whole: GpuSchedule | None = None  # of which it is one of those
+    unaligned: GpuSchedule | None = None  # the same programs, for pointers that words do not suit
 
     @property
     def phases(self) -> tuple[GpuSchedule, ...]:

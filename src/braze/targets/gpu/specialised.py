@@ -34,6 +34,8 @@ def specialised(schedule: GpuSchedule, gpu: Gpu) -> GpuSchedule | None:
     kernel, (m, n, k) = schedule.kernel, schedule.mnk
     if len(kernel.dots) != 1 or (m.tile, n.tile) not in TILES or k.block != k.axis.extent:
         return None
+    if k.overshoots:
+        return None  # TMA would fetch the next group's terms
     (dot,) = kernel.dots
     loads = tuple(ex.load(x.buffer, (x.offset,)) for x in schedule.descriptors)
     are_boxed = dot.factors == loads and {x.buffer.dtype for x in schedule.descriptors} == {
@@ -50,7 +52,7 @@ def specialised(schedule: GpuSchedule, gpu: Gpu) -> GpuSchedule | None:
     rewrite = Rewriter(known={result: ex.load(staged, (offset,))})
     stores = tuple(store.rewritten(rewrite) for store in kernel.stores)
     first = replace(kernel, stores=(Store(staged, kernel.rows, (offset,), result),), split=None)
-    second = Kernel(kernel.rows[:-1], (n.axis,), stores, kernel.split)
+    second = Kernel(kernel.rows[:-1], (n.axis,), stores, kernel.split, ranges=kernel.ranges)
     if second.dots or any(second.passes[fold] > 1 for fold in second.mix_order):
         return None
     tiles = sum(x.axes >= {m.axis, n.axis} for x in second.loads)

@@ -53,6 +53,7 @@ class GpuTarget:
         splits_variances=True,
         unrolled_taps=(16, 16),  # 25 leave it short of registers
         unrolled_rows=16,
+        has_ranges=True,
     )
 
     @property
@@ -144,6 +145,8 @@ class GpuTarget:
 def _suited(code: TileCode[GpuSchedule], variant: Variant) -> TileCode[GpuSchedule]:
     if code.schedule.halves and variant != Variant():
         return retiled(code, replace(code.schedule, halves=()))
+    if code.schedule.unaligned is not None and not variant.aligned:
+        return retiled(code, code.schedule.unaligned)
     held = code.schedule.held
     return code if held is None or not variant.short else retiled(code, held)
 

@@ -58,6 +58,9 @@ LONG_VECTOR = 16 << 10
 # For long rows of 8-bit weights, this takes 0.84 of the second tile's time. For narrower weights
 # the first takes 0.69 of it.
 _BYTE_TILE = (1, 4, 4096, 4, 3)
+# Weights in words. A row of up to so many terms is one step: in two it took 1.8 times as long.
+LONGEST_STEP, STEP_PER_WARP, LONG_ROWS_STEP = 8192, 1024, 2048
+WORD_ROWS = 4  # that share each load of the vector
 
 
 def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Template]:
@@ -65,7 +68,7 @@ def offered(problem: Problem, device: DeviceInfo, options: Options) -> list[Temp
     distinct = dict.fromkeys(_templates(problem, device, options))
     fitting = (template for template in distinct if not obstacle(template, problem, device))
     ranked = sorted(fitting, key=lambda t: cost.seconds(t, problem, device))
-    if not options.autotune:
+    if not options.autotune or problem.groups:
         return [template for template in ranked if cost.is_trusted(template, problem)][:1]
     best_of_tile: dict[Template, Template] = {}
     for template in ranked:
@@ -91,7 +94,7 @@ def in_order(problem: Problem, device: DeviceInfo, options: Options) -> list[Tem
     able = (t for t in tiles if t.m >= WARP_GROUP_ROWS and t.warps % 4 == 0 and not t.in_parts)
     if problem.a.dtype.itemsize == 1:
         able = (replace(t, k=128) for t in able)
-    takes_in = problem.epilogue is None or not problem.epilogue.reduces
+    takes_in = problem.epilogue is None or problem.epilogue.is_pointwise
     return [replace(t, in_order=True, prologue=False, epilogue=takes_in) for t in able]
 
 
@@ -106,7 +109,7 @@ def obstacle(t: Template, problem: Problem, device: DeviceInfo) -> str | None:
     if t.in_parts and (device.kind != "cuda" or width != 4 or t.is_vector):
         return "only NVIDIA's matrix units take float32 in parts"
     if width == 1 and (t.k < 32 or t.realign):
-        return "8-bit floats need 32 terms at a step, and cannot be copied"
+        return "8-bit numbers need 32 terms at a step, and cannot be copied"
     totals = t.m * t.n * (t.k if t.is_vector else 1)
     has_registers = t.warps <= MOST_WARPS and totals <= min(t.warps * PER_WARP, PER_PROGRAM)
     fits = has_registers and shared_memory.of_template(t, width) <= device.shared_bytes
@@ -164,7 +167,7 @@ def _epilogues(problems: Sequence[Problem]) -> Neighbour:
 def _has_templates(dtype: torch.dtype, device: DeviceInfo) -> bool:
     if dtype.itemsize > 4 or not has_matrix_units(device.arch):
         return False
-    if device.kind == "hip" and dtype.itemsize == 1:
+    if device.kind == "hip" and dtype.itemsize == 1 and dtype.is_floating_point:
         return False  # its 8-bit floats are of other kinds
     return dtype in device.flops
 
@@ -179,7 +182,8 @@ def _templates(problem: Problem, device: DeviceInfo, options: Options) -> Iterat
         takes_in = options.autotune or tile.specialised or tile.in_parts or is_pointwise
         waves = (2, 4) if tile.in_parts else (1, 2)
         filling = (min(count * device.cores // tiles, problem.k // tile.k) for count in waves)
-        counts = {1} if _serves_all_sizes(problem) or tile.specialised else {1, *filling} - {0}
+        is_whole = _serves_all_sizes(problem) or tile.specialised or problem.groups
+        counts = {1} if is_whole else {1, *filling} - {0}
         for splits, prologue in itertools.product(sorted(counts), prologues):
             if not (tile.specialised and prologue and len(prologues) > 1):  # TMA only copies
                 yield replace(tile, splits=splits, prologue=prologue, epilogue=takes_in)
@@ -196,6 +200,8 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
         tall = [row for row in _PATCH_TILES[problem.k % 64 == 0 :] if row[0] >= least]
         yield from _fitted(tall, replace(problem, m=max(problem.m, least)))
         return
+    if problem.groups:  # of which some are far larger than the mean
+        problem = replace(problem, m=max(problem.m + problem.m // 2, 2), k=max(problem.k, TALL))
     short, is_wide = min(problem.m, problem.n), problem.m <= problem.n
     is_heavy = cost.has_heavy_epilogue(problem)  # for which the widest tile leaves no registers
     if short == 1:
@@ -218,7 +224,8 @@ def _tiles(problem: Problem, device: DeviceInfo, options: Options) -> Iterator[T
             replace(x, tma=True, specialised=True, realign=problem.allows_tf32) for x in tiles
         )
     has_tma = isinstance(device.arch, int) and device.arch >= 90
-    if has_tma and short >= 64 and problem.batch == 1 and problem.a.dtype.itemsize <= 2:
+    is_single = problem.batch == 1 and not problem.groups
+    if has_tma and is_single and short >= 64 and problem.a.dtype.itemsize <= 2:
         for tile in _fitted(_TMA_TILES[is_heavy:], problem):
             yield replace(tile, tma=True, realign=not is_aligned)
 
@@ -236,15 +243,18 @@ def _suits_roles(p: Problem) -> bool:
     """Whether TMA can fetch both factors, and the epilogue's vectors lie along N."""
     is_even = all(x.is_aligned for x in (p.a, p.b, p.out)) and "n" not in ragged(p)
     is_along_n = p.out.strides[1] == 1 and not (p.epilogue and p.epilogue.is_strided)
-    return (
-        is_even and is_along_n and (p.a.dtype.itemsize == 2 or p.allows_tf32) and p.addend is None
-    )
+    is_taken = (p.a.dtype.itemsize == 2 or p.allows_tf32) and p.groups != "k"
+    return is_even and is_along_n and is_taken and p.addend is None
 
 
 def _vector_tiles(problem: Problem) -> _Rows:
     """The likeliest first."""
     matrix, dim = runs(problem)[problem.m <= problem.n]
     rows = _VECTOR_TILES[dim == "k"]
+    if dim == "k" and matrix.prologue is not None and matrix.prologue.has_words:
+        terms = sizes.power_of_two(problem.k) if problem.k <= LONGEST_STEP else LONG_ROWS_STEP
+        warps = max(terms // STEP_PER_WARP, 1) if problem.k <= LONGEST_STEP else 4
+        return ((1, WORD_ROWS, terms * matrix.dtype.itemsize, warps, 1), *rows)
     if dim != "k" or problem.k * matrix.dtype.itemsize <= LONG_VECTOR:
         return rows
     if matrix.prologue is None or not matrix.is_unpacked:

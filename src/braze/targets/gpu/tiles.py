@@ -65,7 +65,9 @@ class Tiles:
         self._text = text
 
     def find_blocks(self) -> None:
+        """The bounds of the kernel's ranges are in scope."""
         text, blocks, split = self._text, self.schedule.blocks, self.schedule.kernel.split
+        ranges = self.schedule.kernel.ranges
         if split is not None:
             text.line(f"{split.part} = {self.size(blocks[split.axis])}")
         for span in self.schedule.spans:
@@ -76,6 +78,8 @@ class Tiles:
             end = f"{axis}_high" if span.group > 1 else self._bound(axis.extent)
             if not span.is_whole and span.block != span.tile:
                 end = f"tl.minimum({start} + {self.size(span.block)}, {end})"
+            if ranges is not None and ranges.axis is axis:
+                start, end = (text.name(x) + self.widening for x in (ranges.start, ranges.end))
             if span.loops or span.is_ragged:
                 text.line(f"{axis}_end = {end}")
             if span.loops:
