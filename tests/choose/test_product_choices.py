@@ -163,7 +163,7 @@ def test_a_provider_sees_the_problem_and_may_bring_its_own_kernel(native):
     assert providers.calls == [(4, 8)]
 
 
-@pytest.mark.parametrize("answer", [[], None, [Template(512, 512, 16)], [Vendor(splits=3)]])
+@pytest.mark.parametrize("answer", [[], None, [Template(1024, 1024, 16)], [Vendor(splits=3)]])
 def test_with_no_usable_answer_the_standard_choices_serve(cpu, answer):
     options = {"matmul_provider": lambda *_: answer}
     report = cpu.matches_eager(product, randn(4, 8), randn(8, 6), options=options)
