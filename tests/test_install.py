@@ -30,6 +30,21 @@ for name in ("braze", "braze.runtime._native"):
     assert sys.modules[name].__file__.startswith(site), sys.modules[name]
 """
 
+# The frame cache reads bytecode, which each version of Python has its own of.
+TOUR = """
+import sys, torch, braze
+
+torch.manual_seed(0)
+model, x = torch.nn.TransformerEncoderLayer(32, 2, 64, 0.0), torch.randn(20, 3, 32)
+weights, loss = list(model.parameters()), lambda x: (model(x) * x).sum()
+got, want = (torch.autograd.grad(f(x), weights) for f in (braze.compile(loss), loss))
+torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+assert ("braze.pipeline" in sys.modules) == (sys.argv[1] == "cold")
+assert "graph" in str(braze.explain(model, x))
+packaged = braze.load(braze.package(torch.export.export(model.eval(), (x,)), "model.braze"))
+torch.testing.assert_close(packaged(x), model(x), rtol=1e-4, atol=1e-4)
+"""
+
 
 def run(*command, cwd, **variables):
     inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "CC")}
@@ -49,10 +64,10 @@ def install(what, folder, **variables):
     return folder / "site"
 
 
-def assert_compiles(site, folder, **variables):
+def assert_compiles(site, folder, python=sys.executable, **variables):
     cache = folder / "cache"
     variables |= {"PYTHONPATH": site, "BRAZE_CACHE_DIR": cache}
-    succeed(sys.executable, "-c", PROGRAM, cwd=folder, **variables)
+    succeed(python, "-c", PROGRAM, cwd=folder, **variables)
     assert list(cache.rglob("*.so")), "no kernel was built"
 
 
@@ -129,3 +144,26 @@ def test_a_git_url_installs_and_runs_with_no_system_compiler(project, no_compile
         succeed("git", *words, cwd=repository)
     site = install(f"git+{repository.as_uri()}", tmp_path, PATH=no_compiler)
     assert_compiles(site, tmp_path, PATH=no_compiler)
+
+
+@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("python", ["python3.11", "python3.13"])
+def test_the_wheel_runs_in_a_new_environment_with_no_compiler(python, dist, no_compiler, tmp_path):
+    """It gets only the declared dependencies, which take some gigabytes."""
+    if shutil.which(python) is None:
+        pytest.skip(f"needs {python} on the PATH")
+    (wheel,), folder = dist.glob("*.whl"), tmp_path / "venv"
+    succeed(python, "-m", "venv", folder, cwd=tmp_path)
+    try:
+        pip = (folder / "bin/python", "-m", "pip", "install", "--no-compile")
+        succeed(*pip, f"{wheel}[cc]", cwd=tmp_path, PATH=no_compiler)
+        site = folder / "lib" / python / "site-packages"
+        assert_compiles(site, tmp_path, python=pip[0], PATH=no_compiler)
+        (tmp_path / "tour.py").write_text(TOUR)
+        variables = {"PATH": no_compiler, "BRAZE_CACHE_DIR": tmp_path / "cache"}
+        for start in ("cold", "warm"):
+            succeed(pip[0], "tour.py", start, cwd=tmp_path, **variables)
+    finally:
+        shutil.rmtree(folder)
