@@ -42,15 +42,13 @@ def saved(tmp_path, monkeypatch):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "dynamo"))
     monkeypatch.setattr(logging.root, "handlers", [])
-    level, config = logging.getLogger("braze").level, torch._functorch.config
+    level = logging.getLogger("braze").level
 
     def save(page):
         (path := (tmp_path / page).with_suffix(".py")).write_text(script(page))
         return str(path)
 
-    setting = "custom_op_default_layout_constraint"
-    with config.patch({setting: getattr(config, setting)}):
-        yield save
+    yield save
     logging.getLogger("braze").setLevel(level)
 
 
@@ -121,10 +119,11 @@ def test_the_examples_run(page, saved, cpu):
 
 
 @pytest.mark.slow
-def test_the_examples_of_starts_run(saved):
-    done = subprocess.run([sys.executable, saved(APART)], capture_output=True, text=True)
+@pytest.mark.parametrize("page", [x for x in PAGES if script(x).strip()])
+def test_the_examples_run_in_a_new_process(page, saved):
+    done = subprocess.run([sys.executable, saved(page)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Path("fn.compiled").exists() and any(Path("dynamo").iterdir())
+    assert page != APART or (Path("fn.compiled").exists() and any(Path("dynamo").iterdir()))
 
 
 def anchors(path):
