@@ -146,4 +146,5 @@ def _unless_unstorable() -> Iterator[None]:
 braze = Backend()
 precision.keep_inherited()
 overheads.leave_guards_untimed()
+overheads.leave_inductor_unimported()
 bundles.offer_to_torch()

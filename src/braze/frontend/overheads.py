@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,6 +39,24 @@ def leave_guards_untimed() -> None:
             return 0.0 if is_noted and not _is_read(logger) else timed(*args, **kwargs)
 
         guards.profile_guard_manager = unless_noted
+
+
+def leave_inductor_unimported() -> None:
+    """Call this once. Dynamo asks Inductor whether its CUDA graphs own an optimizer's tensors.
+
+    Importing Inductor for that takes most of a second, and it has no such graphs until then.
+    """
+    with private.optional("tracing an optimizer without Inductor"):
+        optimizers: Any = torch._dynamo.variables.optimizer
+        asked = optimizers._is_static_for_cudagraphs
+        is_marked = torch._dynamo.utils.get_static_address_type
+
+        def is_static(x: torch.Tensor) -> Any:
+            if "torch._inductor.cudagraph_trees" in sys.modules:
+                return asked(x)
+            return not x.is_cuda or is_marked(x) is not None
+
+        optimizers._is_static_for_cudagraphs = is_static
 
 
 @contextlib.contextmanager
