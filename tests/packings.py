@@ -85,10 +85,11 @@ def words_down_columns(n, k, group):
 
 
 def codebook(n, k, group):
-    def unpack(q, dtype):
-        return CODEBOOK.to(dtype)[_fields(q, 4).flatten(2).long()]
+    def weights(q, scale, table):
+        return (table[_fields(q, 4).flatten(2).long()] * scale).flatten(1)
 
-    return _in_groups(n, k, group, 2, unpack)
+    (q, scale), _ = neighbouring_nibbles(n, k, group)
+    return (q, scale, CODEBOOK.to(q.device)), weights
 
 
 def _floats(dtype, n, k):
@@ -104,10 +105,10 @@ def e5m2(n, k, group):
     return _floats(torch.float8_e5m2, n, k)
 
 
-# Those that a product takes in. An index into a codebook is checked, so those weights are stored.
+# A product takes in each.
 FUSED = (
     int8_rows, int8_groups, int8_columns, neighbouring_nibbles, signed_nibbles, nibbles_by_halves,
-    nibbles_in_words, two_bits, words_down_columns, e4m3, e5m2,
+    nibbles_in_words, two_bits, words_down_columns, codebook, e4m3, e5m2,
 )  # fmt: skip
 
 

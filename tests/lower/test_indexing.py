@@ -66,3 +66,28 @@ def test_a_gather_that_a_short_sum_reads_is_not_stored(engine):
 )
 def test_a_short_sum_of_a_gather_raises_for_any_bad_index(cpu, fn):
     raises_like_eager(cpu, fn, randn(11, 20), torch.arange(12), randn(12, 1))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda q: (q & 31).long(),
+        lambda q: (q >> 3).long(),
+        lambda q: (q & 15).long() + 1,
+        lambda q: (q.to(torch.int8) >> 2).long(),
+        lambda q: ((q & 15) + 250).long(),
+        lambda q: torch.where(q > 0, (q >> 4).long(), 16),
+    ],
+)
+def test_bits_that_may_lie_beyond_a_table_are_still_checked(cpu, index):
+    with pytest.raises(IndexError):
+        cpu.compile(lambda table, q: table[index(q)])(randn(16), torch.arange(256).byte())
+
+
+def test_bits_that_fit_a_table_need_no_check(cpu):
+    def fn(table, q):
+        return table[torch.stack((q & 15, q >> 4), -1).long()]
+
+    graphs = []
+    cpu.agree(cpu.compile(fn, graphs), fn, (randn(16), torch.arange(256).byte()))
+    assert not any(listing.code.faults for listing in graphs[0].listings.values())

@@ -152,7 +152,7 @@ ROWS, COLUMNS = (1, 1, 1, 2, 3, 4, 5, 8, 9, 31, 70), (1, 3, 16, 17, 48, 65, 130,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("packing", [*packings.FUSED, packings.codebook])
+@pytest.mark.parametrize("packing", packings.FUSED)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_quantised_layers_are_exact_and_read_only_their_tensors(packing, seed):
     rng = random.Random(f"{packing.__name__} {seed}")

@@ -18,7 +18,7 @@ LOOPING = Template(1, 8, 512, warps=1, stages=1)
 TILED = Template(16, 16, 256, splits=2)
 IN_WORDS = (
     packings.int8_rows, packings.int8_groups, packings.neighbouring_nibbles,
-    packings.signed_nibbles, packings.nibbles_in_words, packings.two_bits,
+    packings.signed_nibbles, packings.nibbles_in_words, packings.two_bits, packings.codebook,
 )  # fmt: skip
 
 

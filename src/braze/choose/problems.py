@@ -110,9 +110,12 @@ def _neighbour(kernel: Kernel, shared: Value, is_stored: bool, point: Point) -> 
     """If `shared` `is_stored` even so, fusing trades reading it for writing it."""
 
     def total(accesses: Iterable[tuple[Value, Size]]) -> int:
-        return sum(
-            value.dtype.itemsize * value_at(sizes.product(a.extent for a in axes_of(at)), point)
-            for value, at in accesses
+        return sum(value.dtype.itemsize * touched(value, at) for value, at in accesses)
+
+    def touched(value: Value, at: Size) -> int:
+        points = value_at(sizes.product(axis.extent for axis in axes_of(at)), point)
+        return (
+            min(points, value_at(sizes.product(value.shape), point)) if lookups_in(at) else points
         )
 
     others = total((value, at) for value, at in kernel.accesses if value is not shared)

@@ -14,6 +14,7 @@ from braze.ir import expr as ex
 from braze.ir.expr import Apply, Check, Expr, Load, Reduce, Test, Value
 from braze.ir.flow import live_steps, origins_of, storage_owners
 from braze.ir.graph import AnyStep, Call, Graph, Stage
+from braze.ir.intervals import deciding
 from braze.ir.kernel import Launch, step_along, volume
 from braze.ir.ops import SUM, TRANSCENDENTAL
 from braze.ir.types import HALVES
@@ -157,6 +158,8 @@ def _expanded(stage: Stage, inlined: Mapping[Value, Stage]) -> Stage:
         return _collapsed(node) if isinstance(node, Reduce) else _inline(inlined, node)
 
     store = stage.store.rewritten(Rewriter(visit=expand))
+    if any(isinstance(node, Check) for node in stage.nodes):
+        store = store.rewritten(deciding())
     return Stage(store, origins_of([*producers, stage]), stage.rounds, is_kept=stage.is_kept)
 
 

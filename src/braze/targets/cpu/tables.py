@@ -6,21 +6,18 @@ table is the same formula, with its scale and its roundings, and so no result ch
 
 from __future__ import annotations
 
-import torch
-
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Apply, Const, Expr, Load
+from braze.ir.intervals import values_of
 from braze.ir.ops import CHEAP, Op
-from braze.ir.types import F32, I32
+from braze.ir.types import F32, I32, I64
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis
 
 # The lane of its second operand that the low bits of the first one number. Since it crosses lanes,
 # nothing may rewrite an expression once that has it.
 PICK = Op("pick", CHEAP, c="pick({args})")
-
-_NARROWINGS = {"round_u8": torch.uint8, "round_i8": torch.int8, "round_i16": torch.int16}
 
 
 def tabulated(root: Expr, lane: Axis) -> Expr:
@@ -29,12 +26,14 @@ def tabulated(root: Expr, lane: Axis) -> Expr:
     values: dict[Expr, range] = {}
     keys: dict[Expr, Expr | None] = {}  # of the nodes that vary along the lanes
     for node in nodes:
-        if node.type is I32:
-            values[node] = _values(node, values)
+        if node.type in (I32, I64):
+            values[node] = values_of(node, values)
         if lane in node.axes:
-            own = {keys[x] for x in node.operands if x in keys} if isinstance(node, Apply) else ()
+            is_looked_up = isinstance(node, Load) and lane not in sizes.leaves(node.coords[0])
+            follows = isinstance(node, Apply) or is_looked_up
+            own = {keys[x] for x in node.operands if x in keys} if follows else ()
             key, *others = own or [None]
-            is_key = node in values and len(values[node]) <= lanes
+            is_key = node.type is I32 and len(values[node]) <= lanes
             keys[node] = key if key is not None and not others else node if is_key else None
     read = {root, *(x for node in nodes if keys.get(node) is None for x in node.operands)}
     picks = {
@@ -63,22 +62,3 @@ def _masked(node: Expr) -> tuple[Expr, int] | None:
             if isinstance(mask, Const) and mask.number >= 0:
                 return x, int(mask.number)
     return None
-
-
-def _values(node: Expr, known: dict[Expr, range]) -> range:
-    """That a 32-bit integer may have. Those of its operands are `known`."""
-    if isinstance(node, Load):
-        return _of_dtype(node.value.dtype)
-    if (masked := _masked(node)) is not None:
-        return range(masked[1] + 1)
-    if isinstance(node, Apply) and node.op.name in _NARROWINGS:
-        own, limits = known[node.args[0]], _of_dtype(_NARROWINGS[node.op.name])
-        return own if own.start in limits and own[-1] in limits else limits
-    if isinstance(node, Apply) and node.op.name == "shr" and isinstance(node.args[1], Const):
-        own, count = known[node.args[0]], int(node.args[1].number)
-        return range(own.start >> count, (own[-1] >> count) + 1)
-    return _of_dtype(torch.int32)
-
-
-def _of_dtype(dtype: torch.dtype) -> range:
-    return range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
