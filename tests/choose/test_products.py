@@ -303,3 +303,11 @@ def test_bytes_have_exact_sums_and_an_epilogue(gpu, template):
 
     a, b = (torch.randint(-128, -100, (n, 1200), dtype=torch.int8) for n in (40, 72))
     run_as(template, gpu, fn, a, b, torch.rand(72), rtol=0, atol=0)
+
+
+def test_torchaos_product_of_bytes_is_one_too(gpu):
+    def fn(a, b):
+        return torch.ops.higher_order.out_dtype(torch.ops.aten.mm.default, torch.int32, a, b.T) * 2
+
+    a, b = (torch.randint(-128, 128, (n, 64), dtype=torch.int8) for n in (40, 72))
+    assert len(run_as(TILED, gpu, fn, a, b).kernels) == 1

@@ -138,8 +138,6 @@ def test_what_cannot_be_probed_is_traced(native, hits, log, fn, reason):
 @pytest.mark.parametrize("name", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
 def test_weights_from_torchao(native, hits, log, name):
     quantization = pytest.importorskip("torchao.quantization")
-    if native.device == "cuda" and "Dynamic" in name:
-        pytest.skip("torchao then calls `out_dtype`, which runs in Python and is not cached")
 
     def model():
         layer = torch.nn.Linear(32, 64).to(native.device)

@@ -72,6 +72,11 @@ def test_other_readers_keep_their_values(gpu, turned, width):
     run_as(PLAIN, gpu, rotary(turned), *operands(24, width, 4))
 
 
+def test_whole_numbers_have_partners_too(gpu):
+    args = (whole(*shape, dtype=torch.int8) for shape in ((40, 32), (32, 64)))
+    assert len(run_as(PLAIN, gpu, lambda *a: halves(torch._int_mm(*a)), *args).kernels) == 1
+
+
 def test_it_builds_with_whole_vectors():
     args = operands(256, 128, 8)
     (ptx,) = offline.build(hardware.H100, "ptx", rotary(halves), *args, **forced(SPECIALISED))

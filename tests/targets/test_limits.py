@@ -203,9 +203,10 @@ def test_a_template_that_is_too_large_gives_way(monkeypatch, gpu, template):
     assert is_fallback(slot) and slot.binary.shared_bytes <= gpu.shared_bytes
 
 
-def test_a_plain_kernel_with_too_many_threads_gives_way():
+def test_a_plain_kernel_with_too_many_threads_gives_way(log):
     slot = built(Crowding(card(75, 64)), torch.neg, randn(1 << 16))
     assert is_fallback(slot) and slot.binary.threads <= 1024
+    assert "is built from its second schedule" in log.getvalue()
 
 
 def test_a_kernel_that_fits_is_built_as_scheduled_and_most_carry_no_fallback():

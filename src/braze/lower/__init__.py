@@ -49,7 +49,7 @@ FORMS = Families(
         "experts": "grouped_mm",
         "mutation": ALWAYS,
         "numbers": "scalar_dense",
-        "products": "mm",
+        "products": "mm|out_dtype",
         "views": ALWAYS,
     },
 )

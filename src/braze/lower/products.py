@@ -149,10 +149,20 @@ def product(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Window
 def product_of_bytes(lowering: Lowering, node: Node, a: Window, b: Window) -> Window:
     lowering.b.device = node.meta["val"].device
     is_even = all(sizes.known_factor(n) % 8 == 0 for n in b.shape)
-    suits = is_even and sizes.proves_le(17, a.shape[0]) and a.value.dtype is torch.int8
+    suits = is_even and not sizes.proves_le(a.shape[0], 16) and a.value.dtype is torch.int8
     if lowering.b.traits.needs_aligned_rows and not suits:
-        raise Unsupported("the library may refuse it")
+        raise Unsupported("the library refuses it")
     return _filled(lowering, node, _WHOLE, (a, b), {})
+
+
+def into_dtype(lowering: Lowering, node: Node, op: Any, dtype: torch.dtype, *args: Any) -> Window:
+    """torchao writes its products of bytes so. On a GPU, eager makes that an `_int_mm`."""
+    lowering.b.device = node.meta["val"].device
+    are_bytes = all(isinstance(x, Window) and x.value.dtype is torch.int8 for x in args)
+    is_whole = op is aten.mm.default and dtype is torch.int32 and are_bytes
+    if not is_whole or lowering.b.traits.multiplies_bytes:
+        raise Unsupported("it is no `_int_mm`")
+    return product_of_bytes(lowering, node, *args)
 
 
 def _filled(lowering: Lowering, node: Node, op: Any, args: Any, kwargs: Any) -> Window:
@@ -165,4 +175,5 @@ def _filled(lowering: Lowering, node: Node, op: Any, args: Any, kwargs: Any) -> 
 FORMS: Mapping[Any, Form] = {
     **{op: product for op, into in LIBRARY.items() if into in FORMULAS},
     aten._int_mm.default: product_of_bytes,
+    "out_dtype": into_dtype,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -17,6 +18,8 @@ from braze.build.workers import Failed, Workers
 from braze.errors import InternalError, MissingTool
 from braze.fingerprints import fingerprint
 from braze.ir.program import Binary
+
+log = logging.getLogger("braze")
 
 # Triton's other settings that change a binary. Its own key gets them by way of its options.
 _SETTINGS = (
@@ -99,4 +102,6 @@ def _compile(request: dict[str, Any], workers: Workers) -> bytes:
 def _binary(answer: bytes) -> Binary:
     header, _, image = answer.partition(b"\n")
     facts = json.loads(header)
+    if (refusal := facts.pop("refusal")) is not None:
+        log.info("%s is built from its second schedule: %s", facts["symbol"], refusal)
     return Binary(image, ptx=facts.pop("ptx").encode(), **facts)

@@ -51,7 +51,7 @@ _PARTNER = """
 def partner(x, GAP: tl.constexpr):
     bits = tl.reshape(x.to(tl.int32, bitcast=True), [x.shape[0], x.shape[1] // (2 * GAP), 2, GAP])
     others = tl.reshape(tl.sum(bits, 2, keep_dims=True) - bits, x.shape)
-    return {}.to(tl.float32, bitcast=True)
+    return {}.to(x.dtype, bitcast=True)
 """
 # The same for several operands, with the parameters before the PTX.
 _OF_SEVERAL = {

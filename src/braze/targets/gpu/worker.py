@@ -39,7 +39,7 @@ def prepare() -> None:
     triton.runtime.cache.triton_key = lambda: "braze"
 
 
-def answer(request: dict[str, Any]) -> bytes:
+def answer(request: dict[str, Any], refusal: str | None = None) -> bytes:
     """For the request's own source if the card has room for that, and otherwise its fallback's."""
     from triton.backends.nvidia.compiler import CUDABackend
     from triton.runtime.errors import PTXASError
@@ -52,16 +52,17 @@ def answer(request: dict[str, Any]) -> bytes:
     try:
         with mock.patch.object(CUDABackend, "make_ptx", make_ptx):
             kernel = _built(request)
-    except refusals:
+    except refusals as error:
         if request["fallback"] is None:
             raise
-        return answer(request["fallback"])
+        return answer(request["fallback"], str(error).strip().rpartition("\n")[2])
     facts = {
         "symbol": kernel.metadata.name,
         "threads": kernel.metadata.num_warps * request["target"][2],
         "shared_bytes": kernel.metadata.shared,
         "ptx": kernel.asm["ptx"] if request["keeps_ptx"] else "",
         "overlaps": request["overlaps"],
+        "refusal": refusal,
     }
     binary: bytes = kernel.kernel
     return json.dumps(facts).encode() + b"\n" + binary
