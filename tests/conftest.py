@@ -135,6 +135,13 @@ def tf32():
 
 
 @pytest.fixture
+def untuned_library(monkeypatch):
+    """The backward pass of a CPU's attention is chosen as on a processor that is not Intel's."""
+    rule = "braze.lower.attention.blocked_gradients.has_tuned_library"
+    monkeypatch.setattr(rule, lambda device: False)
+
+
+@pytest.fixture
 def log():
     """Its `getvalue()` gives all that braze has logged."""
     logger, handler = logging.getLogger("braze"), logging.StreamHandler(io.StringIO())

@@ -142,14 +142,6 @@ def test_fewer_values_than_keys_are_left_to_the_library(cpu):
     assert len(cpu.matches_eager(fn, heads(1, 2, 30), heads(1, 2, 40)).library_calls) == 1
 
 
-def test_the_gradient_of_long_causal_attention_is_left_to_the_library(cpu):
-    def fn(x):
-        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
-
-    (call,) = cpu.matches_eager(fn, heads(1, 1, 600, 8, grad=True), **LIMITS).library_calls
-    assert "backward" in call.op
-
-
 @pytest.mark.parametrize(
     "mask",
     [
@@ -240,3 +232,55 @@ def test_hidden_keys_are_never_read(cpu, form):
     torch.testing.assert_close(compiled(q, k, v), want, **LIMITS)
     v[:, :, -1] = math.nan
     torch.testing.assert_close(compiled(q, k, v)[:, :, :700], want[:, :, :700], **LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [
+        ("documents", False),
+        *(pytest.param(x, False, marks=pytest.mark.slow) for x in ("padding", "masked rows")),
+        *(pytest.param(x, True, marks=pytest.mark.slow) for x in ("window", "causal")),
+    ],
+)
+def test_each_gradient_of_long_attention_is_a_chain(cpu, untuned_library, name, dynamic):
+    def args(queries, keys):
+        grid = torch.meshgrid(*map(torch.arange, (2, queries, keys)), indexing="ij")
+        mask = None if name == "causal" else BANDS[name](*grid)[:, None]
+        qk = heads(2, 4, queries, grad=True), heads(2, 2, keys, grad=True)
+        return *qk, mask[:, :, :1] if name == "padding" else mask
+
+    def fn(q, k, mask):
+        return F.scaled_dot_product_attention(
+            q, k, k.cos(), mask, is_causal=mask is None, enable_gqa=True
+        )
+
+    later = [args(610, 530), args(9, 20), args(40, 700)] * dynamic
+    assert not cpu.matches_eager(fn, *args(301, 555), then=later, **LIMITS).library_calls
+
+
+@pytest.mark.parametrize("form", ["causal", pytest.param("mask", marks=pytest.mark.slow)])
+def test_the_backward_pass_never_reads_what_is_hidden(cpu, untuned_library, form):
+    """A NaN in the first query's gradient reaches no late key, nor one in the last value an early
+    query."""
+
+    def fn(q, k, v):
+        mask = torch.ones(1030, 1030).tril() > 0 if form == "mask" else None
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+
+    qkv, upstream = [heads(1, 1, 1030, grad=True) for _ in "qkv"], heads(1, 1, 1030)
+    want = torch.autograd.grad(fn(*qkv), qkv, upstream)
+    compiled, spoilt = cpu.compile(fn), upstream.index_fill(2, torch.tensor(0), math.nan)
+    for got, wanted in zip(torch.autograd.grad(compiled(*qkv), qkv, spoilt), want, strict=True):
+        torch.testing.assert_close(got[:, :, 400:], wanted[:, :, 400:], **LIMITS)
+    qkv[2].detach()[:, :, -1] = math.nan
+    (got,) = torch.autograd.grad(compiled(*qkv), qkv[0], upstream)
+    torch.testing.assert_close(got[:, :, :700], want[0][:, :, :700], **LIMITS)
+
+
+def test_a_tuned_library_keeps_the_gradient_of_long_causal_attention(cpu, monkeypatch):
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    monkeypatch.setattr("braze.lower.attention.blocked_gradients.has_tuned_library", lambda _: True)
+    (call,) = cpu.matches_eager(fn, heads(1, 1, 600, 8, grad=True), **LIMITS).library_calls
+    assert "backward" in call.op

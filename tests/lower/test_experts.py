@@ -1,10 +1,14 @@
-"""Grouped products whose rows each read the weights of their own group."""
+"""Grouped products, whose rows each meet the weights of their own group."""
 
 import pytest
 import torch
+from harness import ARCHS, Level
 from multiplying import whole
+from tiles import tile_engine
 
 EXACT = {"rtol": 0, "atol": 0}
+FLOAT = torch.float32
+on_x86 = pytest.mark.skipif("avx2" not in ARCHS, reason="elsewhere the library is chosen")
 
 
 def ends(*numbers):
@@ -22,11 +26,45 @@ def test_few_rows_read_only_the_weights_of_their_groups(engine):
     engine.matches_eager(experts, x, weights, ends(1, 1, 3, 3, 4), then=others, **EXACT)
 
 
-@pytest.mark.parametrize(("rows", "is_along_sums"), [(16, True), (2, False)])
-def test_other_grouped_products_are_the_librarys(cpu, rows, is_along_sums):
-    weights = whole(3, 24, 32) if is_along_sums else whole(3, 32, 24).mT
-    args = whole(rows, 32), weights, ends(1, 1, rows)
-    assert len(cpu.matches_eager(experts, *args, fallbacks=None).fallbacks) == 1
+@on_x86
+def test_both_passes_visit_only_each_groups_rows(cpu):
+    def fn(x, weights, offs):
+        return torch.ops.transformers.grouped_mm_fallback(x, weights.mT, offs)
+
+    pytest.importorskip("transformers.integrations.moe")
+    x, weights = whole(600, 40, dtype=FLOAT), whole(4, 72, 40, dtype=FLOAT)
+    weights[1] = torch.nan
+    x, weights = x.requires_grad_(), weights.requires_grad_()
+    cuts = (7, 7, 300, 600), (0, 0, 0, 0), (0, 0, 1, 581), (599, 599, 700, 700)
+    calls = [(x, weights, ends(*each)) for each in cuts]
+    cpu.matches_eager(fn, *calls[0], then=calls[1:], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.skipif("avx512_bf16" not in ARCHS, reason="needs AVX-512 BF16")
+@pytest.mark.parametrize("tiles", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_torchs_op_and_its_gradients_in_bfloat16(tiles, dynamic):
+    def fn(x, weights, offs):
+        upstream = x[:, :24].neg()
+        both = (upstream, weights), (upstream.t(), x)
+        return experts(x, weights, offs), *(torch._grouped_mm(*each, offs) for each in both)
+
+    def args(*cuts):
+        return whole(cuts[-1], 40), whole(3, 24, 40), ends(*cuts)
+
+    later = [args(32, 96, 104), *[args(8, 296, 304)] * dynamic]
+    with tile_engine() as amx:
+        engine = amx if tiles else Level("c", ARCHS["avx512_bf16"])
+        engine.matches_eager(fn, *args(37, 37, 104), then=later, **EXACT)
+
+
+@on_x86
+@pytest.mark.parametrize("cuts", [(9, 4, 16), (-1, 4, 16)])
+def test_offsets_that_fall_are_refused(cpu, cuts):
+    pytest.importorskip("transformers.integrations.moe")
+    compiled = cpu.compile(lambda *x: torch.ops.transformers.grouped_mm_fallback(*x))
+    with pytest.raises(RuntimeError, match="must not fall"):
+        compiled(whole(16, 8, dtype=FLOAT), whole(3, 8, 8, dtype=FLOAT), ends(*cuts))
 
 
 @pytest.mark.slow

@@ -157,10 +157,23 @@ def test_attention_that_is_written_out_or_flexible(words):
 
 
 @pytest.mark.slow
-def test_the_library_differentiates_attention_by_the_kernels_statistics(words):
-    args = [randn(1, 2, 70, 32, dtype=BF16, grad=True) for _ in "qkv"]
-    attend = F.scaled_dot_product_attention
-    words.matches_eager(lambda *x: attend(*x), *args, rtol=2**-6, atol=2**-6, fallbacks=None)
+@pytest.mark.parametrize("form", ["plain", "causal", "masked"])
+def test_the_gradients_of_attention_are_as_accurate_as_eagers(words, untuned_library, form):
+    def fn(q, k, v):
+        mask = torch.ones(300, 300).tril(20).triu(-50) > 0 if form == "masked" else None
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=form == "causal", enable_gqa=True
+        )
+
+    def gradients(attend, dtype):
+        leaves = [x.to(dtype).requires_grad_() for x in qkv]
+        return torch.autograd.grad(attend(*leaves), leaves, upstream.to(dtype))
+
+    (upstream, *qkv), graphs = [randn(1, n, 300, 32, dtype=BF16) for n in (4, 4, 2, 2)], []
+    found = gradients(words.compile(fn, graphs), BF16), gradients(fn, BF16)
+    for ours, eagers, exact in zip(*found, gradients(fn, torch.float64), strict=True):
+        assert (ours - exact).norm() <= 1.1 * (eagers - exact).norm()
+    assert not Report.of(graphs).library_calls
 
 
 @pytest.mark.parametrize("is_granted", [True, False])

@@ -155,6 +155,41 @@ def test_a_convolution_reads_its_operands_where_they_are(cpu, dynamic):
     run_as(SMALL, cpu, fn, *args(7, 9, 8), then=then, dynamic=dynamic)
 
 
+@on_x86
+@pytest.mark.parametrize(
+    ("taps", "geometry", "dynamic", "calls"),
+    [
+        ((3, 2), {"padding": (1, 2), "dilation": (1, 3)}, False, 0),
+        ((2, 1), {"stride": (3, 2)}, False, 0),
+        pytest.param((3, 3), {"padding": 1}, True, 0, marks=pytest.mark.slow),
+        pytest.param((1, 1), {"stride": 2}, True, 0, marks=pytest.mark.slow),
+        pytest.param((3, 3), {"stride": (2, 1), "padding": 1}, False, 1, marks=pytest.mark.slow),
+        pytest.param((1, 3), {"padding": 2}, False, 1, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_gradients_of_a_convolution_are_products(cpu, taps, geometry, dynamic, calls):
+    """The library keeps that of the input where it is strided, or some of it is never read."""
+
+    def fn(x, w, bias):
+        return F.conv2d(x, w, bias, **geometry)
+
+    weights = ints(37, 33, *taps, grad=True), ints(37, grad=True)
+    first, *later = ((ints(n, 33, 9 + n, 7 + 2 * n, grad=True), *weights) for n in (2, 3, 5))
+    report = cpu.matches_eager(fn, *first, then=later * dynamic, rtol=1e-4, atol=1e-4)
+    assert len(report.library_calls) == calls
+
+
+@pytest.mark.slow
+@on_x86
+def test_threads_share_the_pixels_of_a_weights_gradient(cpu):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=1)
+
+    args = ints(3, 2, 60, 61), ints(32, 2, 3, 3, grad=True)
+    assert not cpu.matches_eager(fn, *args, rtol=1e-4, atol=1e-3).library_calls
+
+
 def test_pixels_with_a_gap_suit_the_template_and_the_library(cpu):
     def fn(x, wide, narrow):
         return F.conv2d(x, wide, padding=1), F.conv2d(x, narrow, padding=1)

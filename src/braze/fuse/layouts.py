@@ -35,7 +35,7 @@ def choose_layouts(plan: Plan) -> Plan:
     def laid_out(step: Launch | Call) -> Launch | Call:
         if isinstance(step, Call | Product):
             return step
-        if not (kernel := step.kernel).is_chain:
+        if not ((kernel := step.kernel).is_chain or kernel.ranges):
             return step.running(_laid_out(kernel, strides))
         if not kernel.is_blocked_chain or kernel.stores[0].out in wanted:  # it needs both products
             kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s.out in wanted))

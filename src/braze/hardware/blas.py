@@ -8,6 +8,12 @@ from typing import Any
 import torch
 
 from braze.hardware import BF16
+from braze.hardware.info import DeviceInfo
+
+
+def has_tuned_library(device: DeviceInfo) -> bool:
+    """MKL keeps its best kernels for Intel. Those are level with braze's, others half as fast."""
+    return "Intel" in device.name
 
 
 def has_slow_halves(arch: int | str) -> bool:

@@ -33,7 +33,7 @@ class Split:
 class Ranges(NamedTuple):
     """For each `part`, a product covers `axis` only from `start` to `end`, which come from data.
 
-    If that is K, the parts are its batch. If it is M, they are an axis of their own.
+    If that is K, the parts are its batch. If it is M, they are an axis of their own on a GPU.
     """
 
     axis: Axis
@@ -149,7 +149,7 @@ class Kernel:
 
     @derived
     def dots(self) -> list[Dot]:
-        """In a chain of two, the first runs along an axis of its own, and feeds the second."""
+        """In a chain, all but the last run along an axis of their own, and feed that one."""
         return [node for node in self.nodes if isinstance(node, Dot)]
 
     @derived

@@ -1,4 +1,4 @@
-"""Convolution and its gradients: channels last, as a product, a kernel or a library call."""
+"""Convolution: channels last, as a product, a kernel or a library call."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ from braze.lower.builder import (
     View,
     lazy,
 )
-from braze.lower.calls import add_call
 from braze.lower.im2col import convolve
 from braze.lower.patches import (
     CHANNELS_LAST,
@@ -38,12 +37,10 @@ from braze.lower.patches import (
     Pair,
     channels_last,
     has_ragged_channels,
-    input_gradient,
     is_embedding,
     multiply_patches,
     new_image,
     padded,
-    weight_gradient,
 )
 from braze.lower.pointwise import multiply_add
 
@@ -82,7 +79,7 @@ def _of_images(
 ) -> Formula | View:
     """The bias is left to the kernel that reads the result, unless that adds a rounding."""
     stride, padding, dilation, transposed, _, groups = geometry
-    _require_images(x, weight, bias or weight, dilation)
+    require_images(x, weight, bias or weight, dilation)
     taps = zip(
         (weight.shape[3], sizes.product(weight.shape[2:])), b.traits.unrolled_taps, strict=True
     )
@@ -95,36 +92,13 @@ def _of_images(
     elif (of_bytes := byte_products.convolution(b, x, weight, geometry, shape)) is not None:
         return lambda i: of_bytes.at(i) + (bias.at(i[1:2]) if bias else 0.0)  # never -0.0
     elif bias is not None and x.dtype in HALVES and not b.traits.rounds_before_bias:
-        return View.of(_mixing(b, x, weight, b.strided(bias, (1,)), geometry, shape).value)
+        return View.of(mixing(b, x, weight, b.strided(bias, (1,)), geometry, shape).value)
     else:
-        y = View.of(_mixing(b, x, weight, None, geometry, shape).value)
+        y = View.of(mixing(b, x, weight, None, geometry, shape).value)
     return y if bias is None else lambda i: y.at(i) + bias.at(i[1:2])
 
 
-@RULES.lowers(aten.convolution_backward.default)
-def convolution_backward(
-    b: Builder, grad: View, x: View, weight: View, _bias_shape: Any, *rest: Any
-) -> Sequence[Result]:
-    """The bias's gradient is a plain sum, which the kernel that writes `grad` can take in."""
-    geometry, (of_input, of_weight, of_bias) = rest[:-1], b.likes
-    _require_images(x, weight, grad, geometry[2])
-    found: list[Result] = [None, None]
-    if is_embedding(b, x, weight, geometry):
-        found[0] = input_gradient(b, grad, weight) if of_input else None
-        found[1] = weight_gradient(b, grad, x, weight) if of_weight else None
-    elif of_input or of_weight:
-        wanted = (of_input, of_weight, None)
-        results = [new_image(b, like.shape, like.dtype) if like else None for like in wanted]
-        operands = (channels_last(b, each) for each in (grad, x, weight))
-        args = (*operands, None, *geometry, [each is not None for each in results])
-        add_call(b, aten.convolution_backward.default, args, {}, results)
-        found = [View.of(each.value) if each else None for each in results[:2]]
-    if of_bias is None:
-        return [*found, None]
-    return [*found, b.reduce(SUM, grad.shape, (0, 2, 3), grad.at).reshaped(of_bias.shape)]
-
-
-def _require_images(x: View, weight: View, other: View, dilation: Pair) -> None:
+def require_images(x: View, weight: View, other: View, dilation: Pair) -> None:
     if x.ndim != 4 or x.dtype is torch.float64:
         raise Unsupported("it runs in its traced layout")
     is_alike = x.dtype is weight.dtype is other.dtype
@@ -132,11 +106,11 @@ def _require_images(x: View, weight: View, other: View, dilation: Pair) -> None:
         raise Unsupported("the library refuses these arguments, though tracing did not")
 
 
-def _mixing(
+def mixing(
     b: Builder, x: View, weight: View, bias: Window | None, geometry: Sequence[Any], shape: Shape
 ) -> Window:
     stride, padding, _, transposed, _, groups = geometry
-    result = new_image(b, shape, b.like.dtype)
+    result = new_image(b, shape, x.dtype)
     is_product = groups == 1 and not transposed and b.target.is_product_as_precise(x.dtype)
     is_pixelwise = weight.shape[2:] == (1, 1) and all(n == 0 for n in padding)
     if is_product and (is_pixelwise or is_embedding(b, x, weight, geometry)):
@@ -146,7 +120,7 @@ def _mixing(
         x, weight = _widened(x), _widened(weight)
     if is_product and _has_templates(b, x.dtype) and not b.traits.computes_operands:
         # A CPU's template reads both where they are, but knows nothing of padding.
-        operands = _pixels(b, x, padding), _packed(b, weight)
+        operands = pixels(b, x, padding), _packed(b, weight)
         geometry = (stride, [0] * len(padding), *geometry[2:])
     else:
         operands = channels_last(b, x), channels_last(b, weight)
@@ -156,11 +130,11 @@ def _mixing(
 
 def _has_templates(b: Builder, dtype: torch.dtype) -> bool:
     is_ours = dtype is torch.float32 or has_slow_halves(b.target.hardware.arch)
-    is_ours = is_ours or _has_words(b, dtype)
+    is_ours = is_ours or has_words(b, dtype)
     return b.target.is_product_as_precise(dtype) and (is_ours or b.traits.computes_operands)
 
 
-def _has_words(b: Builder, dtype: torch.dtype) -> bool:
+def has_words(b: Builder, dtype: torch.dtype) -> bool:
     """Whether an instruction takes neighbouring terms, which should then be neighbours in A."""
     chip = b.target.hardware
     return isinstance(chip, Cpu) and has_bfloat16_words(dtype, chip.features)
@@ -184,11 +158,11 @@ def _packed(b: Builder, weight: View) -> Window:
     element, channel = weight.element, coordinates(weight.shape)[1]
     offset = element.coords[-1] if isinstance(element, Load) and element.coords else 0
     is_last = isinstance(channel, sizes.Axis) and sizes.stride_along(offset, channel) == 1
-    order = CHANNELS_LAST if is_last or b.options.freeze or _has_words(b, weight.dtype) else None
+    order = CHANNELS_LAST if is_last or b.options.freeze or has_words(b, weight.dtype) else None
     return b.strided(weight, sizes.dense_strides(weight.shape, order))
 
 
-def _pixels(b: Builder, x: View, padding: Pair) -> Window:
+def pixels(b: Builder, x: View, padding: Pair) -> Window:
     """In a padded copy, a gap keeps neighbouring pixels out of each other's cache sets."""
     image = padded(x, padding)
     batch, channels, *area = image.shape

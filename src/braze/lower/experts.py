@@ -19,7 +19,9 @@ from braze.ir.kernel import Kernel, Roles
 from braze.ir.ops import MAX, SUM
 from braze.ir.product import element
 from braze.ir.types import HALVES, I32, I64
-from braze.lower.builder import Builder, Coords, Unsupported, View
+from braze.lower import blocked_groups
+from braze.lower.blocked_groups import transposed
+from braze.lower.builder import Builder, Coords, Unsupported, View, lazy
 from braze.lower.calls import new_call
 from braze.lower.graph import Form, Lowering
 from braze.lower.products import Formula, new_product
@@ -50,9 +52,28 @@ def grouped_product(
     if is_few and weights.strides[1] == 1 and not (has_template and b.options.batch_invariant):
         return _by_rows(lowering, node, *map(lowering.layouts.view, (a, weights, offs)))
     if not has_template:
-        raise Unsupported("its groups have many rows, or weights that do not lie along its sums")
+        multiply = blocked_groups.by_rows if len(weights.shape) == 3 else blocked_groups.by_terms
+        found = multiply(b, *map(lowering.layouts.view, (a, weights, offs)))
+        return lowering.layouts.stored(found, lowering.layouts.like(like))
     a, weights, offs = lowering.in_memory((a, weights, offs))
     return _by_tiles(lowering, node, (a, weights, offs), Formula({"a": a, "b": weights}), offs)
+
+
+def gradients(lowering: Lowering, node: Node, *operands: Window) -> list[Window]:
+    """Of transformers' op, whose forward pass has checked the sizes."""
+    b, layouts = lowering.b, lowering.layouts
+    likes, (x, w, ends, grad) = [*map(layouts.like, node.meta["val"])], map(layouts.view, operands)
+    b.device = likes[0].device
+    require_lowerable(node)
+    if 0 in (*x.shape, *w.shape) or not x.dtype is w.dtype is grad.dtype:
+        raise Unsupported("its operands are empty, or differ in dtype")
+    of_x = blocked_groups.by_rows(b, grad, transposed(w), ends)
+    if likes[1].strides[1] == 1:
+        turned = blocked_groups.by_terms(b, transposed(grad), x, ends)
+        of_weights = transposed(lazy(transposed(w).shape, turned)).at
+    else:
+        of_weights = lazy(w.shape, blocked_groups.by_terms(b, transposed(x), grad, ends)).at
+    return list(map(layouts.stored, (of_x, of_weights), likes))
 
 
 def scaled_grouped_product(lowering: Lowering, node: Node, *args: Any, **kwargs: Any) -> Window:
@@ -143,5 +164,6 @@ def _owners(b: Builder, ends: View, rows: Size) -> View:
 FORMS: Mapping[Any, Form] = {
     torch.ops.aten._grouped_mm.default: grouped_product,
     "transformers.grouped_mm_fallback.default": grouped_product,  # what it traces for float32
+    "transformers.grouped_mm_fallback_backward.default": gradients,
     torch.ops.aten._scaled_grouped_mm.default: scaled_grouped_product,
 }

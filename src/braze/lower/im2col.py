@@ -15,10 +15,10 @@ from braze.ir.graph import Window
 from braze.ir.kernel import Roles
 from braze.ir.product import offset_in
 from braze.ir.types import HALVES, I32
-from braze.lower.builder import Builder
-from braze.lower.calls import new_call
+from braze.lower.builder import Builder, Formula, View
+from braze.lower.calls import new_call, new_window
 from braze.lower.layouts import dense_order
-from braze.lower.patches import CHANNELS_LAST, VECTOR
+from braze.lower.patches import CHANNELS_LAST, VECTOR, Pair, pixel_rows
 from braze.lower.products import biased, new_product, plain, whole
 from braze.sizes import Axis, Size
 from braze.targets.protocol import Traits
@@ -75,6 +75,30 @@ def convolve(
     assert formula is not None
     product = new_product(call, formula, Roles((), m, n, k), factors, result, x.shape)
     b.steps.append(replace(product, has_library=not are_bytes))
+
+
+def correlate(
+    b: Builder, x: Window, grad: Window, taps: Sequence[Size], stride: Pair, dilation: Pair
+) -> Formula:
+    """The gradient of the weights: a row for each weight of a filter, and a term for each pixel.
+
+    `x` needs no padding, and `grad` is channels last.
+    """
+    (batch, filters, *area), upstream = grad.shape, pixel_rows(grad)
+    patch = (*taps, x.shape[1])
+    m, n, k = Axis(0, sizes.product(patch)), Axis(1, filters), Axis(2, upstream.shape[0])
+    (*tap, channel), (image, *pixel) = sizes.unflatten(m, patch), sizes.unflatten(k, (batch, *area))
+    row, column = (pixel[d] * stride[d] + tap[d] * dilation[d] for d in (0, -1))
+    at = x.offset + sizes.dot((image, channel, row, column), x.strides)
+    patches = Window(x.value, (m.extent, k.extent), (1, m.extent), x.offset)
+    out = new_window(b, b.value((m.extent, filters), x.value.dtype))
+    call = new_call(b.origin, aten.mm.out, (patches, upstream), {}, [], given=out)
+    formula = plain(out, patches, upstream)
+    assert formula is not None
+    factors = ex.load(x.value, (at,)), ex.load(grad.value, (offset_in(upstream, (k, n)),))
+    product = new_product(call, formula, Roles((), m, n, k), factors, out, x.shape)
+    b.steps.append(replace(product, has_library=False))
+    return lambda i: View.of(out.value).at((sizes.flatten((*i[2:], i[1]), patch), i[0]))
 
 
 def _or_zero(x: Window, offset: Size, mask: Expr) -> Expr:

@@ -49,25 +49,25 @@ def multiply_patches(
     """Fills `result`, which is channels last. The product can take in what follows it."""
     rows = _patches(b, x, weight.shape[1:], stride, result.shape[2:])
     op, first = (aten.mm.out, ()) if bias is None else (aten.addmm.out, (bias,))
-    multiply(b, op, (*first, rows, _turned(_filters(b, weight))), _rows(result))
+    multiply(b, op, (*first, rows, _turned(_filters(b, weight))), pixel_rows(result))
 
 
-def input_gradient(b: Builder, grad: View, weight: View) -> Formula:
+def input_gradient(b: Builder, grad: View, weight: View, stride: Pair) -> Formula:
     (batch, _, *grid), patch = grad.shape, weight.shape[1:]
-    upstream, shape = _rows(channels_last(b, grad)), (batch, sizes.product(patch), *grid)
-    return _spread(_product(b, upstream, _filters(b, weight), shape), patch)
+    upstream, shape = pixel_rows(channels_last(b, grad)), (batch, sizes.product(patch), *grid)
+    return _spread(_product(b, upstream, _filters(b, weight), shape), patch, stride)
 
 
-def weight_gradient(b: Builder, grad: View, x: View, weight: View) -> View:
+def weight_gradient(b: Builder, grad: View, x: View, weight: View, stride: Pair) -> View:
     filters, *patch = weight.shape
-    upstream = _turned(_rows(channels_last(b, grad)))
-    rows = _patches(b, x, patch, patch[1:], grad.shape[2:])
+    upstream = _turned(pixel_rows(channels_last(b, grad)))
+    rows = _patches(b, x, patch, stride, grad.shape[2:])
     return _product(b, upstream, rows, (filters, sizes.product(patch), 1, 1)).reshaped(weight.shape)
 
 
 def _product(b: Builder, left: Window, right: Window, shape: Sequence[Size]) -> View:
     result = new_image(b, shape, left.value.dtype)
-    multiply(b, aten.mm.out, (left, right), _rows(result))
+    multiply(b, aten.mm.out, (left, right), pixel_rows(result))
     return View.of(result.value)
 
 
@@ -101,16 +101,17 @@ def _patches(b: Builder, x: View, patch: Sequence[Size], stride: Pair, grid: Pai
         return x.at((i[0], channel, i[2] * stride[0] + down, i[3] * stride[-1] + across))
 
     shape = (x.shape[0], sizes.product(patch), *grid)
-    return _rows(channels_last(b, replace(lazy(shape, term), dtype=x.dtype)))
+    return pixel_rows(channels_last(b, replace(lazy(shape, term), dtype=x.dtype)))
 
 
-def _spread(terms: View, patch: Sequence[Size]) -> Formula:
-    """Each term back at its pixel. Those beyond the last whole patch get 0."""
+def _spread(terms: View, patch: Sequence[Size], stride: Pair) -> Formula:
+    """Each term back at its pixel. Those between the patches or beyond the last get 0."""
 
     def pixel(i: Coords) -> Expr:
-        cell = [sizes.floordiv(at, side) for at, side in zip(i[2:], patch[1:], strict=True)]
-        spot = [sizes.mod(at, side) for at, side in zip(i[2:], patch[1:], strict=True)]
+        steps = list(zip(i[2:], (stride[0], stride[-1]), strict=True))
+        cell, spot = ([divide(*each) for each in steps] for divide in (sizes.floordiv, sizes.mod))
         inside = ex.within(cell[0], terms.shape[2]) & ex.within(cell[1], terms.shape[3])
+        inside &= ex.within(spot[0], patch[1]) & ex.within(spot[1], patch[2])
         term = terms.at((i[0], sizes.flatten((i[1], *spot), patch), *cell), inside)
         return ex.where(inside, term, 0)
 
@@ -119,10 +120,10 @@ def _spread(terms: View, patch: Sequence[Size]) -> Formula:
 
 def _filters(b: Builder, weight: View) -> Window:
     shape = (weight.shape[0], sizes.product(weight.shape[1:]), 1, 1)
-    return _rows(channels_last(b, weight.reshaped(shape)))
+    return pixel_rows(channels_last(b, weight.reshaped(shape)))
 
 
-def _rows(x: Window) -> Window:
+def pixel_rows(x: Window) -> Window:
     """A channels-last tensor as a matrix with a column for each channel."""
     batch, channels, height, width = x.shape
     return replace(x, shape=(batch * height * width, channels), strides=(channels, 1))

@@ -10,13 +10,13 @@ import torch
 from torch.fx import Node
 
 from braze import sizes
-from braze.ir.expr import Dot, Expr
+from braze.ir.expr import Dot, Expr, Load
 from braze.ir.graph import Call, Window
-from braze.ir.kernel import Kernel, Roles
+from braze.ir.kernel import Kernel, Roles, step_along
 from braze.ir.product import Product, element, offset_in
-from braze.ir.store import Store
+from braze.ir.store import Store, coordinates, only_axes
 from braze.ir.types import LOADABLE
-from braze.lower.builder import Builder, Unsupported
+from braze.lower.builder import Builder, Unsupported, View
 from braze.lower.calls import LIBRARY, new_call
 from braze.lower.graph import Form, Lowering, is_library_call
 from braze.sizes import Axis, Size
@@ -80,6 +80,20 @@ FORMULAS: Mapping[Any, Callable[..., Formula | None]] = {
     aten._scaled_mm.out: scaled,
     _WHOLE: whole,
 }
+
+
+def in_rows(b: Builder, x: View) -> View:
+    """`x` as a load of evenly spaced rows and columns. It is copied only if it must be."""
+    if any(not isinstance(n, int) and sizes.hint(n) == 1 for n in x.shape):
+        raise Unsupported("one of its sizes may be broadcast")
+    source = b.uncopied(x)
+    if isinstance(load := source.element, Load) and not load.operands:
+        strides = b.strides.get(load.value)
+        places = [sizes.recombine(sizes.dot(load.coords, strides))] if strides else load.coords
+        axes = only_axes(coordinates(x.shape)[-2:])
+        if all(step_along(at, axis) is not None for at in places for axis in axes):
+            return source
+    return b.laid_out(x, range(x.ndim))
 
 
 def _are_alike(*tensors: Window) -> bool:

@@ -144,7 +144,8 @@ class Target(Protocol):
         """Whether torch's settings let a product stand in for a convolution."""
 
     def blocked_chain(self, dtype: torch.dtype, options: Options) -> Template | None:
-        """For a chain whose programs each keep a block of whole rows of scores in memory."""
+        """For a chain whose programs each keep a block of whole rows of scores in memory, and
+        for other products that are lowered with no library call to be weighed against."""
 
     def has_room(self, template: Template, width: int, sums: int) -> bool:
         """For factors of `width` bytes, in a product that finds that many `sums` for each point."""

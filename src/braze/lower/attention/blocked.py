@@ -1,7 +1,6 @@
 """A CPU's attention, which holds a block of whole rows of scores.
 
-The forward pass is one chain, and the backward pass is products with kernels between them. Where
-that would lose to the library's kernel, in time or in memory, the library keeps the op.
+The forward pass is one chain. The library keeps the op where braze has no kernel for it.
 """
 
 from __future__ import annotations
@@ -14,31 +13,30 @@ import torch
 
 from braze import sizes
 from braze.ir import expr as ex
-from braze.ir.expr import INT32_LIMIT, Dot, Expr, Load, Reduce, apply
-from braze.ir.kernel import Kernel, Launch, Visit, step_along
+from braze.ir.expr import INT32_LIMIT, Dot, Expr, Reduce, apply
+from braze.ir.kernel import Kernel, Launch, Visit
 from braze.ir.ops import MAX, MIN, SUM, Monoid
 from braze.ir.partials import shifted
-from braze.ir.store import Store, coordinates, only_axes
+from braze.ir.store import Store, coordinates
 from braze.ir.template import Template
 from braze.ir.types import HALVES, I32, I64
 from braze.lower.attention.heads import Heads, is_masked
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.fixed_point import exact_sum
+from braze.lower.products import in_rows
 from braze.sizes import Axis, Size
 from braze.targets.protocol import FEWEST_KEYS, WIDEST_HEAD
 
 aten = torch.ops.aten
 RULES = Rules()
 
-LONGEST_CAUSAL = 512  # keys; beyond this, a backward pass must skip what is masked
-MOST_STORED = 1 << 22  # scores, of which the backward pass holds two arrays
 SHORTEST_SEARCHED = 256  # keys; a block's band would be most of a shorter row
 
 Band: TypeAlias = Callable[[Coords], tuple[Expr, Expr]]
 """From a row to its first key and the end of its keys. All others must score -inf."""
 
 
-def _checked(
+def checked(
     b: Builder, qkv: Sequence[View], mask: View | None, scale: float | None
 ) -> tuple[Template, float]:
     """The forward pass's template, and the scale."""
@@ -53,23 +51,9 @@ def _checked(
     return template, 1 / math.sqrt(sizes.hint(q.shape[3])) if scale is None else scale
 
 
-def _score(scaled: Expr, i: Coords, is_causal: bool, mask: View | None) -> Expr:
+def masked(scaled: Expr, i: Coords, is_causal: bool, mask: View | None) -> Expr:
     seen = ex.where(ex.at_least(i[2], i[3]), scaled, -math.inf) if is_causal else scaled
     return seen if mask is None else seen + mask.at(i)
-
-
-def _in_rows(b: Builder, x: View) -> View:
-    """`x` as a load of evenly spaced rows and columns. It is copied only if it must be."""
-    if any(not isinstance(n, int) and sizes.hint(n) == 1 for n in x.shape):
-        raise Unsupported("one of its sizes may be broadcast")
-    source = b.uncopied(x)
-    if isinstance(load := source.element, Load) and not load.operands:
-        strides = b.strides.get(load.value)
-        places = [sizes.recombine(sizes.dot(load.coords, strides))] if strides else load.coords
-        axes = only_axes(coordinates(x.shape)[2:])
-        if all(step_along(at, axis) is not None for at in places for axis in axes):
-            return source
-    return b.laid_out(x, range(4))
 
 
 @RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -90,21 +74,25 @@ def attention(
     if b.options.batch_invariant and q.dtype in HALVES and q.dtype is k.dtype is v.dtype:
         q, k, v = (b.compute(x.shape, x.at, torch.float32) for x in (q, k, v))
         attn_mask = attn_mask and lazy(attn_mask.shape, attn_mask.at)
-    template, factor = _checked(b, (q, k, v), attn_mask, scale)
+    template, factor = checked(b, (q, k, v), attn_mask, scale)
 
     def log_total(top: Expr, total: Expr) -> list[Expr]:
         return [ex.where(is_masked(top), 0, top + apply("log", total))]
 
     def score(product: Expr, i: Coords) -> Expr:
-        return _score(product * factor, i, is_causal, attn_mask)
+        return masked(product * factor, i, is_causal, attn_mask)
 
-    def earlier(row: Coords) -> tuple[Expr, Expr]:
-        return ex.const(0, I64), ex.index(sizes.minimum(row[2] + 1, k.shape[2]))
-
-    band: Band | None = earlier if is_causal else None
-    if attn_mask is not None and not is_causal and sizes.hint(k.shape[2]) > SHORTEST_SEARCHED:
-        band = b.once(_band_of_mask, attn_mask, (*q.shape[:3], k.shape[2]))
+    band = band_for(b, (*q.shape[:3], k.shape[2]), is_causal, attn_mask)
     return chain(b, (q, k, v), template, score, log_total, band)
+
+
+def band_for(b: Builder, scores: Coords, is_causal: bool, mask: View | None) -> Band | None:
+    def earlier(row: Coords) -> tuple[Expr, Expr]:
+        return ex.const(0, I64), ex.index(sizes.minimum(row[2] + 1, scores[3]))
+
+    if mask is not None and not is_causal and sizes.hint(scores[3]) > SHORTEST_SEARCHED:
+        return b.once(_band_of_mask, mask, scores)
+    return earlier if is_causal else None
 
 
 def _band_of_mask(b: Builder, mask: View, scores: Coords) -> Band:
@@ -142,7 +130,7 @@ def chain(
 ) -> list[View]:
     """The result, and the `statistics` of each row's maximum and its sum of exponentials."""
     group = Heads(b, *qkv[:2]).group
-    q, k, v = (_in_rows(b, x) for x in qkv)
+    q, k, v = (in_rows(b, x) for x in qkv)
     queries = q.shape[2]
     extents = (*k.shape[:2], group * queries, v.shape[3], k.shape[2], q.shape[3], k.shape[2])
     batch, head, m, d, n, c, step = (Axis(number, x) for number, x in enumerate(extents))
@@ -162,9 +150,21 @@ def chain(
     stores = [Store(out, (batch, head, m, d), (*row, d), result)]
     for each in statistics(top, total):
         stores.append(Store(b.value(q.shape[:3], torch.float32), (batch, head, m), row, each))
+    return launch(b, stores, n, step, band and band(row), template)
+
+
+def launch(
+    b: Builder,
+    stores: Sequence[Store],
+    n: Axis,
+    step: Axis,
+    ends: tuple[Expr, Expr] | None,
+    template: Template,
+) -> list[View]:
+    """A chain along `n`, of which a row needs only the `step`s between its `ends`."""
     visits = []
-    if band is not None:
-        first, end = band(row)
+    if ends is not None:
+        first, end = ends
         first = ex.const(0, I64) if template.in_order else first  # where the sum's steps start
         visits.append(Visit(step, end - first, first + ex.index(step), False, False, 1, True))
     kernel = Kernel(stores[0].axes, (n,), tuple(stores), template=template, visits=tuple(visits))
@@ -184,40 +184,3 @@ def template_for(b: Builder, q: View, k: View, v: View) -> Template:
     if not all(isinstance(x.shape[3], int) and x.shape[3] <= WIDEST_HEAD for x in (q, v)):
         raise Unsupported("its heads are wide")
     return template
-
-
-@RULES.lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def attention_backward(
-    b: Builder,
-    grad: View,
-    q: View,
-    k: View,
-    v: View,
-    out: View,
-    logs: View,
-    dropout: float,
-    is_causal: bool,
-    *,
-    attn_mask: View | None = None,
-    scale: float | None = None,
-) -> Sequence[Result]:
-    if q.dtype is not torch.float32:
-        raise Unsupported("the library does not round its scores")
-    if sizes.bounds(sizes.product((*q.shape[:3], k.shape[2])))[1] > MOST_STORED:
-        raise Unsupported("its scores would take too much memory")
-    if is_causal and sizes.bounds(k.shape[2])[1] > LONGEST_CAUSAL:
-        raise Unsupported("the library skips the blocks that are masked")
-    heads, (_, factor) = Heads(b, q, k), _checked(b, (q, k, v), attn_mask, scale)
-    products = heads.product(q, k, q.dtype, flip_right=True)
-    scores = lazy(
-        products.shape, lambda i: _score(products.at(i) * factor, i, is_causal, attn_mask)
-    )
-    weights = b.compute(scores.shape, lambda i: apply("exp", scores.at(i) - logs.at(i[:3])))
-    v_grad = heads.product(weights, grad, q.dtype, flip_left=True)
-    mean = b.reduce(SUM, out.shape, [3], lambda i: out.at(i) * grad.at(i))
-    pulls = heads.product(grad, v, q.dtype, flip_right=True)
-    score_grads = b.compute(
-        scores.shape, lambda i: weights.at(i) * (pulls.at(i) - mean.at(i)) * factor
-    )
-    q_grad = heads.product(score_grads, k, q.dtype)
-    return q_grad.at, heads.product(score_grads, q, q.dtype, flip_left=True).at, v_grad.at

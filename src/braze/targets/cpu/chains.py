@@ -1,4 +1,7 @@
-"""The schedule of two chained products: three ordinary kernels that share one block of scores."""
+"""The schedule of chained products: ordinary kernels that share one block of scores.
+
+A gradient's chain begins with two products, whose results lie side by side in each row.
+"""
 
 from __future__ import annotations
 
@@ -20,21 +23,23 @@ from braze.ir.types import I64
 from braze.ir.walk import Rewriter, walk
 from braze.sizes import Axis, Size
 from braze.targets.cpu.products import THREAD_TERMS, even, panel_width, product_schedule, tile_rows
-from braze.targets.cpu.schedule import Chain, CpuSchedule
+from braze.targets.cpu.schedule import Chain, CpuSchedule, turned_loads
 from braze.targets.cpu.words import words_for
 
 FEWEST_ROWS = 48  # that are worth copying the keys and values into panels for
+TURNED_KEYS = 64  # of a mask, that are transposed at a time
 CHAINS = 2  # accumulators of a row's reductions
 
 
 def chain_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule:
     batch, m, d, n = kernel.roles
-    first, second = kernel.dots
+    *firsts, second = kernel.dots
     lanes, rows = cpu.vector_bytes // 4, _rows(kernel, cpu)
-    pitch = sizes.ceildiv(n.extent, lanes) * lanes + lanes
-    scores = Value("scores", (), torch.float32, kernel.device)
-    at = (m * pitch + n,)
-    held = ex.load(scores, at)
+    length = sizes.ceildiv(n.extent, lanes) * lanes
+    pitch, scores = len(firsts) * length + lanes, Value("scores", (), torch.float32, kernel.device)
+    places = {first: (m * pitch + k * length + n,) for k, first in enumerate(firsts)}
+    known: dict[Expr, Expr] = {first: ex.load(scores, at) for first, at in places.items()}
+    at = places[firsts[0]]
 
     def product(axis: Axis, dot: Dot, stores: list[Store]) -> CpuSchedule:
         alone = Kernel((*batch, m, axis), dot.over, tuple(stores), template=kernel.template)
@@ -45,35 +50,44 @@ def chain_schedule(kernel: Kernel, cpu: Cpu) -> CpuSchedule:
         return replace(found, spans=spans, prefetches=axis is d)  # the scores are in the cache
 
     outer = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, rows))
-    weighed = Dot(second.over, held, second.factors[1], second.dtype, second.is_fast)
-    rewrite = Rewriter(known={first: held})
+    weighed = Dot(second.over, known[firsts[0]], second.factors[1], second.dtype, second.is_fast)
+    rewrite = Rewriter(known=dict(known))
     between = [store.rewritten(rewrite) for store in kernel.stores if d not in store.axes]
     between.append(Store(scores, (*batch, m, n), at, rewrite(second.factors[0])))
     results = [store for store in kernel.stores if d in store.axes]
-    known: dict[Expr, Expr] = {first: held, second: weighed}
+    known[second] = weighed
     for spare, node in enumerate(_of_rows(results, second, d), -lanes):  # after the row's scores
         place = ((m + 1) * pitch + spare,)
         between.append(Store(scores, (*batch, m), place, rewrite(node)))
         known[node] = ex.load(scores, place)
-    unroll = CHAINS if sizes.hint(n.extent) >= CHAINS * lanes else 1
+    middle = _between(kernel, between, outer, lanes)
     phases = (
-        product(n, first, [Store(scores, (*batch, m, n), at, first)]),
-        CpuSchedule(
-            Kernel((*batch, m), (n,), tuple(between)),
-            (*outer, Span(n, lanes, n.extent)),
-            unroll=unroll,
-            keeps=True,
-        ),
+        *(product(n, x, [Store(scores, (*batch, m, n), places[x], x)]) for x in firsts),
+        middle,
         product(d, weighed, [s.rewritten(Rewriter(known=known)) for s in results]),
     )
     band = Value("band", (), torch.int64, kernel.device) if kernel.visits else None
     finding = [CpuSchedule(_finding(kernel, band), outer)] if band else []
-    unit = math.lcm(panel_width(n.extent, words_for(first, cpu), cpu), unroll * lanes)
+    unit = math.lcm(panel_width(n.extent, words_for(second, cpu), cpu), middle.unroll * lanes)
     chain = Chain((*finding, *phases), scores, pitch, band, unit)
     spans = (*outer, Span(d, 1, d.extent), Span(n, 1, n.extent))
-    terms = rows * n.extent * (first.over[0].extent + d.extent)
+    terms = rows * n.extent * (sum(first.over[0].extent for first in firsts) + d.extent)
     grain = sizes.ceildiv(THREAD_TERMS, sizes.maximum(terms, 1))
     return CpuSchedule(kernel, spans, chain=chain, grain=grain)
+
+
+def _between(
+    chain: Kernel, stores: Sequence[Store], outer: Sequence[Span], lanes: int
+) -> CpuSchedule:
+    """The gradients of keys and values reduce nothing, and read a mask down its columns."""
+    batch, m, _, n = chain.roles
+    points = Kernel((*batch, m, n), (), tuple(stores))
+    if turned_loads(points, m) and not any(isinstance(node, Reduce) for node in points.nodes):
+        spans = (*outer, Span(n, lanes, TURNED_KEYS))
+        return CpuSchedule(points, spans, prefetches=True, transposed=m)
+    unroll = CHAINS if sizes.hint(n.extent) >= CHAINS * lanes else 1
+    rows = Kernel((*batch, m), (n,), tuple(stores))
+    return CpuSchedule(rows, (*outer, Span(n, lanes, n.extent)), unroll=unroll, keeps=True)
 
 
 def _of_rows(results: Sequence[Store], second: Dot, d: Axis) -> list[Expr]:
@@ -100,7 +114,8 @@ def _rows(kernel: Kernel, cpu: Cpu) -> Size:
     assert kernel.template is not None
     batch, m, _, n = kernel.roles
     matrices, rows = sizes.hint(sizes.product(a.extent for a in batch)), sizes.hint(m.extent)
-    most = min(kernel.template.m, cpu.l2_bytes // 8 // max(sizes.hint(n.extent), 1))
+    scores = max(sizes.hint(n.extent), 1) * (len(kernel.dots) - 1)
+    most = min(kernel.template.m, cpu.l2_bytes // 8 // scores)
     if 0 < matrices < cpu.cores:
         most = min(most, -(-rows // -(-cpu.cores // matrices)))
     unit = tile_rows(words_for(kernel.dots[0], cpu), cpu)

@@ -18,6 +18,7 @@ from braze.ir.tile import Span
 from braze.targets.cpu.feeds import Feeds
 from braze.targets.cpu.panels import Panels
 from braze.targets.cpu.rows import Rows
+from braze.targets.cpu.schedule import is_ranged
 from braze.targets.cpu.streams import Streams
 from braze.targets.cpu.vectors import Vectors
 from braze.targets.cpu.words import TILE_SIDE, is_offset
@@ -131,6 +132,8 @@ class _Dots:
             _sides(self._rows, rows, 2),
             _sides(self._columns, self._width, self._lanes),
         )
+        if is_ranged(self._v.schedule.kernel, m):
+            heights = list(range(2, rows + 1, 2))
         if not isinstance(self._n.extent, int):
             widths = [self._width]
         shapes = [(height, width) for width in widths for height in heights]

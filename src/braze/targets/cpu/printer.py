@@ -5,7 +5,8 @@ A loop along the lanes is printed twice: unrolled over whole vectors, then maske
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from braze import sizes
@@ -32,8 +33,7 @@ from braze.targets.cpu import dots
 from braze.targets.cpu.compiler import ENTRY
 from braze.targets.cpu.folds import Folds
 from braze.targets.cpu.nodes import Nodes
-from braze.targets.cpu.schedule import Chain, CpuSchedule
-from braze.targets.cpu.scheduler import turned_loads
+from braze.targets.cpu.schedule import Chain, CpuSchedule, is_ranged, turned_loads
 from braze.targets.cpu.scratch import Scratch
 from braze.targets.cpu.vectors import FEWEST_LANES, Lanes, Vectors, applied
 from braze.tile.text import Text
@@ -76,7 +76,8 @@ class _Printer:
             insert_before_programs = text.gap()
             with text.block("for (i64 program = first; program < last; program++) {", "}"):
                 self._find_blocks()
-                self._block()
+                with self._in_range():
+                    self._block()
             text.line("return 0;")
             if code.schedule.chain is not None:
                 insert_before_programs(self._scores(code.schedule.chain))
@@ -141,6 +142,8 @@ class _Printer:
         if split is not None:
             self._text.line(f"const i64 {split.part} = {self._v.size(blocks[split.axis])};")
         for span in self._spans:
+            if is_ranged(self._code.schedule.kernel, span.axis):
+                continue
             axis, end = span.axis, self._v.size(span.axis.extent)
             length = self._v.size(span.block)
             if span.share:
@@ -151,6 +154,29 @@ class _Printer:
             self._text.line(f"const i64 {axis}_start = {start}, {axis}_end = {end};")
         for span in (span for span in self._spans if span.share):
             self._text.line(f"program += ({span.axis}_end - {span.axis}_start - 1) / {span.share};")
+
+    @contextmanager
+    def _in_range(self) -> Iterator[None]:
+        """Opens the loop over the blocks of a group's rows. Its terms are one block."""
+        kernel, text = self._code.schedule.kernel, self._text
+        if kernel.ranges is None:
+            yield
+            return
+        axis, group = kernel.ranges.axis, kernel.ranges.part
+        text.line("i64 begin, end;")
+        with text.block("{", "}"):
+            text.line(f"const i64 {group} = {group}_start;")
+            begin, end = self._nodes.define([kernel.ranges.start, kernel.ranges.end])
+            text.line(f"begin = {begin}[0], end = {end}[0];")
+        if axis in kernel.folded:
+            text.line(f"const i64 {axis}_start = begin, {axis}_end = end;")
+            yield
+            return
+        step = self._v.size(self._code.schedule.mnk[0].block)
+        loop = f"i64 {axis}_start = begin; {axis}_start < end; {axis}_start += {step}"
+        with text.block(f"for ({loop}) {{", "}"):
+            text.line(f"const i64 {axis}_end = least({axis}_start + {step}, end);")
+            yield
 
     def _enter_unlooped(self) -> Lanes:
         lanes = Lanes()
@@ -170,9 +196,9 @@ class _Printer:
         (offset,), (outer, inner), line = load.coords, self._spans[-2:], self._text.line
         form, block = LOADABLE[load.value.dtype].name, f"{self._text.name(load)}_block"
         # One spare vector keeps the rows out of each other's cache sets.
-        self._v.declare(
-            f"{form}_r", load.type, block, outer.block, sizes.floordiv(inner.block, inner.tile) + 1
-        )
+        height = sizes.ceildiv(outer.block, inner.tile) * inner.tile
+        shape = height, sizes.floordiv(inner.block, inner.tile) + 1
+        self._v.declare(f"{form}_r", load.type, block, *shape)
         i, j, step = outer.axis, inner.axis, sizes.coefficient(offset, inner.axis)
         stride, rest = f"({self._v.size(step)})", self._v.size(offset - i - j * step)
         corner = f"{load.value} + ({rest}) + {i}_start + {j}_start * {stride}"

@@ -17,7 +17,7 @@ from braze.ir.tile import Span
 from braze.ir.types import DTYPES, F32
 from braze.ir.walk import Rewriter
 from braze.sizes import Size
-from braze.targets.cpu.schedule import CpuSchedule, Panel, Stream
+from braze.targets.cpu.schedule import CpuSchedule, Panel, Stream, is_ranged
 from braze.targets.cpu.sweeps import STEP_VECTORS, Sweep, along_terms, new_sweep
 from braze.targets.cpu.templates import FEW_ROWS
 from braze.targets.cpu.words import FLOATS, TILE_SIDE, Words, vector_words, words_for
@@ -37,7 +37,9 @@ def product_schedule(kernel: Kernel, cpu: Cpu, *, may_stream: bool = True) -> Cp
     assert template is not None
     lanes, terms = cpu.vector_bytes // 4, k.extent if kernel.split is None else kernel.split.chunk
     words = words_for(dot, cpu)
-    stream = _stream(kernel, cpu) if may_stream and not template.in_order else None
+    stream = (
+        _stream(kernel, cpu) if may_stream and not (template.in_order or kernel.ranges) else None
+    )
     if stream is not None and sizes.proves_le(m.extent, FEW_ROWS):
         return _streaming(kernel, stream, lanes)
     width, sweep = panel_width(n.extent, words, cpu), None
@@ -53,7 +55,8 @@ def product_schedule(kernel: Kernel, cpu: Cpu, *, may_stream: bool = True) -> Cp
     if stream is not None:
         height = max(height, even(FEW_ROWS, FEW_ROWS, panel.rows))  # few rows are one block
     columns = Span(n, lanes, length, share=width)
-    spans = (*(Span(axis, 1, 1) for axis in batch), Span(m, 1, height), columns, Span(k, 1, terms))
+    rows = Span(m, 1, height, is_held=is_ranged(kernel, m))  # a program loops over its own
+    spans = (*(Span(axis, 1, 1) for axis in batch), rows, columns, Span(k, 1, terms))
     least = THREAD_TERMS * words.terms // (height * width) + 1
     grain = sizes.ceildiv(least, sizes.maximum(terms, 1))
     return CpuSchedule(kernel, spans, panel=panel, stream=stream, prefetches=True, grain=grain)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from braze.ir.expr import Value
+from braze import sizes
+from braze.ir.expr import Load, Value, axes_of, lookups_in
+from braze.ir.kernel import Kernel, step_along
 from braze.ir.tile import Schedule
 from braze.sizes import Axis, Size
 from braze.targets.cpu.sweeps import Sweep
@@ -78,10 +80,26 @@ class CpuSchedule(Schedule):
 
     def __str__(self) -> str:
         if self.chain is not None:
-            return f"two products, {self.mnk[0].block} rows at a time"
+            return f"chained products, {self.mnk[0].block} rows at a time"
         if (panel := self.panel) is not None:
             m, n, _ = self.mnk
             return f"block {m.block}x{n.block}, tile {panel.rows}x{panel.vectors * n.tile}"
         if (stream := self.stream) is not None:
             return f"streamed, tile {stream.rows}x{stream.columns}x{stream.sweep.length}"
         return f"tile {'x'.join(str(span.tile) for span in self.spans) or 1}, unroll {self.unroll}"
+
+
+def turned_loads(kernel: Kernel, outer: Axis | None) -> list[Load]:
+    """The loads that are contiguous along `outer`, and evenly strided along the innermost axis."""
+    return [
+        node
+        for node in kernel.loads
+        if outer is not None and node.mask is None and not lookups_in(at := node.coords[0])
+        if step_along(at, outer) == 1 and step_along(at, kernel.rows[-1]) not in (None, 0, 1)
+        if outer not in axes_of(sizes.coefficient(at, kernel.rows[-1]))
+    ]
+
+
+def is_ranged(kernel: Kernel, axis: Axis) -> bool:
+    """Whether each member of the batch covers only its own range of `axis`."""
+    return kernel.ranges is not None and kernel.ranges.axis is axis

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from braze import sizes
 from braze.hardware import Cpu
-from braze.ir.expr import Fold, Load, Reduce, axes_of, lookups_in
-from braze.ir.kernel import Kernel, step_along, traffic, volume
+from braze.ir.expr import Fold, Reduce
+from braze.ir.kernel import Kernel, traffic, volume
 from braze.ir.ops import TRANSCENDENTAL
 from braze.ir.tile import Span
 from braze.ir.walk import cost
 from braze.sizes import Axis, Leaf, Size
 from braze.targets.cpu.chains import chain_schedule
 from braze.targets.cpu.products import product_schedule, vector_schedule
-from braze.targets.cpu.schedule import CpuSchedule
+from braze.targets.cpu.schedule import CpuSchedule, turned_loads
 from braze.targets.cpu.vectors import FEWEST_LANES
 
 BLOCK = 4096  # elements per program: long enough to hide finding them, short enough to share
@@ -54,17 +54,6 @@ def schedules(kernel: Kernel, cpu: Cpu) -> Iterator[CpuSchedule]:
             yield replace(schedule, keeps=False)
         if schedule.prefetches:
             yield replace(schedule, prefetches=False)
-
-
-def turned_loads(kernel: Kernel, outer: Axis | None) -> list[Load]:
-    """The loads that are contiguous along `outer`, and evenly strided along the innermost axis."""
-    return [
-        node
-        for node in kernel.loads
-        if outer is not None and node.mask is None and not lookups_in(at := node.coords[0])
-        if step_along(at, outer) == 1 and step_along(at, kernel.rows[-1]) not in (None, 0, 1)
-        if outer not in axes_of(sizes.coefficient(at, kernel.rows[-1]))
-    ]
 
 
 def _turning(kernel: Kernel, outer: Axis, lanes: int, height: int, width: int) -> CpuSchedule:

@@ -11,7 +11,12 @@ from typing import NamedTuple
 import torch
 
 from braze.hardware import AMX, VNNI
-from braze.hardware.blas import has_bfloat16_words, has_slow_halves, is_full_precision
+from braze.hardware.blas import (
+    has_bfloat16_words,
+    has_slow_halves,
+    has_tuned_library,
+    is_full_precision,
+)
 from braze.hardware.info import DeviceInfo
 from braze.ir.template import Template
 from braze.options import Options
@@ -127,10 +132,10 @@ def _is_promising(template: Template, problem: Problem, device: DeviceInfo) -> b
         return has_slow_halves(device.arch) or (suits and _rivals_library(problem))
     if problem.n < NARROWEST or problem.op == "convolution":
         return problem.n >= NARROWEST
-    # MKL keeps its best kernels for Intel. Those are ahead with a transposed A or a short K.
+    # MKL's best kernels are ahead with a transposed A or a short K.
     is_awkward = problem.a.strides[0] == 1 or problem.k < DEPTH
     is_bare = problem.epilogue is None and terms >= MANY_TERMS
-    is_outrun = is_awkward and is_bare and "Intel" in device.name
+    is_outrun = is_awkward and is_bare and has_tuned_library(device)
     return _rows(problem) > 1 and 1 in problem.b.strides and not is_outrun
 
 
