@@ -37,10 +37,50 @@ def attention(length, width, scores, *, trains, is_joined=False, **settings):
         qkv = (given[0] + given[1]).unbind(2) if is_joined else given
         return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), **settings)
 
+    return _either_way("beats_library", attend, call)
+
+
+def written(batch, heads, length, width, dtype):
+    """Training with attention that is written out: braze's kernels, and separate products."""
+
+    def attend(q, k, v):
+        return (q @ k.mT * width**-0.5).softmax(-1, dtype=torch.float32).to(dtype) @ v
+
+    train = _training((batch, heads, length, width), dtype)
+
+    def call(fn):
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        try:
+            return train(fn)
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = "none"
+
+    return _either_way("beats_products", attend, call)
+
+
+def jagged(count, longest, heads, width, is_causal):
+    """Training on sequences of random lengths: braze's kernels, and the library's."""
+    lengths = torch.randint(1, longest, (count,), generator=torch.Generator().manual_seed(0))
+    offsets = F.pad(lengths.cumsum(0), (1, 0)).int().cuda()
+
+    def attend(*qkv):
+        settings = offsets, offsets, longest, longest, 0.0, is_causal, False
+        return torch.ops.aten._flash_attention_forward(*qkv, *settings)[0]
+
+    return _either_way("beats_library", attend, _training((int(lengths.sum()), heads, width)))
+
+
+def _training(shape, dtype=torch.bfloat16):
+    grad, *qkv = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(4))
+    qkv = [x.requires_grad_() for x in qkv]
+    return lambda fn: torch.autograd.grad(fn(*qkv), qkv, grad)
+
+
+def _either_way(rule, attend, call):
     def compiled(is_own):
         fn = torch.compile(together.unshared(attend), backend="braze")
         with (
-            mock.patch.object(AttentionTiles, "beats_library", return_value=is_own),
+            mock.patch.object(AttentionTiles, rule, return_value=is_own),
             torch.compiler.config.patch(cache_key_tag=str(is_own)),
         ):
             call(fn)
@@ -88,6 +128,15 @@ CROSSOVERS = {
     "The same, and causal": (
         functools.partial(attention, trains=True, dropout_p=0.1, is_causal=True),
         [(n, width, 1 << 26) for width in (64, 128) for n in (256, 1024, 4096)],
+    ),
+    "Jagged attention over the library's: sequences, longest, heads, width, causal": (
+        jagged,
+        [(512, 64, 8, 64, True), (64, 512, 12, 64, False), (8, 4096, 16, 128, True)],
+    ),
+    "Fused attention over products: batch, heads, length, width, dtype": (
+        written,
+        [(*x, torch.bfloat16) for x in ((64, 12, 197, 64), (2, 16, 2048, 128), (16, 8, 256, 256))]
+        + [(*x, torch.float32) for x in ((4, 12, 1024, 64), (4, 8, 1024, 128))],
     ),
     "A tile with TMA over one without: M, K, N": (
         _tma,

@@ -26,6 +26,7 @@ from benchmarks.starts import LLAMAS
 from benchmarks.workloads import GPU_ONLY
 from braze import Options, hardware
 from braze.backward import Backward
+from braze.choose.attention import fuses_attention
 from braze.debug import repro
 from braze.debug.case import Case
 from braze.frontend import checkpoints, nodes
@@ -34,7 +35,7 @@ from braze.frontend.tracing import autograd, recording
 from braze.ir.kernel import Launch
 from braze.lower import RULES
 from braze.memory.footprint import live_bytes
-from braze.pipeline import compile_graph
+from braze.pipeline import compile_graph, native_target
 from braze.targets.cpu.target import CpuTarget
 from braze.targets.gpu.target import GpuTarget
 
@@ -77,7 +78,8 @@ def trace(name, device):
         try:
             return recording.trace(module, inputs, keep).function(module)
         except recording.NotPlain:
-            return autograd.trace(module, inputs, keep, RULES).function(module)
+            fuses = functools.partial(fuses_attention, native_target, Options())
+            return autograd.trace(module, inputs, keep, RULES, fuses=fuses).function(module)
 
     call = Call(name, device)
     ENGINES["tracing"] = functools.partial(torch.compile, backend=backend)

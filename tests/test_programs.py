@@ -129,12 +129,13 @@ def test_library_calls_run_from_c(native, grad, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_each_attention_library_runs_from_c(kind, monkeypatch):
-    """Narrower heads would train in braze's own kernels."""
+    """Narrower heads would train in braze's own kernels, and 16 bits for the efficient op."""
     from harness import Engine
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     forbid_python(monkeypatch)
-    args = [randn(2, 4, 64, 128, dtype=torch.bfloat16, grad=True) for _ in range(3)]
+    dtype = torch.float32 if kind == "EFFICIENT_ATTENTION" else torch.bfloat16
+    args = [randn(2, 4, 64, 128, dtype=dtype, grad=True) for _ in range(3)]
     with sdpa_kernel(getattr(SDPBackend, kind)):
         report = Engine("cuda").matches_eager(
             lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *args

@@ -8,7 +8,7 @@ from braze.frontend.tracing.complex_formulas import ARITHMETIC, LINEAR
 
 PAGE = Path(__file__).parents[1] / "docs/ops.md"
 HEADER = "| Rules | ATen ops |\n| --- | --- |\n"
-LISTED_FORMS = ("attention.sdpa", "experts", "products", "views")
+LISTED_FORMS = ("attention.jagged", "attention.sdpa", "experts", "products", "views")
 
 
 def is_listed(op):

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from braze import dumps
 from braze.backward import Backward
+from braze.choose.attention import fuses_attention
 from braze.debug.failing import saving_repro
 from braze.frontend import hints, overrides, settings, weights
 from braze.frontend.corrections import self_overlap
@@ -111,6 +112,7 @@ def compile_module(
             compile_phase,
             RULES,
             eager_random=options.eager_random,
+            fuses=functools.partial(fuses_attention, targets, options),
             storable=storable,
             passes=passes,
         )

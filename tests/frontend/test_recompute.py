@@ -92,16 +92,16 @@ def test_a_wide_softmax_saves_its_narrow_scores(native):
     assert saved_by(native, fn, scores, limits=HALF) == [16 * 4] * 2
 
 
-def test_attention_that_is_written_out_stays_one_kernel_and_stores_its_scores(gpu):
+def test_attention_that_is_written_out_stays_one_kernel_and_saves_no_score(gpu):
     def fn(q, k, v):
         return (q @ k.mT).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
     q, k, v = ((randn(2, 3, 49, 32) / 2).half().requires_grad_() for _ in range(3))
-    scores, statistic = 2 * 3 * 49 * 49 * 2, 2 * 3 * 49 * 4
+    result, statistic = 2 * 3 * 49 * 32 * 2, 2 * 3 * 49 * 4
     graphs = []
     saved = saved_by(gpu, fn, q, k, v, limits=HALF, graphs=graphs)
-    assert saved == [statistic, statistic, scores, scores]  # the second are the weights
-    assert len(graphs[0].plan.steps) == 1
+    assert saved == [statistic, statistic, result]
+    assert len(graphs[0].listings) == 1
 
 
 def test_a_cpus_attention_stores_the_scores_that_are_wanted(cpu):

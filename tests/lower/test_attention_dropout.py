@@ -37,7 +37,7 @@ def mask_of(compiled, q, k, v, *rest):
 def test_both_passes_drop_the_same_weights(gpu, op, queries, keys, form):
     qkv = [heads(1, 2, n, WIDTH, grad=True) for n in (queries, keys, keys)]
     biases = {
-        "biased": randn(1, 1, queries, keys, dtype=BF16),
+        "biased": randn(1, 1, queries, keys, dtype=BF16, grad=op == "efficient"),
         "padded": additive(torch.arange(keys).expand(1, 1, queries, keys) < 300),
     }
     args, is_causal = gpu.copies([*qkv, biases.get(form)]), form == "causal"
@@ -77,8 +77,8 @@ def test_weights_are_dropped_independently_in_each_layer_and_call(gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
-@pytest.mark.parametrize(("length", "is_recorded"), [(128, True), (1024, False)])
-def test_gradients_follow_the_mask_whether_or_not_it_is_recorded(backend, length, is_recorded):
+@pytest.mark.parametrize(("length", "is_short"), [(128, True), (1024, False)])
+def test_gradients_follow_the_mask_whether_or_not_it_is_recorded(backend, length, is_short):
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q * 0.5, k, v, dropout_p=CHANCE) * 2
 
@@ -94,4 +94,5 @@ def test_gradients_follow_the_mask_whether_or_not_it_is_recorded(backend, length
         assert (grad.float() * v).sum().item() == pytest.approx(seen[-1], abs=2)
     assert len(set(seen)) == len(seen) and max(seen) - min(seen) > 20
     splits = Report.of(graphs).splits
-    assert any("attention" in split.op for split in splits) is not is_recorded
+    is_own = is_short or backend == "EFFICIENT_ATTENTION"
+    assert any("attention" in split.op for split in splits) is not is_own

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Engine, randn
+from harness import Engine, observe, randn
 from torch.nn.attention import flex_attention as flex
 
 from braze.explain.report import Report
@@ -101,7 +101,24 @@ def test_captured_tensors_get_gradients_and_rows_may_be_empty(engine, is_determi
         report = check(engine, mods, [[*qkv(2, 2, 6, 10, shared_batch=1, grad=True), *captured]])
     finally:
         torch.use_deterministic_algorithms(False)
-    assert engine.name == "c" or bool(report.library_calls) == is_deterministic
+    assert engine.name == "c" or not report.library_calls
+
+
+@pytest.mark.slow_on_cpu
+def test_gradients_of_captured_tensors_repeat_whatever_their_indices(gpu):
+    def mods(by_head, by_query, by_key, dense, table):
+        def score(s, b, h, i, j):
+            return s * by_head[h] * by_query[i] + by_key[b, j] + dense[h, i, j] + table[i - j]
+
+        return score, lambda b, h, i, j: i >= j
+
+    shapes = (2,), (70,), (2, 90), (2, 70, 90), (160,)
+    call = [*qkv(2, 2, 70, 90, grad=True), *(randn(*x, grad=True) for x in shapes)]
+    check(gpu, mods, [call], block=32, tolerances={"rtol": 1e-4, "atol": 1e-3})
+    if gpu.name == "cuda":
+        compiled = gpu.compile(lambda *x: flex.flex_attention(*x[:3], mods(*x[3:])[0]))
+        first, *others = (observe(compiled, gpu.copies(call))["gradient"] for _ in range(5))
+        torch.testing.assert_close(others, [first] * 4, rtol=0, atol=0)
 
 
 def test_a_learned_bias_and_scale_over_several_tiles(engine):

@@ -68,6 +68,40 @@ def test_short_sequences_train_in_three_kernels(gpu, op, queries, keys, case):
 
 
 @pytest.mark.parametrize(
+    ("shape", "keys"),
+    [
+        ((1, 2, 40, 72), 72),
+        pytest.param((2, 2, 1, 72), 72, marks=pytest.mark.slow_on_cpu),
+        pytest.param((2, 1, 40, 336), 336, marks=pytest.mark.slow_on_cpu),
+    ],
+)
+def test_a_bias_gets_its_gradient(gpu, shape, keys):
+    """The last one is searched, and the tiles that it hides get zeros."""
+    bias = randn(*shape, dtype=BF16) + additive(torch.arange(keys) < 150)
+    args = [*(heads(2, 2, n, 16, grad=True) for n in (40, keys, keys)), bias.requires_grad_()]
+    assert len(fused(check(gpu, lambda attend, *x: attend("efficient", *x), args))) == 3
+
+
+@pytest.mark.slow_on_cpu
+def test_the_gradient_of_a_bias_follows_a_dynamic_length(gpu):
+    def fn(attend, *args):
+        for x in args[:3]:
+            torch._dynamo.mark_static(x, 3)
+        return attend("efficient", *args)
+
+    def call(n):
+        return [*(heads(1, 2, n, 16, grad=True) for _ in "qkv"), randn(n, n, dtype=BF16, grad=True)]
+
+    assert len(fused(check(gpu, fn, call(40), call(88), dynamic=True))) == 3
+
+
+@pytest.mark.slow_on_cpu
+def test_the_widest_heads_get_the_gradients_of_keys_and_values_apart(hopper):
+    args = [*(heads(1, 1, 270, 256, grad=True) for _ in "qkv"), additive(banded(270, 270))[:1]]
+    assert len(fused(check(hopper, lambda attend, *x: attend("efficient", *x), args))) == 4
+
+
+@pytest.mark.parametrize(
     "length", [197, *(pytest.param(n, marks=pytest.mark.slow_on_cpu) for n in (129, 256))]
 )
 def test_causal_attention_visits_no_tile_beyond_the_diagonal(gpu, length):
@@ -381,11 +415,11 @@ def test_a_mask_is_searched_once_for_all_layers(gpu):
         *((f"{name}_ATTENTION", "many") for name in ("CUDNN", "EFFICIENT", "FLASH")),
         ("CUDNN_ATTENTION", "masked"),
         ("EFFICIENT_ATTENTION", "masked"),
-        ("EFFICIENT_ATTENTION", "learned"),  # whose backward pass is the library's
+        ("EFFICIENT_ATTENTION", "learned"),
     ],
 )
 def test_torchs_own_op_is_as_accurate_as_in_eager(backend, case):
-    """With many short sequences, only the backward pass is braze's."""
+    """With many short sequences, only the backward pass beats cuDNN's and flash attention's."""
     engine, trains = Engine("cuda"), case not in ("decoding", "short")
     lengths = {"decoding": (1, 1500), "short": (100, 100), "many": (197, 197)}
     (queries, keys), batch = lengths.get(case, (300, 336)), 70 if case == "many" else 2
@@ -406,7 +440,8 @@ def test_torchs_own_op_is_as_accurate_as_in_eager(backend, case):
     compiled = engine.compile(attend, graphs := [], options={"check": not trains})
     got, eager = (results(fn, args, backend) for fn in (compiled, attend))
     assert not list(mismatches(got, eager, results(attend, wide, "MATH"), BF16))
-    assert len(fused(Report.of(graphs))) == {"masked": 3, "many": 2}.get(case, 1)
+    is_all = case == "masked" or backend == "EFFICIENT_ATTENTION"
+    assert len(fused(Report.of(graphs))) == (3 if is_all else 1 + trains)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import torch
+
 from braze.fuse.pieces import write_pieces_in_place
 from braze.fuse.totals import sum_in_producers
 from braze.ir.flow import live_steps
@@ -13,6 +15,8 @@ from braze.ir.graph import AnyStep, Graph
 from braze.ir.kernel import Launch
 from braze.ir.origin import Origin
 from braze.ir.rival import Rival
+from braze.lower.stages import DEVICES
+from braze.options import Options
 from braze.targets.protocol import Targets
 
 log = logging.getLogger("braze")
@@ -34,6 +38,22 @@ def choose_attention(graph: Graph, targets: Targets) -> Graph:
             log.info("%s runs in the library", origin)
             winners.append(rival)
     return _with_library(graph, winners)
+
+
+def fuses_attention(
+    targets: Targets,
+    options: Options,
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    has_dropout: bool,
+) -> bool:
+    """Whether attention that is written out trains in braze's kernels. Tracing asks this."""
+    keeps_products = options.exact_rounding or options.batch_invariant or options.matmul_provider
+    if keeps_products or (has_dropout and options.eager_random):
+        return False
+    flash = targets(device).flash if device.type in DEVICES else None
+    return flash is not None and flash.beats_products(dtype, shape)
 
 
 def _absorbing(graph: Graph) -> set[Origin]:

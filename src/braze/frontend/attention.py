@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Graph, Node
@@ -14,6 +14,10 @@ from torch.fx import Graph, Node
 from braze.frontend import nodes
 
 aten = torch.ops.aten
+
+Judge: TypeAlias = Callable[[torch.device, torch.dtype, Sequence[int], bool], bool]
+"""Whether to fuse attention that is written out. It gets the batch, the queries, the keys and the
+two widths of a head, and whether there is dropout."""
 
 # Keys of a node's `meta`.
 REWRITTEN = "braze_rewritten_attention"  # its operands are not those of eager's call

@@ -24,6 +24,8 @@ from braze.errors import BrazeError
 from braze.frontend import nodes, private
 from braze.frontend.origins import origin
 
+KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: odd, so keys never repeat
+
 _CONTROL_FLOW = ("cond", "switch", "while_loop", "scan", "map_impl")
 _RECOMPUTING = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 must_recompute = private.find(

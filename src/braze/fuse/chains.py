@@ -39,6 +39,7 @@ class _Form(NamedTuple):
     values: Expr
     dtype: torch.dtype
     template: Template
+    is_fast: bool = False
 
 
 def take_chain(fuser: PlanFuser, k: int, target: Target, options: Options) -> None:
@@ -79,7 +80,7 @@ class _Chain:
                 and options.matmul_provider is None
                 and not options.batch_invariant
             ):
-                form = _in_halves(flash, first, second, (q, k, v))
+                form = _on_matrix_units(flash, first, second, (q, k, v))
             kernel = form if isinstance(form, str) else self._kernel(first, rows, second, form)
             return kernel if isinstance(kernel, str) else Launch((kernel,), origins_of(steps))
 
@@ -94,7 +95,7 @@ class _Chain:
             return "the kernel between the products does not run along the rows of the scores"
         if form.dtype is torch.float16 is not weights.dtype and not _is_softmax(own.body):
             return "the weights might not fit float16"
-        total = Dot((roles.k,), own.body, form.values, form.dtype, False)
+        total = Dot((roles.k,), own.body, form.values, form.dtype, form.is_fast)
         stores = [s for s in between if s is not own or not self._fuser.is_read_once(weights)]
         stores += second.storing(second.result(total))
         kernel = Kernel(roles.rows, (roles.k,), tuple(stores), template=form.template)
@@ -103,13 +104,13 @@ class _Chain:
 
     def _factor(self, product: Product, name: str) -> Expr:
         """A mere copy joins the chain, and the product reads its source."""
-        value = product.windows[name].value
+        value, flash = product.windows[name].value, self._target.flash
         if self._fuser.is_read_once(value) and (
             step := self._free(k := self._fuser.writers[value])
         ):
             found = as_prologue(step, product, name, self._target.traits)
             if not isinstance(found, str) and (
-                _widened(found.element) if self._target.flash else found.is_copy
+                _scaled_load(flash, found.element) if flash else found.is_copy
             ):
                 self._members.append(k)
                 return found.element
@@ -134,40 +135,45 @@ class _Chain:
         return step if may and isinstance(step, Launch) else None
 
 
-def _in_halves(
+def _on_matrix_units(
     flash: FlashAttention, first: Product, second: Product, factors: Sequence[Expr]
 ) -> _Form | str:
-    """Matrix units take 16-bit floats, which torch's math path has widened and scaled.
+    """They take TF32 and 16-bit floats, which torch's math path has widened and scaled.
 
     They round the weights too, so the result must be no wider.
     """
-    q, k, v = map(_widened, factors)
+    q, k, v = (_scaled_load(flash, x) for x in factors)
     if q is None or k is None or v is None or v[1] != 1:
-        return "the factors are not 16-bit floats"
+        return "the factors are neither 16-bit floats nor TF32"
     dtype, (batch, m, d, n), width = q[0].value.dtype, second.roles, first.roles.k.extent
     if any(x.dtype is not dtype for x in (k[0].value, v[0].value, *second.writes)):
         return "the factors and the result differ in dtype"
-    if not flash.accepts(dtype, width, d.extent):
+    # A row of float32 counts twice, since the tiles that fit beside it are too small.
+    if not flash.accepts(dtype, *(x * (dtype.itemsize // 2) for x in (width, d.extent))):
         return "the heads are too wide"
     shape = (sizes.product(axis.extent for axis in batch), m.extent, n.extent)
     tile = flash.tile(dtype, (*shape, sizes.maximum(width, d.extent)), 2, NO_GRANULE)
     if flash.starves(tile, *shape):
         return "the rows are too few to fill the device"
-    scores = Scores(first.dot.over, q[0], k[0], dtype, (first.roles.m, first.roles.n))
-    return _Form(scores * (q[1] * k[1]), v[0], dtype, tile)
+    is_fast, plane = dtype is torch.float32, (first.roles.m, first.roles.n)
+    if is_fast and not (first.dot.is_fast and second.dot.is_fast):
+        return "a product may not use TF32"
+    scores = Scores(first.dot.over, q[0], k[0], dtype, is_fast, plane)
+    return _Form(scores * (q[1] * k[1]), v[0], dtype, tile, is_fast)
 
 
-def _widened(element: Expr) -> tuple[Load, float] | None:
-    """The 16-bit load and the constant that `element` is the product of."""
+def _scaled_load(flash: FlashAttention, element: Expr) -> tuple[Load, float] | None:
+    """The load that matrix units take, and the constant, that `element` is the product of."""
     factor = 1.0
     if isinstance(element, Apply) and element.op.name == "mul":
         element, by = element.args
         if not isinstance(by, Const):
             return None
         factor = by.number
-    if isinstance(element, Load) and not element.operands and element.value.dtype in HALVES:
-        return element, factor
-    return None
+    if not isinstance(element, Load) or element.operands:
+        return None
+    is_taken = element.value.dtype in HALVES or flash.takes_tf32(element.value.dtype)
+    return (element, factor) if is_taken else None
 
 
 def _is_softmax(weight: Expr) -> bool:

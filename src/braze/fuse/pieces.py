@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
 from braze import sizes
 from braze.ir import expr as ex
 from braze.ir.expr import Load, Value, is_op
@@ -166,18 +168,23 @@ class _Redirecting:
         self._uses = Counter(value for step in graph.steps for value in step.reads)
         self._uses.update(graph.interface.returned)
         self._gone: set[Value] = set()
+        self._dense = {stage.store.out: stage.store for stage in graph.stages if stage.is_dense}
 
     def in_place_of(self, stage: Stage) -> Join | None:
         """Moves the stores, if the pieces of `stage` are distinct results that only it reads."""
         whole, places = stage.store.out, dict[Value, tuple[Size, ...]]()
+        copied: list[Value] = []
         for piece in stage.pieces or [stage.store]:
-            if not (found := self._places(piece, whole)) or found.keys() & places.keys():
+            if (
+                not (found := self._places(piece, whole.dtype, copied))
+                or found.keys() & places.keys()
+            ):
                 return None
             places |= found
         for k, (name, coords) in enumerate(places.items()):
             self._stores[name] = replace(self._stores[name], out=piece_of(whole, k), coords=coords)
         self._writers[whole] = list(places)
-        self._gone.update(stage.reads)
+        self._gone.update(copied)
         return joined((self._stores[name].out for name in places), whole, stage.origins)
 
     def redirected(self, steps: Iterable[AnyStep]) -> Iterator[AnyStep]:
@@ -188,15 +195,25 @@ class _Redirecting:
             elif self._gone.isdisjoint(step.writes):
                 yield step
 
-    def _places(self, piece: Store, whole: Value) -> dict[Value, tuple[Size, ...]]:
-        """Where in `whole` each store that `piece` copies belongs. Empty unless all can move."""
+    def _places(
+        self, piece: Store, dtype: torch.dtype, copied: list[Value]
+    ) -> dict[Value, tuple[Size, ...]]:
+        """Where each store that `piece` copies belongs. Empty unless all can move.
+
+        It may copy other copies. The values on the way are added to `copied`.
+        """
         load, places = piece.body, {}
         if not isinstance(load, Load) or self._uses[load.value] > 1:
             return {}
-        if load.value.dtype is not whole.dtype:
+        if load.value.dtype is not dtype:
             return {}
-        for name in self._writers.get(load.value, ()):
-            point = point_that_reads(self._graph, load, piece.axes, self._stores[name])
+        copied.append(load.value)
+        sources = {name: self._stores[name].coords for name in self._writers.get(load.value, ())}
+        if not sources and load.value in self._dense and len(copied) <= SEARCHED:
+            sources = self._places(self._dense[load.value], dtype, copied)
+        for name, coords in sources.items():
+            store = replace(self._stores[name], coords=coords)
+            point = point_that_reads(self._graph, load, piece.axes, store)
             if point is None:
                 return {}
             places[name] = tuple(sizes.substitute(coord, point) for coord in piece.coords)

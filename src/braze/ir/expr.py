@@ -258,9 +258,10 @@ class Scores(Dot):
         left: Expr,
         right: Expr,
         dtype: torch.dtype,
+        is_fast: bool,
         plane: tuple[Axis, ...],
     ) -> None:
-        super().__init__(over, left, right, dtype, False)
+        super().__init__(over, left, right, dtype, is_fast)
         vars(self).update(axes=self.axes.union(plane), plane=plane)
 
 

@@ -15,9 +15,11 @@ class AttentionProblem:
 
     q: tuple[Size, ...]
     v: tuple[Size, ...]
-    has_bias: bool
-    skips: bool  # braze's kernels search the bias for the tiles that it hides
-    has_dropout: bool  # then both passes must get the same verdict
+    has_bias: bool = False
+    skips: bool = False  # braze's kernels search the bias for the tiles that it hides
+    has_dropout: bool = False  # then both passes must get the same verdict
+    is_generic: bool = False  # the library's kernel is the memory-efficient one
+    is_jagged: bool = False  # the rows are those of several sequences
     trains: bool
     is_backward: bool
 

@@ -121,7 +121,8 @@ class Rewriter:
         if isinstance(node, Dot):
             left, right = (done[factor] for factor in node.factors)
             if isinstance(node, Scores):
-                return Scores(self.axes(node.over), left, right, node.dtype, self.axes(node.plane))
+                over, plane = self.axes(node.over), self.axes(node.plane)
+                return Scores(over, left, right, node.dtype, node.is_fast, plane)
             return Dot(self.axes(node.over), left, right, node.dtype, node.is_fast)
         if isinstance(node, Ragged) and len(over := self.axes(node.over)) == 1:
             return Ragged(node.monoid, over, done[node.arg], done[node.count])

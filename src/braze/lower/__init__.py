@@ -44,7 +44,9 @@ FORMS = Families(
     {
         "associative": "associative_scan",
         "attention.flex": "flex_attention",
+        "attention.jagged": "_flash_attention_(for|back)ward",
         "attention.sdpa": "scaled_dot_product|dropping",
+        "attention.written": "^attention",
         "byte_products": "mm",  # which comes first, and hands other products on to `products`
         "chunks": "add_product|after",
         "control": "cond|invoke|map|scan|switch|while",

@@ -226,7 +226,7 @@ def _quick_silu_backward(grad: Expr, x: Expr) -> Expr:
 
 
 @RULES.quickly("tanh")
-def _quick_tanh(x: Expr) -> Expr:
+def quick_tanh(x: Expr) -> Expr:
     """Near zero the difference would cancel, and two terms of the series are enough."""
     square = x * x
     far = multiply_add(apply("quick_reciprocal", 1 + apply("quick_exp", x + x)), -2, 1)

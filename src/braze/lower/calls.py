@@ -35,6 +35,8 @@ LIBRARY: Mapping[Any, Any] = {
     aten.view_as_real.default: None,
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
+    aten._flash_attention_forward.default: None,
+    aten._flash_attention_backward.default: None,
     aten._scaled_dot_product_cudnn_attention.default: None,
     aten._scaled_dot_product_cudnn_attention_backward.default: None,
     aten._scaled_dot_product_efficient_attention.default: None,

@@ -133,6 +133,12 @@ class TracedLayouts:
         self._b.strides.setdefault(value, like.packed().strides)
         return self.computed(value, like)
 
+    def padded(self, view: View, like: Like) -> Window:
+        """`claimed`, with any gaps between the rows that `like` has."""
+        assert view.whole is not None
+        self._b.strides[view.whole] = like.strides
+        return self.computed(view.whole, like)
+
     def copy(self, x: Window, like: Like) -> Window:
         return self.allocate(like) if 0 in x.shape else self.stored(self.readable(x).at, like)
 

@@ -50,7 +50,6 @@ RULES = Rules()
 BAD_CHANCE = Fault(RuntimeError, "a probability is not between 0 and 1")
 BAD_DEVIATION = Fault(RuntimeError, "normal expects all elements of std >= 0.0")
 
-_KEY_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: odd, so keys never repeat
 _KEYS_PER_OP = 16  # a float64 normal takes the most, four
 
 
@@ -81,7 +80,7 @@ def _next_key(b: Builder) -> Expr:
 
 
 def key_of(seed: View, number: int) -> Expr:
-    return seed.element + ex.const(number * _KEY_STEP % 2**64 - 2**63, I64)
+    return seed.element + ex.const(number * checkpoints.KEY_STEP % 2**64 - 2**63, I64)
 
 
 def _random_words(b: Builder, generator: object = None, share: int = 1) -> Formula:

@@ -90,11 +90,20 @@ class FlashAttention(Protocol):
 
     def accepts(self, dtype: torch.dtype, *widths: Size) -> bool: ...
 
+    def takes_tf32(self, dtype: torch.dtype) -> bool:
+        """Whether torch's settings let it round such factors to TF32."""
+
     def is_worth_searching(self, keys: Size) -> bool:
         """Whether it pays to search a mask for the tiles to skip."""
 
     def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
         """If they `absorb` their readers, the library would need a kernel after it."""
+
+    def beats_products(self, dtype: torch.dtype, shape: Sequence[int]) -> bool:
+        """In training. `shape` is the batch, the queries, the keys and both widths of a head."""
+
+    def holds_both(self, width: Size) -> bool:
+        """Whether one program has room for two results that are so wide."""
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from braze.frontend import nodes, overheads, overrides, private, switches
 from braze.frontend.assertions import keep_equalities
+from braze.frontend.attention import Judge
 from braze.frontend.caching import buckets
 from braze.frontend.collectives import WITH_CONTIGUOUS_OPERANDS
 from braze.frontend.corrections import (
@@ -67,6 +68,7 @@ def trace(
     lowered: Container[Any],
     *,
     eager_random: bool = False,
+    fuses: Judge | None = None,
     storable: bool = False,
     passes: user_passes.UserPasses = user_passes.NONE,
 ) -> Wrapped:
@@ -101,7 +103,9 @@ def trace(
     def cut(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         stand_ins.expand(joint.graph, noted)
         passes.on_joint(joint)
-        return partition(joint, *args, lowered=lowered, eager_random=eager_random, **kwargs)
+        return partition(
+            joint, *args, lowered=lowered, eager_random=eager_random, fuses=fuses, **kwargs
+        )
 
     for_training = FOR_TRAINING if trains(inputs) else {}
     run_autograd: Callable[..., Any] = functools.partial(

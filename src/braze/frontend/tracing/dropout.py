@@ -54,5 +54,5 @@ def _backwards(forward: Node) -> list[Node]:
     is_plain = all(isinstance(x, Tensor) and all(type(n) is int for n in x.shape) for x in operands)
     if not is_plain or any(overrides.on_device(each, "cuda") for each in (forward.target, op)):
         return []
-    needs_three = all(x.target is op and set(x.meta["val"][3:]) <= {None} for x in found)
-    return found if needs_three and not checkpoints.must_recompute(forward) else []
+    is_alone = all(x.target is op for x in found)
+    return found if is_alone and not checkpoints.must_recompute(forward) else []

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from braze.frontend import nodes, storage
 from braze.frontend.symbols import size_hint
 from braze.frontend.tracing import statistics
+from braze.frontend.written_attention import attention, attention_backward
 from braze.ir.types import FORMATS, THIN
 
 aten = torch.ops.aten
@@ -114,6 +115,9 @@ class Forecast:
         if _skips_tiles(node):
             bias = nodes.named(node.target, node.args, node.kwargs)["attn_bias"]
             yield from (self._unrepeated(x) for x in operands if x is not bias)
+        elif node.target in (attention, attention_backward):
+            factors = node.args[:3] if node.target is attention else node.args[2:5]
+            yield from (self._uncloned(x) if x in factors else self._roots[x] for x in operands)
         elif _is_thin(node):
             yield from map(self._unwidened, operands)
         elif not self._fuses(node):
@@ -129,6 +133,12 @@ class Forecast:
         root = self._roots[node]
         is_repeat = _packet(root) is aten.clone and elements(root.args[0]) < elements(root)
         return self._roots[root.all_input_nodes[0]] if is_repeat else root
+
+    def _uncloned(self, node: Node) -> Node:
+        root = self._roots[node]
+        while _packet(root) is aten.clone and self.operands.get(root):
+            root = self._roots[root.all_input_nodes[0]]
+        return root
 
     def _unwidened(self, node: Node) -> Node:
         """The 16-bit tensor, if `node` is a copy of one."""

@@ -13,7 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule
 
 from braze.frontend import checkpoints, nodes, overheads, storage
-from braze.frontend.attention import note_boolean_masks
+from braze.frontend.attention import Judge, note_boolean_masks
 from braze.frontend.corrections.cudnn_plans import keep_plans_apart
 from braze.frontend.corrections.gradients import mark_written_in_backward
 from braze.frontend.tracing.dropout import seed_attention
@@ -26,12 +26,24 @@ from braze.frontend.tracing.statistics import restore_norms
 
 aten = torch.ops.aten
 
+_SOFTMAX_GRADIENT = aten._softmax_backward_data.default
+
 
 def partition(
-    joint: GraphModule, inputs: Any, *, lowered: Container[Any], eager_random: bool, **kwargs: Any
+    joint: GraphModule,
+    inputs: Any,
+    *,
+    lowered: Container[Any],
+    eager_random: bool,
+    fuses: Judge | None,
+    **kwargs: Any,
 ) -> tuple[GraphModule, GraphModule]:
     _drop_detaches(joint.graph)
     run_passes(joint)
+    if fuses is not None and joint.graph.find_nodes(op="call_function", target=_SOFTMAX_GRADIENT):
+        from braze.frontend.tracing.written.rewriting import fuse_attention
+
+        fuse_attention(joint, lowered, fuses)
     note_boolean_masks(joint.graph)
     keep_plans_apart(joint.graph, eager_random=eager_random)
     checkpoints.seed_recomputed_ops(joint.graph, eager_random=eager_random)

@@ -20,7 +20,7 @@ from braze.ir.partials import shifted
 from braze.ir.store import Store, coordinates
 from braze.ir.template import Template
 from braze.ir.types import HALVES, I32, I64
-from braze.lower.attention.heads import Heads, is_masked
+from braze.lower.attention.heads import Heads, Statistics, is_masked
 from braze.lower.builder import Builder, Coords, Result, Rules, Unsupported, View, lazy
 from braze.lower.fixed_point import exact_sum
 from braze.lower.products import in_rows
@@ -125,7 +125,7 @@ def chain(
     qkv: Sequence[View],
     template: Template,
     score_of: Callable[[Expr, Coords], Expr],
-    statistics: Callable[[Expr, Expr], Sequence[Expr]],
+    statistics: Statistics,
     band: Band | None,
 ) -> list[View]:
     """The result, and the `statistics` of each row's maximum and its sum of exponentials."""

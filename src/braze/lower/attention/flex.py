@@ -21,15 +21,18 @@ from braze.ir import expr as ex
 from braze.ir.expr import Expr, apply
 from braze.ir.graph import Window
 from braze.ir.ops import SUM
+from braze.ir.partials import shifted
 from braze.ir.store import coordinates
 from braze.ir.template import SMALLEST_MATRIX_TILE
-from braze.ir.types import I32, type_of
+from braze.ir.types import F64, I32, type_of
 from braze.ir.walk import walk
 from braze.lower.attention import blocked
-from braze.lower.attention.flash import Attention, Share
-from braze.lower.attention.heads import Heads, is_masked, softmax, summed_heads
+from braze.lower.attention.backward import Backward
+from braze.lower.attention.flash import Attention
+from braze.lower.attention.heads import Heads, Rows, Statistics, is_masked, softmax, summed_heads
+from braze.lower.attention.shares import Share
 from braze.lower.attention.sparsity import PARTLY_SEEN, WHOLLY_SEEN, Listed, block_kinds
-from braze.lower.builder import Builder, Coords, Formula, Like, Unsupported, View, checked, lazy
+from braze.lower.builder import Coords, Formula, Like, Unsupported, View, checked, lazy
 from braze.lower.formulas import Open, opened
 from braze.lower.graph import Form, Lowering
 from braze.lower.indexing import BAD_INDEX
@@ -130,7 +133,7 @@ class _Flex:
 
         return Attention.of(self._b, qkv, self.scale, score, listed)
 
-    def chained(self, unit: float) -> list[View] | None:
+    def chained(self, statistics: Statistics) -> list[View] | None:
         """The forward pass as a CPU's chain, which visits only the listed stretch of each row."""
         b, qkv = self._b, (self.q, self.k, self.v)
         if not (self._tables and self._reads_products()):
@@ -138,9 +141,6 @@ class _Flex:
 
         def score(product: Expr, i: Coords) -> Expr:
             return ex.where(self.is_seen(i), self._modified(product * self.scale, i), -math.inf)
-
-        def statistics(top: Expr, total: Expr) -> list[Expr]:
-            return [(top + apply("log", total)) / unit, top / unit]
 
         try:
             template = blocked.template_for(b, *qkv)
@@ -200,9 +200,13 @@ def forward(
     a = _Flex(lowering, (q, k, v), scale, blocks, score, (score_captured, mask_captured))
     likes = list(map(lowering.layouts.like, node.meta["val"]))
     unit = log_unit(settings)
+
+    def statistics(top: Expr, total: Expr) -> list[Expr]:
+        return [(top + apply("log", total)) / unit, top / unit]
+
     if (fused := a.fused()) is not None:
-        return list(map(lowering.layouts.claimed, fused.forward(unit), likes))
-    if (chained := a.chained(unit)) is not None:
+        return list(map(lowering.layouts.claimed, fused.forward(statistics), likes))
+    if (chained := a.chained(statistics)) is not None:
         return list(map(lowering.layouts.claimed, chained, likes))
     weights, top, total = softmax(lowering.b, a.stored_scores()[1], a.dtype)
     results = (
@@ -238,10 +242,6 @@ def backward(
     type, result, logs = type_of(a.wide), layouts.readable(out), layouts.readable(log_total)
     zero = lazy(result.shape, lambda i: ex.const(0, type))
     grad = zero if out_grad is None else layouts.readable(out_grad)
-    mean = b.reduce(SUM, result.shape, [3], lambda i: result.at(i) * grad.at(i))
-    if log_total_grad is not None:
-        own, log_grad = mean, layouts.readable(log_total_grad)
-        mean = b.compute(own.shape, lambda i: own.at(i) - ex.cast(log_grad.at(i[:3]), type) / unit)
     chained, *rest = a.function(joint, [a.dtype, *[torch.int32] * 4, a.dtype], score_captured)
     *examples, captured = node.meta["val"]
     likes = list(map(layouts.like, examples))
@@ -249,13 +249,17 @@ def backward(
     def natural_log(i: Coords) -> Expr:
         return ex.cast(logs.at(i[:3]), type) * unit
 
+    rows = Rows(lambda i: shifted(natural_log(i)))
+    if log_total_grad is not None:
+        log_grad = layouts.readable(log_total_grad)
+        rows = rows._replace(log_grad=lambda i: ex.cast(log_grad.at(i), type) / unit)
+
     def summed(x: View, like: Like) -> Window:
         return layouts.claimed(summed_heads(b, x, like.shape), like)
 
     wanted = [k for k, x in enumerate(captured) if x is not None and rest[4 + k] is not None]
     shapes = {k: layouts.like(captured[k]).shape for k in wanted}
-    races = any(shapes.values()) and torch.are_deterministic_algorithms_enabled()
-    fused = None if races else a.fused()
+    fused = a.fused()
     is_seen = functools.partial(a.is_seen, is_visit=bool(fused and fused.sparsity))
     shares = [a.share(rest[4 + k], shape, is_seen) for k, shape in shapes.items()]
 
@@ -270,10 +274,10 @@ def backward(
         def slope(product: Expr, i: Coords, incoming: Expr) -> Expr:
             return ex.where(is_seen(i), a.apply(chained, product, i, incoming), 0)
 
-        found = fused.backward(grad, natural_log, mean, slope, shares)
-        pairs = zip(shares, found[3:], strict=True)
-        return results(found[:3], [x if s.shape else _total(b, x) for s, x in pairs])
+        found = Backward(fused, grad, result, rows, slope).gradients(shares)
+        return results(found[:3], found[3:])
 
+    mean = rows.mean(b, grad, result)
     products, scores = a.stored_scores()
 
     def weight(i: Coords) -> Expr:
@@ -281,7 +285,7 @@ def backward(
 
     weights = b.compute(a.shape, weight, a.wide)
     pulls = a.product(grad, a.v, a.wide, flip_right=True)
-    incoming = b.compute(a.shape, lambda i: weights.at(i) * (pulls.at(i) - mean.at(i)), a.wide)
+    incoming = b.compute(a.shape, lambda i: weights.at(i) * (pulls.at(i) - mean.at(i[:3])), a.wide)
 
     def score_grad(i: Coords) -> Expr:
         slope = a.apply(chained, products.at(i), i, incoming.at(i))
@@ -300,15 +304,11 @@ def backward(
             return place, ex.cast(amount, type), mask
 
         if not share.shape:
-            return _total(b, lazy(a.shape, lambda i: ex.where(is_seen(i), update(i)[1], 0)))
+            return b.fold(SUM, (), a.shape, lambda _, i: ex.where(is_seen(i), update(i)[1], 0))
         start = lazy(share.shape, lambda i: ex.const(0, type))
-        return accumulated(b, start, a.shape, update, repeatable=False)
+        return accumulated(b, start, a.shape, update, repeatable=type is not F64)
 
     return results(grads, list(map(total, shares)))
-
-
-def _total(b: Builder, x: View) -> View:
-    return b.fold(SUM, (), x.shape, lambda _, i: x.at(i))
 
 
 def _only_returns_scatters(joint: GraphModule) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -12,11 +14,33 @@ from braze.ir.expr import Expr, apply
 from braze.ir.graph import Window
 from braze.ir.ops import MAX, SUM
 from braze.ir.partials import shifted
-from braze.lower.builder import Builder, Coords, Shape, Unsupported, View
+from braze.lower.builder import Builder, Coords, Formula, Shape, Unsupported, View, lazy
 from braze.lower.calls import new_window
 from braze.lower.products import multiply
 
 aten = torch.ops.aten
+
+Statistics: TypeAlias = Callable[[Expr, Expr], Sequence[Expr]]
+"""What to store of a row, from its largest score and its sum of exponentials about that."""
+
+
+class Rows(NamedTuple):
+    """What a backward pass knows of each query.
+
+    A weight is the exponential of its score less the `shift`, times any `norm`.
+    """
+
+    shift: Formula
+    norm: Formula | None = None
+    log_grad: Formula | None = None  # the gradient of its log-sum-exp
+
+    def mean(self, b: Builder, grad: View, out: View) -> View:
+        """What the gradients of its weights count from."""
+        mean = b.reduce(SUM, out.shape, [3], lambda i: out.at(i) * grad.at(i))
+        return lazy(out.shape[:3], lambda i: self.less_log_grad(mean.at((*i, 0)), i))
+
+    def less_log_grad(self, x: Expr, row: Coords) -> Expr:
+        return x if self.log_grad is None else x - self.log_grad(row)
 
 
 class Heads:
@@ -76,13 +100,6 @@ def softmax(b: Builder, scores: View, dtype: torch.dtype) -> tuple[View, View, V
         return ex.where(is_masked(top.at(i)), 0, weight(i) * (1 / total.at(i)))
 
     return b.compute(scores.shape, share, dtype), top, total
-
-
-def normalised(blend: Expr, top: Expr, total: Expr, floor: float) -> tuple[Expr, Expr]:
-    """The result and the log-sum-exp. A row with no score above `floor` is masked, and gives 0."""
-    is_empty = top <= floor
-    log_total = ex.where(is_empty, -math.inf, top + apply("log", total))
-    return blend * ex.where(is_empty, 0, 1 / total), log_total
 
 
 def summed_heads(b: Builder, x: View, shape: Shape) -> View:

@@ -18,11 +18,13 @@ from braze.frontend.tracing.dropout import BACKWARDS, dropping
 from braze.ir import expr as ex
 from braze.ir.expr import Expr
 from braze.ir.graph import Window
-from braze.ir.ops import SUM
+from braze.ir.partials import shifted
 from braze.ir.rival import AttentionProblem, Rival
+from braze.lower.attention.backward import Backward
 from braze.lower.attention.dropout import Dropout
 from braze.lower.attention.flash import Attention
-from braze.lower.attention.heads import is_masked, summed_heads
+from braze.lower.attention.heads import Rows, summed_heads
+from braze.lower.attention.shares import Share
 from braze.lower.attention.sparsity import Banded, Causal, Sparsity, made_infinite
 from braze.lower.builder import Coords, Like, Unsupported, View, lazy
 from braze.lower.calls import new_call
@@ -30,7 +32,6 @@ from braze.lower.graph import Form, Lowering
 from braze.lower.random import key_of
 from braze.targets.protocol import FlashAttention
 
-WIDEST_TAKEN = 128  # head
 # The libraries work in base 2, where a lower score, such as bfloat16's `finfo.min`, becomes -inf.
 LOWEST_SCORE = torch.finfo(torch.float32).min * math.log(2)
 
@@ -49,7 +50,7 @@ def _attention(
         raise Unsupported("it has dropout, and no seed")
     flash = b.target.flash
     is_forced = b.options.batch_invariant and key is None
-    suits = flash and _suit(flash, q, k, v, bias) and (is_forced or _may_win(q, v))
+    suits = flash and suit(flash, q, k, v, bias) and (is_forced or q.dtype.itemsize == 2)
     if not (flash and suits and isinstance(named["scale"], float | None)):
         raise Unsupported("braze has no kernel for these operands")
     (queries, width), keys, is_causal = q.shape[2:], k.shape[2], named["is_causal"]
@@ -86,7 +87,7 @@ def _attention(
     return replace(Attention.of(b, (q, k, v), scale, score, sparsity), dropout=dropout)
 
 
-def _suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -> bool:
+def suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -> bool:
     """Tracing does not compare the sizes, and the library says what is wrong with them."""
     if any(x.ndim != 4 or 0 in x.shape or x.dtype is not q.dtype for x in (q, k, v, bias or q)):
         return False
@@ -98,10 +99,6 @@ def _suit(flash: FlashAttention, q: View, k: View, v: View, bias: View | None) -
         and sizes.exact_div(q.shape[1], k.shape[1]) is not None
         and (bias is None or all(n in (1, own) for n, own in zip(bias.shape, scores, strict=True)))
     )
-
-
-def _may_win(q: View, v: View) -> bool:
-    return q.dtype.itemsize == 2 and all(sizes.hint(x.shape[3]) <= WIDEST_TAKEN for x in (q, v))
 
 
 def _varies_by_head(bias: View) -> bool:
@@ -142,17 +139,21 @@ def attend_with_dropout(
         ) from None
 
 
+def _log_total(top: Expr, total: Expr) -> list[Expr]:
+    return [ex.where(top <= LOWEST_SCORE, 0, top + ex.apply("log", total))]
+
+
 def _forward(
     lowering: Lowering, node: Node, named: Mapping[str, Any], attention: Attention
 ) -> list[Any]:
     """The results after the log-sum-exp are the state of the library's dropout, which is unused."""
     layouts = lowering.layouts
-    result, logs, _ = attention.forward(floor=LOWEST_SCORE)
+    result, logs = attention.forward(_log_total, LOWEST_SCORE)
 
     def log_total(i: Coords) -> Expr:
         """As the library has it, which may run the backward pass. One op pads its rows."""
         own = logs.at(i[:3], exists := ex.within(i[2], logs.shape[2]))
-        return ex.where(exists, ex.where(is_masked(own), 0, own), math.inf)
+        return ex.where(exists, own, math.inf)
 
     def given(position: int, like: Like) -> Window:
         if position == 0:
@@ -169,20 +170,22 @@ def _backward(
 ) -> list[Any]:
     layouts, b = lowering.layouts, lowering.b
     examples = node.meta["val"]
-    if any(example is not None for example in examples[3:]):
-        raise Unsupported("its bias needs a gradient")
     grad, out, logs = map(
         layouts.readable, (next(iter(named.values())), named["out"], named["logsumexp"])
     )
-    mean = b.reduce(SUM, out.shape, [3], lambda i: out.at(i) * grad.at(i))
     likes = list(map(layouts.like, examples[:3]))
-    grads = attention.backward(
-        grad, lambda i: logs.at((*i, 0)[: logs.ndim]), mean, lambda x, i, slope: slope
-    )
+    biases = [layouts.like(x) for x in examples[3:] if x is not None]
+    scores = (*attention.q.shape[:3], attention.k.shape[2])
+    if any(like.shape != scores for like in biases):
+        raise Unsupported("the library gives no gradient for a bias that is not expanded")
+    shares = [Share(scores, lambda x, i, slope: (i, slope, ex.TRUE), x.dtype) for x in biases]
+    rows = Rows(lambda i: shifted(logs.at((*i, 0)[: logs.ndim])))
+    grads = Backward(attention, grad, out, rows).gradients(shares)
     found = [
         layouts.claimed(summed_heads(b, x, like.shape), like)
-        for x, like in zip(grads, likes, strict=True)
+        for x, like in zip(grads, likes, strict=False)
     ]
+    found += map(layouts.padded, grads[3:], biases)
     return [*found, None][: len(examples)]
 
 
@@ -200,6 +203,7 @@ def _rivalled(
         has_bias=named.get("attn_bias") is not None,
         skips=isinstance(own.sparsity, Banded),
         has_dropout=own.dropout is not None,
+        is_generic="efficient" in nodes.op_name(op),
         trains=not b.inference,
         is_backward="out" in named,
     )

@@ -143,8 +143,12 @@ class Banded:
     @staticmethod
     def beyond_any_score(b: Builder, bias: View, q: View, scale: float) -> Banded:
         """Reads no key to decide. Of the usual finite masks, only bfloat16's `finfo.min` hides."""
-        product = min(sizes.bounds(q.shape[3])[1] * torch.finfo(q.dtype).max ** 2, LARGEST)
-        gap = 2 * ROUNDING * abs(scale) * product + UNDERFLOW
+        return Banded.beyond(b, bias, abs(scale) * largest_product(q))
+
+    @staticmethod
+    def beyond(b: Builder, bias: View, reach: float) -> Banded:
+        """For scores whose magnitude, without the bias, is at most `reach`."""
+        gap = 2 * ROUNDING * reach + UNDERFLOW
         return Banded(b, bias, gap if gap < LARGEST else math.inf)
 
     @staticmethod
@@ -203,6 +207,34 @@ class Causal:
         later = (diagonal, sizes.minimum(past, whole), whole, count)
         ends = later if by_keys else (0, 0, diagonal, sizes.minimum(past, count))
         return _band_runs(tile, *(ex.index(end, I32) for end in ends))
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """For each query, and then for each key, the first that it meets and their end. Both rise."""
+
+    sides: Sequence[tuple[View, View]]
+    granule = NO_GRANULE
+    differs_by_head = False
+
+    def runs(self, place: Coords, tile: Template, by_keys: bool) -> Sequence[Run]:
+        firsts, ends = self.sides[by_keys]
+        top = sizes.floordiv(place[2], tile.m) * tile.m
+        bottom = sizes.minimum(top + tile.m, firsts.shape[0]) - 1
+
+        def tiles(x: View, row: Size, *, up: bool) -> Expr:
+            return apply("quot", x.at((row,)) + (tile.k - 1) * up, tile.k)
+
+        first, end = tiles(firsts, top, up=False), tiles(ends, bottom, up=True)
+        plain = apply("max", tiles(firsts, bottom, up=True), first)
+        plain_end = apply("min", tiles(ends, top, up=False), end)
+        return _band_runs(tile, first, plain, apply("max", plain_end, plain), end)
+
+
+def largest_product(q: View) -> float:
+    """Of a query and a key, if it is finite."""
+    largest = torch.finfo(q.dtype).max
+    return min(sizes.bounds(q.shape[3])[1] * largest * largest, LARGEST)
 
 
 def _band_runs(

@@ -18,7 +18,7 @@ from braze.ir.template import SMALLEST_MATRIX_TILE, Template
 from braze.ir.types import HALVES
 from braze.sizes import Size
 from braze.targets.gpu.shared_memory import of_attention
-from braze.targets.protocol import WIDEST_HEAD
+from braze.targets.protocol import FEWEST_KEYS, NO_GRANULE, WIDEST_HEAD
 
 WIDEST_FLOAT32_BYTES = 160 << 10  # of shared memory, for the backward pass of such heads
 FEW_ROWS = 64  # that one program takes all of
@@ -32,7 +32,7 @@ SHORT_BACKWARD = 320
 # take 0.89 at 384, 0.97 at 768 and 1.00 at 1,024. With heads of 128 they take 0.87 at 256.
 ABSORBING_BACKWARD = 768
 SHORT_DROPOUT = 512  # on an H100 0.84 at 128, 0.98 at 256 and 512, and 1.07 at 1,024
-NARROW_HEAD = 64
+NARROW_HEAD, WIDE_HEAD = 64, 128
 UNSPLIT_TILES = 3  # of keys, which take no longer than a kernel that joins parts
 MOST_PARTS = 32
 LONGEST_IDLE = 512  # keys
@@ -42,6 +42,7 @@ TYPICAL = 4096  # queries and keys, whose tile may serve any number of them
 @dataclass(frozen=True)
 class AttentionTiles:
     gpu: Gpu
+    allows_tf32: bool = False
     few_rows = FEW_ROWS
 
     def accepts(self, dtype: torch.dtype, *widths: Size) -> bool:
@@ -50,16 +51,25 @@ class AttentionTiles:
         fit = all(sizes.bounds(width)[1] <= widest for width in widths)
         return has_matrix_units(self.gpu.arch) and fit and dtype in (*HALVES, torch.float32)
 
+    def takes_tf32(self, dtype: torch.dtype) -> bool:
+        return dtype is torch.float32 and self.allows_tf32
+
     def is_worth_searching(self, keys: Size) -> bool:
         return sizes.hint(keys) > SHORT
 
     def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
+        """Both passes take 0.31 to 0.47 of the memory-efficient kernel's time. Of jagged sequences
+        they take 0.32 with up to 64 tokens, 0.95 with 512 and 0.90 with 4,096."""
         q, v = problem.q, problem.v
         are_few = sizes.hint(sizes.product((*q[:3], v[2]))) <= FEW_SCORES
         is_small = (are_few and sizes.hint(v[2]) <= SHORT) or _within([v], HALF_A_TILE)
         # The backward pass computes the scores twice, but the library's goes through memory.
         is_short = q[1] == v[1] and _within([q, v], SHORT_BACKWARD)
-        if problem.skips:
+        if problem.is_jagged:
+            return self.gpu.has_warp_groups
+        if not all(sizes.proves_le(x[3], WIDE_HEAD) for x in (q, v)):
+            return (problem.skips or problem.is_generic) and self.gpu.has_warp_groups
+        if problem.skips or problem.is_generic:
             return True
         if problem.has_dropout:
             return q[1] == v[1] and _within([q, v], SHORT_DROPOUT)
@@ -68,8 +78,22 @@ class AttentionTiles:
         if not problem.is_backward:
             # Under a large bias, that pass needs the log-sum-exp as its own forward pass rounds it.
             return is_short and (is_small or problem.has_bias)
-        is_near = _within([q, v], ABSORBING_BACKWARD) or _within([q, v], SHORT, 2 * NARROW_HEAD)
+        is_near = _within([q, v], ABSORBING_BACKWARD) or _within([q, v], SHORT, WIDE_HEAD)
         return is_short or (absorbs and is_near and q[1] == v[1] and not problem.has_bias)
+
+    def beats_products(self, dtype: torch.dtype, shape: Sequence[int]) -> bool:
+        """In TF32, both passes take about 0.6 with heads of 64, and 1.2 with heads of 128."""
+        batch, queries, keys, *widths = shape
+        is_quick = dtype in HALVES or self.takes_tf32(dtype)
+        is_quick &= max(widths) * dtype.itemsize <= 256 or self._is_widest(dtype, max(widths))
+        if not (is_quick and self.accepts(dtype, *widths)) or min(shape) < 1:
+            return False
+        tile = self.tile(dtype, (batch, queries, keys, max(widths)), 2, NO_GRANULE)
+        sweeps = (queries, keys), (keys, queries)
+        return keys >= FEWEST_KEYS and not any(self.starves(tile, batch, *x) for x in sweeps)
+
+    def holds_both(self, width: Size) -> bool:
+        return sizes.bounds(width)[1] <= WIDE_HEAD
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int
@@ -77,10 +101,14 @@ class AttentionTiles:
         gpu, (batch, rows, length) = self.gpu, map(sizes.hint, shape[:3])
         most_rows, longest, width = (_fitted(sizes.bounds(size)[1]) for size in shape[1:])
         row_bytes = width * dtype.itemsize
-        m = k = 64 if row_bytes <= 256 and dtype.itemsize == 2 else 32
+        m = k = 64 if row_bytes <= 256 and (dtype in HALVES or self.takes_tf32(dtype)) else 32
         programs = batch * -(-rows // m)
         if most_rows <= FEW_ROWS or (2 * programs <= gpu.cores and length <= 4 * k):
             m, k = most_rows if most_rows <= FEW_ROWS else 16, 2 * k if row_bytes <= 128 else k
+        elif self._is_widest(dtype, width) and granule >= 128:
+            m = 128 if batch * -(-rows // 128) * 2 >= gpu.cores else 64
+            stages = 3 if products == 2 else 2
+            return Template(m, width, min(32, longest), warps=m // 16, stages=stages)
         elif m == 64 and width == 128 and programs >= 4 * gpu.cores:
             m = 128
         elif m == 64 and width <= NARROW_HEAD and products > 2 and length <= SHORT_BACKWARD:
@@ -92,6 +120,10 @@ class AttentionTiles:
         ):
             k //= 2
         return Template(m, width, k, warps=8 if m * width > 128 * 64 else 4, stages=3)
+
+    def _is_widest(self, dtype: torch.dtype, width: float) -> bool:
+        """Whether these are heads above 128, on the card that has the tiles for them."""
+        return dtype in HALVES and width > WIDE_HEAD and self.gpu.has_warp_groups
 
     def starves(self, tile: Template, batch: Size, rows: Size, keys: Size) -> bool:
         programs = sizes.hint(batch * sizes.ceildiv(rows, tile.m))
@@ -110,7 +142,8 @@ class FixedTiles(AttentionTiles):
     """For `batch_invariant`. A forward pass's tile depends only on the dtype and a head's width."""
 
     def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
-        return True
+        """The tiles of a jagged sequence would depend on where it starts."""
+        return not problem.is_jagged
 
     def tile(
         self, dtype: torch.dtype, shape: Sequence[Size], products: int, granule: int

@@ -62,7 +62,9 @@ class GpuTarget:
 
     @property
     def flash(self) -> AttentionTiles:
-        return (FixedTiles if self.fixes_tiles else AttentionTiles)(self.hardware)
+        if self.fixes_tiles:
+            return FixedTiles(self.hardware)
+        return AttentionTiles(self.hardware, self.allows_tf32)
 
     @property
     def is_hosted(self) -> bool:
