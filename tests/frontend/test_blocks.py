@@ -294,7 +294,19 @@ def keyed(block):
     SHARED.table = {x: k for k, x in enumerate(SHARED.blocks)}
 
 
+def with_settings(odd):
+    for block in SHARED.blocks:
+        block.settings = type(SHARED)()
+        block.settings.gain = 1 + (block is odd)
+    SHARED.settings = [block.settings for block in SHARED.blocks]
+
+
 ALL_DIFFER = {
+    "object that was first met as a global": {
+        "body": lambda b, x: x * b.settings.gain,
+        "step": lambda _, b, k, x: b(x) if hasattr(SHARED.settings[k], "gain") else x,
+        "edit": with_settings,
+    },
     "index": {"body": lambda b, x: x + b.index},
     "list": {"body": logging_in(lambda x: SHARED.log.append(x))},
     "counter": {"body": counting},

@@ -166,6 +166,8 @@ class Match:
         for variable in filter(None, map(self._history.variable, (old, new))):
             if effects.is_modified(variable):
                 raise Unlike(f"{self.moved(source).name} has been changed")
+        if (known := self._history.variable(old)) and self.moved(known.source) == known.source:
+            raise Unlike(f"the guards on {source.name} are on {known.source.name}")
         self._require_unseen(self._history.variable(new))
 
     def _check(self, guard: Any, old: Any, new: Any) -> None:
