@@ -243,6 +243,29 @@ def test_a_llama(native, dtype, attention):
 
 
 @slow
+def test_a_mixture_of_experts(native):
+    """One token has fewer rows than there are experts, and 64 have more."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    widths = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 100, "use_cache": False}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MixtralForCausalLM(MixtralConfig(**widths, **heads, num_hidden_layers=1))
+    model, ids = model.to(native.device, torch.bfloat16).eval(), torch.randint(0, 100, (64, 1))
+    close = {"rtol": 0, "atol": 0.2}  # rounding may pick another expert than in eager
+    assert_invariant(native, lambda x: model(x).logits, ids, sizes=(1, 7), dynamic=False, **close)
+
+
+def test_a_grouped_product(engine):
+    x, w = randn(40, 64, dtype=torch.bfloat16), randn(3, 32, 64, dtype=torch.bfloat16)
+    ends = [torch.tensor(each, dtype=torch.int32) for each in ([9, 30, 40], [0, 1, 1])]
+    x, w, ends = engine.copies((x, w, ends))
+    compiled = engine.compile(lambda x, ends: torch._grouped_mm(x, w.mT, ends), options=INVARIANT)
+    whole = compiled(x, ends[0])
+    torch.testing.assert_close(whole[9:30], x[9:30] @ w[1].T)
+    assert_same_bits(compiled(x[20:21], ends[1]), whole[20])
+
+
+@slow
 def test_a_trainer_finds_the_samplers_probabilities(native):
     """The sampler has no gradients, one sequence, and only the tokens so far."""
     model, ids = llama(native.device, torch.bfloat16), torch.randint(0, 1000, (7, 90))

@@ -17,12 +17,12 @@ from braze.ir.plan import Plan
 from braze.lower import FORMS
 from braze.targets.protocol import Targets
 
-# ATen's ops that only move, select or compare their operands' elements, or read none.
+# ATen's ops that only move, select or count their operands' elements, or read none.
 _EXACT = frozenset(
     """
     _assert_async _local_scalar_dense _to_copy _unique2 _unsafe_index _unsafe_view amax amin cat
     clone copy cummax cummin embedding empty empty_like empty_permuted empty_strided eye flip full
-    gather index index_select lift_fresh_copy masked_scatter masked_select new_empty
+    gather histc index index_select lift_fresh_copy masked_scatter masked_select new_empty
     new_empty_strided nonzero nonzero_static repeat repeat_interleave resolve_conj roll searchsorted
     sort take unique_consecutive unique_dim view_as_complex view_as_real isin zeros ones
     """.split()  # noqa: SIM905

@@ -48,8 +48,9 @@ def grouped_product(
     if not (is_alike and like.dtype in (torch.float32, *HALVES) and _fit(a, weights, offs)):
         raise Unsupported("the library refuses these arguments, though tracing did not")
     has_template = b.traits.has_ranges and nodes.is_builtin(node.target)
-    is_few = len(weights.shape) == 3 and sizes.proves_le(a.shape[0], weights.shape[0])
-    if is_few and weights.strides[1] == 1 and not (has_template and b.options.batch_invariant):
+    is_few = sizes.proves_le(a.shape[0], weights.shape[0])
+    by_rows = not has_template if b.options.batch_invariant else is_few
+    if by_rows and len(weights.shape) == 3 and weights.strides[1] == 1:
         return _by_rows(lowering, node, *map(lowering.layouts.view, (a, weights, offs)))
     if not has_template:
         multiply = blocked_groups.by_rows if len(weights.shape) == 3 else blocked_groups.by_terms
