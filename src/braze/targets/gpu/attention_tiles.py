@@ -141,6 +141,9 @@ class AttentionTiles:
 class FixedTiles(AttentionTiles):
     """For `batch_invariant`. A forward pass's tile depends only on the dtype and a head's width."""
 
+    def takes_tf32(self, dtype: torch.dtype) -> bool:
+        return False
+
     def beats_library(self, problem: AttentionProblem, *, absorbs: bool) -> bool:
         """The tiles of a jagged sequence would depend on where it starts."""
         return not problem.is_jagged
