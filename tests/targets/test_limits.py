@@ -72,6 +72,11 @@ def kinds():
             {**forced(Template(32, 32, 32, tma=True, splits=2)), "dynamic": True},
         ),
         "vector": (product, [whole(1, 700), whole(40, 700).t()], forced(Template(1, 4, 512))),
+        "words": (
+            lambda x, q: x @ torch.stack([q & 1, q >> 7], -1).flatten(1).to(BF16).t(),
+            [whole(20, 192), whole(40, 96, dtype=torch.int8)],
+            forced(Template(32, 32, 64)),
+        ),
         "written out": (
             lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v,
             [heads(1, 1, 50, 16) for _ in "qkv"],

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from braze.hardware import Gpu
-from braze.ir.expr import is_partner
+from braze.ir.expr import Unpacked, is_partner
 from braze.ir.template import SMALLEST_MATRIX_TILE
 from braze.ir.tile import Span, TileCode
 from braze.targets.gpu.attention import in_halves
@@ -75,5 +75,8 @@ def _least(schedule: GpuSchedule, span: Span) -> int:
         return span.tile
     if kernel.dots:
         is_fp8 = span.axis in kernel.folded and any(x.dtype.itemsize == 1 for x in kernel.dots)
-        return SMALLEST_MATRIX_TILE * (2 if is_fp8 else 1)
+        words = (x for x in kernel.nodes if isinstance(x, Unpacked) and x.axis is span.axis)
+        return max(
+            [SMALLEST_MATRIX_TILE * (2 if is_fp8 else 1), *(2 * len(x.parts) for x in words)]
+        )
     return span.tile if kernel.mix_order and span.axis in kernel.folded else max(span.group, 2)
