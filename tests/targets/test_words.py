@@ -73,6 +73,17 @@ def test_weights_that_start_within_a_word(gpu):
     assert not any(in_words(gpu, fn, whole(1, 250), q[:1250].view(5, 250)))
 
 
+def test_bytes_may_need_64_bit_offsets_though_their_words_do_not(gpu):
+    def fn(x, q):
+        return F.linear(x, q.to(x.dtype))
+
+    q = torch.empty_strided((3, 256), (2**30, 1), dtype=torch.int8, device=gpu.device)
+    q.copy_(whole(3, 256))
+    compiled, x = gpu.compile(fn, options=forced(LOOPING)), whole(1, 257).to(gpu.device)
+    for vector in (x[:, :-1], x[:, 1:]):
+        assert torch.equal(compiled(vector, q), fn(vector, q))
+
+
 def test_a_gated_block_is_one_kernel_after_its_norm(gpu):
     gate, up = (layer(gpu, packings.neighbouring_nibbles, 16, 256, BF16) for _ in range(2))
 

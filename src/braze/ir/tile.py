@@ -128,6 +128,11 @@ class Schedule:
         return None
 
     @property
+    def indices(self) -> list[Size]:
+        """The polynomials that the loops and the accesses of any of its variants evaluate."""
+        return [*self.kernel.indices, *(x.reach + x.block + x.tile for x in self.spans)]
+
+    @property
     def scratch_bytes(self) -> Size:
         """Of the memory that a launch passes after the kernel's own parameters."""
         return 0

@@ -69,8 +69,7 @@ class Conditions:
 
 def conditions(code: TileCode[Schedule]) -> Conditions:
     schedule = code.schedule
-    reaches = [span.reach + span.block + span.tile for span in schedule.spans]
-    indices = [*schedule.kernel.indices, *reaches, *code.symbols, schedule.programs]
+    indices = [*schedule.indices, *code.symbols, schedule.programs]
     magnitudes = dict.fromkeys(size for index in indices for size in _magnitudes(index))
     always = any(sizes.bounds(size)[0] >= INT32_LIMIT for size in magnitudes)
     unsure = [size for size in magnitudes if sizes.bounds(size)[1] >= INT32_LIMIT]

@@ -67,6 +67,10 @@ class GpuSchedule(Schedule):
         return None if self.held is None else self.spans[-1].reach - self.spans[-1].tile
 
     @property
+    def indices(self) -> list[Size]:
+        return super().indices + (self.unaligned.indices if self.unaligned else [])
+
+    @property
     def multiplies(self) -> bool:
         """Whether it runs on the matrix units."""
         return self.kernel.template is not None and not self.kernel.template.is_vector
