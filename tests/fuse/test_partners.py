@@ -73,8 +73,8 @@ def test_other_readers_keep_their_values(gpu, turned, width):
 
 
 def test_whole_numbers_have_partners_too(gpu):
-    args = (whole(*shape, dtype=torch.int8) for shape in ((40, 32), (32, 64)))
-    assert len(run_as(PLAIN, gpu, lambda *a: halves(torch._int_mm(*a)), *args).kernels) == 1
+    args = (whole(*shape, dtype=torch.int8) for shape in ((40, 32), (64, 32)))
+    assert len(run_as(PLAIN, gpu, lambda a, b: halves(torch._int_mm(a, b.T)), *args).kernels) == 1
 
 
 def test_it_builds_with_whole_vectors():

@@ -93,6 +93,8 @@ def test_gradients_follow_the_mask_whether_or_not_it_is_recorded(backend, length
         seen.append((out.float() * upstream).sum().item())
         assert (grad.float() * v).sum().item() == pytest.approx(seen[-1], abs=2)
     assert len(set(seen)) == len(seen) and max(seen) - min(seen) > 20
-    splits = Report.of(graphs).splits
-    is_own = is_short or backend == "EFFICIENT_ATTENTION"
-    assert any("attention" in split.op for split in splits) is not is_own
+    report, is_own = Report.of(graphs), is_short or backend == "EFFICIENT_ATTENTION"
+    calls = [call.op for call in report.library_calls if "attention" in call.op]
+    splits = [split for split in report.splits if "attention" in split.op]
+    assert len(calls) == (0 if is_own else 2), (calls, splits)
+    assert not (is_short and splits) and (is_own or splits)

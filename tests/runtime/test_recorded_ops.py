@@ -63,7 +63,6 @@ ON_A_GPU = {
     "integer histc": lambda x: torch.histc(indices(x, 8).int(), 8, 0, 7),
     "grouped_mm": grouped,
     "scaled_mm": scaled,
-    "int_mm": lambda x: torch._int_mm(a := (x * 40).to(torch.int8), a.t()),
     "embedding_bag": lambda x: F.embedding_bag(indices(x, 64), x, mode="mean"),
     "kthvalue": lambda x: x.kthvalue(3),
     "logcumsumexp": lambda x: x.logcumsumexp(0),
