@@ -306,13 +306,15 @@ def test_a_region_has_effects_and_returns_a_size_from_data(cpu, capfd):
     torch.testing.assert_close(total, positive(torch.cat([x, y])).sum())
 
 
-def test_an_unknown_higher_order_op_runs_in_torch_and_is_reported(cpu):
+def test_a_higher_order_op_that_is_not_lowered_runs_in_torch_and_is_reported(cpu):
     def fn(a, b):
         return out_dtype(torch.ops.aten.mm.default, torch.int32, a, b) + 1
 
     a, b = (torch.randint(-99, 99, (4, 4), dtype=torch.int8) for _ in range(2))
     report = matches(cpu, fn, lambda a, b: a.int() @ b.int() + 1, (a, b), fallbacks=["out_dtype"])
-    assert [call.reason for call in report.fallbacks] == ["braze has no lowering for it"]
+    assert [call.reason for call in report.fallbacks] == [
+        "only a GPU's product of bytes is lowered"
+    ]
 
 
 def test_a_loop_that_braze_cannot_lower_runs_in_torch_and_is_reported(cpu):

@@ -102,7 +102,8 @@ def test_eight_bit_floats_have_scales_for_rows_and_each_groups_columns(hopper):
             x, weights.mT, rows, columns, offs, out_dtype=torch.bfloat16
         )
 
-    got = hopper.compile(fn, options=forced(TILED))(x, weights, rows, columns, offs)
+    got = hopper.compile(fn, graphs := [], options=forced(TILED))(x, weights, rows, columns, offs)
+    assert [each.winner for each in graphs[0].plan.decisions] == [TILED]
     group = torch.bucketize(torch.arange(80, device=x.device), offs, right=True)
     sums = torch.einsum("mk,mnk->mn", x.float(), weights.float()[group])
     assert torch.equal(got, (sums * rows[:, None] * columns[group]).bfloat16())

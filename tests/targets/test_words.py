@@ -36,7 +36,14 @@ def layer(engine, packing, n, k, dtype):
         return Quantised(packing, n, k, 64, dtype)
 
 
-@pytest.mark.parametrize("packing", packings.FUSED, ids=lambda packing: packing.__name__)
+@pytest.mark.parametrize(
+    "packing",
+    [
+        pytest.param(x, marks=[] if x in IN_WORDS else pytest.mark.slow_on_cpu)
+        for x in packings.FUSED
+    ],
+    ids=lambda packing: packing.__name__,
+)
 @pytest.mark.parametrize(("rows", "template"), [(1, LOOPING), (5, TILED)], ids=["vector", "tiled"])
 def test_any_packing(gpu, packing, rows, template):
     linear = layer(gpu, packing, 24, 1088, BF16)

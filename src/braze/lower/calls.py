@@ -26,7 +26,6 @@ LIBRARY: Mapping[Any, Any] = {
     aten.bmm.default: aten.bmm.out,
     aten.baddbmm.default: aten.baddbmm.out,
     aten._scaled_mm.default: aten._scaled_mm.out,
-    aten._scaled_grouped_mm.default: None,
     aten.mv.default: None,
     aten.addmv.default: None,
     aten.dot.default: None,

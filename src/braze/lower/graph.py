@@ -268,7 +268,8 @@ class Lowering:
             return window
         if form is not None:
             if nodes.is_builtin(node.target) and node.target not in LIBRARY:
-                require_lowerable(node, LOADABLE if node.target in VIEWS else FORMATS)
+                takes_fp8 = node.target in VIEWS or node.target is aten._scaled_grouped_mm.default
+                require_lowerable(node, LOADABLE if takes_fp8 else FORMATS)
             args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
             return form(self, node, *args, **kwargs)
         if node.meta.get("unbacked_bindings"):

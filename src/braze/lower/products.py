@@ -175,7 +175,7 @@ def into_dtype(lowering: Lowering, node: Node, op: Any, dtype: torch.dtype, *arg
     are_bytes = all(isinstance(x, Window) and x.value.dtype is torch.int8 for x in args)
     is_whole = op is aten.mm.default and dtype is torch.int32 and are_bytes
     if not is_whole or lowering.b.traits.multiplies_bytes:
-        raise Unsupported("it is no `_int_mm`")
+        raise Unsupported("only a GPU's product of bytes is lowered")
     return product_of_bytes(lowering, node, *args)
 
 
