@@ -116,9 +116,11 @@ def test_the_signatures_are_those_of_torchs_headers():
     folder = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_torch/generated"
     headers = "".join((folder / f"c_shim_{kind}.h").read_text() for kind in ("cpu", "cuda"))
     declared = dict(re.findall(r"aoti_torch_(?:cpu|cuda)_(\w+)\((.*)\)", headers))
+    # The forward op's schema has outgrown its function, so neither pass is called through the shim.
+    jagged = {"_flash_attention_forward", "_flash_attention_backward"}
     for op in (into or op for op, into in LIBRARY.items() if not op.is_view):
         name = op.name().removeprefix("aten::").replace(".", "_")
-        if op.name() in shim.SIGNATURES or name in declared:
+        if op.name() in shim.SIGNATURES or name in declared.keys() - jagged:
             given = [x for x in declared[name].split(", ") if not x.endswith("_len_")]
             returned = sum(bool(re.search(r" ret\d+$", x)) for x in given)
             assert shim.SIGNATURES[op.name()] == (len(given) - returned, returned or 1), name
